@@ -1,0 +1,135 @@
+// The public side of the tape: its scopes, record(), save(), and a tensor's gradient.
+#include <algorithm>
+#include <norma/create.hpp>
+
+#include "core/autograd/tape.hpp"
+
+namespace norma {
+namespace {
+
+/// A live Tape, or a live NoGrad, whose `tape` is null.
+struct Scope {
+  const void* owner;
+  detail::TapeImpl* tape;
+};
+thread_local std::vector<Scope> scopes;
+
+/// Guards on the heap need not end in the reverse order of their starts.
+void leave(const void* owner) {
+  const auto scope = std::find_if(scopes.rbegin(), scopes.rend(), [&](Scope s) { return s.owner == owner; });
+  if (scope != scopes.rend()) scopes.erase(std::next(scope).base());
+}
+
+const detail::TapeImpl* innermost_tape() {
+  const auto scope = std::find_if(scopes.rbegin(), scopes.rend(), [](Scope s) { return s.tape != nullptr; });
+  return scope == scopes.rend() ? nullptr : scope->tape;
+}
+
+void record_all(std::string_view name, std::span<Tensor> results, std::span<const Tensor> inputs,
+                detail::FullBackward backward) {
+  for (Tensor& result : results) {
+    detail::require_defined(name, "a recorded result", result);
+    // The result may be one of the inputs, or a handle that the caller keeps.
+    if (!result.is_sole_owner() || result.impl().is_leaf || result.impl().tape != 0) result = result.detach();
+  }
+  if (detail::TapeImpl* tape = detail::recording_tape()) tape->add(name, results, inputs, std::move(backward));
+}
+
+}  // namespace
+
+detail::TapeImpl* detail::recording_tape() { return scopes.empty() ? nullptr : scopes.back().tape; }
+
+Tape::Tape() : impl_(std::make_unique<detail::TapeImpl>()) { scopes.push_back({this, impl_.get()}); }
+Tape::Tape(const std::vector<Tensor>& leaves) : Tape() { impl_->restrict_to(leaves); }
+Tape::~Tape() { leave(this); }
+
+void Tape::backward(const Tensor& loss) {
+  detail::require_floating("backward", "the loss", loss);
+  if (loss.numel() != 1) {
+    fail("backward: the loss has shape {}, but needs one element, or an output_grad of that shape", loss.shape());
+  }
+  impl_->backward(loss, ones(loss.shape(), loss.options()));
+}
+
+void Tape::backward(const Tensor& output, const Tensor& output_grad) {
+  detail::require_floating("backward", "the output", output);
+  detail::require_same_device("backward", "output_grad", output_grad, output);
+  if (output_grad.shape() != output.shape()) {
+    fail("backward: output_grad has shape {}, but needs the output's {}", output_grad.shape(), output.shape());
+  }
+  impl_->backward(output, output_grad);
+}
+
+NoGrad::NoGrad() { scopes.push_back({this, nullptr}); }
+NoGrad::~NoGrad() { leave(this); }
+
+Saved save(const Tensor& tensor) {
+  Saved saved;
+  if (tensor.defined()) {
+    saved.tensor_ = tensor.detach();
+    saved.version_ = tensor.impl().storage->version;
+  }
+  return saved;
+}
+
+Tensor Saved::get() const {
+  if (tensor_.defined() && tensor_.impl().storage->version != version_) {
+    fail("a saved {} tensor of shape {} was changed in place, but backward needs its old values", tensor_.dtype(),
+         tensor_.shape());
+  }
+  return tensor_;
+}
+
+bool BackwardContext::needs(int input) const {
+  if (input < 0 || input >= std::ssize(edges)) fail("needs: got input {}, but there are {}", input, edges.size());
+  return edges[input].needed();
+}
+
+Tensor detail::record_one(std::string_view name, Tensor result, std::initializer_list<Tensor> inputs,
+                          FullBackward backward) {
+  record_all(name, {&result, 1}, {inputs.begin(), inputs.size()}, std::move(backward));
+  return result;
+}
+
+Tensor record(std::string_view name, Tensor result, const std::vector<Tensor>& inputs, Backward backward) {
+  if (!backward) fail("{}: record got an empty function, but needs a backward", name);
+  record_all(name, {&result, 1}, inputs,
+             [backward = std::move(backward)](const BackwardContext& context) { return backward(context.grads[0]); });
+  return result;
+}
+
+std::vector<Tensor> record(std::string_view name, std::vector<Tensor> results, const std::vector<Tensor>& inputs,
+                           detail::FullBackward backward) {
+  if (!backward) fail("{}: record got an empty function, but needs a backward", name);
+  record_all(name, results, inputs, std::move(backward));
+  return results;
+}
+
+Tensor Tensor::set_requires_grad(bool on) {
+  if (on) detail::require_floating("set_requires_grad", "the tensor", *this);
+  if (!impl().is_leaf && requires_grad()) {
+    fail("set_requires_grad: got a result of the live tape, but needs a leaf; detach() it first");
+  }
+  impl().is_leaf = on;
+  return *this;
+}
+
+bool Tensor::requires_grad() const {
+  if (!defined()) return false;
+  const detail::TapeImpl* tape = innermost_tape();
+  return impl_->is_leaf || (tape != nullptr && tape->edge_to(*this).needed());
+}
+
+Tensor Tensor::grad() const { return impl().grad; }
+void Tensor::zero_grad() { impl().grad = {}; }
+
+void Tensor::set_grad(const Tensor& grad) {
+  if (!grad.defined()) return zero_grad();
+  if (grad.shape() != shape() || grad.dtype() != dtype() || grad.device() != device()) {
+    fail("set_grad: got {} {} on {}, but needs {} {} on {}", grad.dtype(), grad.shape(), grad.device(), dtype(),
+         shape(), device());
+  }
+  impl().grad = grad.detach();
+}
+
+}  // namespace norma

@@ -1,0 +1,130 @@
+#include "core/autograd/tape.hpp"
+
+#include <algorithm>
+#include <atomic>
+
+#include "core/tensor/map.hpp"
+
+namespace norma::detail {
+namespace {
+
+std::uint64_t new_tape_id() {
+  static std::atomic<std::uint64_t> last = 0;
+  return ++last;
+}
+
+bool can_overwrite(const Tensor& tensor) { return tensor.is_sole_owner() && tensor.is_contiguous(); }
+
+void add_in_place(const Tensor& total, const Tensor& grad) {
+  map_into(total.impl(), MapOp::add, total.dtype(), {total, grad});
+  ++total.impl().storage->version;
+}
+
+}  // namespace
+
+TapeImpl::TapeImpl() : id_(new_tape_id()) {}
+
+void TapeImpl::restrict_to(const std::vector<Tensor>& leaves) {
+  only_leaves_.emplace();
+  for (const Tensor& leaf : leaves) only_leaves_->insert(&leaf.impl());
+}
+
+Edge TapeImpl::edge_to(const Tensor& tensor) const {
+  if (!tensor.defined()) return {};
+  const TensorImpl& impl = tensor.impl();
+  if (impl.tape == id_) return {{}, impl.slot};
+  if (impl.is_leaf && (!only_leaves_ || only_leaves_->contains(&impl))) return {tensor};
+  return {};
+}
+
+void TapeImpl::add(std::string_view name, std::span<Tensor> results, std::span<const Tensor> inputs,
+                   FullBackward backward) {
+  if (std::none_of(inputs.begin(), inputs.end(), [&](const Tensor& input) { return edge_to(input).needed(); })) return;
+  nodes_.push_back({std::string(name), edges_.size(), slots_.size(), std::move(backward)});
+  for (const Tensor& input : inputs) edges_.push_back(edge_to(input));
+  for (const Tensor& result : results) {
+    if (is_floating(result.dtype())) {
+      result.impl().tape = id_;
+      result.impl().slot = std::ssize(slots_);
+    }
+    slots_.push_back({result.shape(), result.options()});
+  }
+}
+
+void TapeImpl::backward(const Tensor& output, const Tensor& output_grad) {
+  const Edge root = edge_to(output);
+  if (!root.needed()) {
+    if (output.impl().tape == 0) {
+      fail(
+          "backward: got an output with no history, but needs one that was computed, while this tape was "
+          "recording, from a tensor that requires a gradient");
+    }
+    fail("backward: got a result of another tape, or of one that backward has emptied, but needs one of this tape");
+  }
+  const NoGrad paused;
+  try {
+    grads_.resize(slots_.size());
+    send("backward", 0, root, output_grad);
+    while (!nodes_.empty()) run_last_node();
+  } catch (...) {
+    clear();
+    throw;
+  }
+  clear();
+}
+
+void TapeImpl::run_last_node() {
+  Node node = std::move(nodes_.back());
+  nodes_.pop_back();
+  const BackwardContext context{std::span(grads_).subspan(node.first_slot), std::span(edges_).subspan(node.first_edge)};
+  std::vector<Tensor> input_grads;
+  if (std::any_of(context.grads.begin(), context.grads.end(), [](const Tensor& grad) { return grad.defined(); })) {
+    try {
+      input_grads = node.backward(context);
+    } catch (const OutOfMemory&) {
+      throw;
+    } catch (const Error& error) {
+      fail("backward of {}: {}", node.name, error.what());
+    }
+    if (input_grads.size() != context.edges.size()) {
+      fail("backward of {}: returned {} gradients, but needs one for each of {} inputs", node.name, input_grads.size(),
+           context.edges.size());
+    }
+  }
+  // Let go of the saved tensors and of dy first: a gradient with a single owner is used without a copy.
+  node.backward = nullptr;
+  grads_.resize(node.first_slot);
+  for (std::size_t i = 0; i < input_grads.size(); ++i) send(node.name, i, context.edges[i], std::move(input_grads[i]));
+  edges_.resize(node.first_edge);
+}
+
+void TapeImpl::send(std::string_view name, std::size_t input, const Edge& edge, Tensor grad) {
+  if (!grad.defined() || !edge.needed()) return;
+  const bool to_leaf = edge.leaf.defined();
+  const Slot expected = to_leaf ? Slot{edge.leaf.shape(), edge.leaf.options()} : slots_[edge.slot];
+  if (grad.shape() != expected.shape || grad.device() != expected.options.device) {
+    fail("backward of {}: the gradient of input {} is {} on {}, but needs to be {} on {}", name, input, grad.shape(),
+         grad.device(), expected.shape, expected.options.device);
+  }
+  if (grad.dtype() != expected.options.dtype) grad = copy_of(grad, expected.options);
+
+  Tensor& total = to_leaf ? edge.leaf.impl().grad : grads_[edge.slot];
+  if (!total.defined()) {
+    // Users change a leaf's gradient in place, so it shares its buffer with nothing.
+    total = !to_leaf || can_overwrite(grad) ? std::move(grad) : copy_of(grad, expected.options);
+  } else if (can_overwrite(total)) {
+    add_in_place(total, grad);
+  } else {
+    total = map_like(total, MapOp::add, {total, grad});
+  }
+}
+
+void TapeImpl::clear() {
+  id_ = new_tape_id();
+  nodes_.clear();
+  edges_.clear();
+  slots_.clear();
+  grads_.clear();
+}
+
+}  // namespace norma::detail

@@ -1,0 +1,143 @@
+#include "core/backend/allocator.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "core/backend/fail.hpp"
+#include "core/backend/scalar.hpp"
+
+namespace norma::backend {
+namespace {
+
+constexpr std::size_t kMebibyte = 1 << 20;
+
+/// Eight classes to each doubling, but no step above 32 MiB.
+std::size_t size_class(std::size_t bytes) {
+  return round_up(bytes, std::clamp<std::size_t>(std::bit_floor(bytes) / 8, 256, 32 * kMebibyte));
+}
+
+bool usable_by(const Block& block, const Lane* lane) {
+  return std::all_of(block.lanes.begin(), block.lanes.end(),
+                     [&](const auto& used) { return used.get() == lane || used->can_precede(lane); });
+}
+
+}  // namespace
+
+// A memory checker sees an overrun only if each tensor is its own allocation of the exact size.
+CachingAllocator::CachingAllocator(System system)
+    : system_(std::move(system)), caching_(std::getenv("NORMA_NO_CACHE") == nullptr) {}
+
+CachingAllocator::Handle CachingAllocator::allocate(std::size_t bytes) {
+  const std::shared_ptr<Lane> lane = system_.current_lane ? system_.current_lane() : nullptr;
+  std::unique_lock lock(mutex_);
+  const Inspector* inspector = inspector_;
+  const std::size_t margin = inspector != nullptr ? Inspector::kMargin : 0;
+  const std::size_t capacity = caching_ ? size_class(bytes + 2 * margin) : bytes + 2 * margin;
+
+  std::unique_ptr<Block> block = take_cached(capacity, lane.get());
+  if (!block) block = take_new(capacity);
+  block->data = static_cast<char*>(block->base) + margin;
+  block->bytes = bytes;
+  block->lanes.assign(lane ? 1 : 0, lane);
+  stats_.in_use += static_cast<int64_t>(capacity);
+  stats_.peak = std::max(stats_.peak, stats_.in_use);
+  highest_use_ = std::max(highest_use_, stats_.in_use);
+  lock.unlock();
+
+  if (inspector != nullptr) inspector->handed_out(*block);
+  return {block.release(), [this, inspector](Block* returned) {
+            if (inspector != nullptr) inspector->returned(*returned);
+            release(std::unique_ptr<Block>(returned));
+          }};
+}
+
+std::unique_ptr<Block> CachingAllocator::take_cached(std::size_t capacity, Lane* lane) {
+  const auto size_class = cached_.find(capacity);
+  if (size_class == cached_.end()) return nullptr;
+  auto& blocks = size_class->second;
+  // The newest block is the likeliest to be in a cache, and one of this lane alone needs no event.
+  auto found = std::find_if(blocks.rbegin(), blocks.rend(), [&](const auto& block) {
+    return block->lanes.empty() || (block->lanes.size() == 1 && block->lanes[0].get() == lane);
+  });
+  if (found == blocks.rend()) {
+    found = std::find_if(blocks.rbegin(), blocks.rend(), [&](const auto& block) { return usable_by(*block, lane); });
+  }
+  if (found == blocks.rend()) return nullptr;
+  for (const auto& used : (*found)->lanes) {
+    if (used.get() != lane) used->precede(*lane);
+  }
+  std::unique_ptr<Block> block = std::move(*found);
+  blocks.erase(std::next(found).base());
+  return block;
+}
+
+std::unique_ptr<Block> CachingAllocator::take_new(std::size_t capacity) {
+  if (system_.overcommits && stats_.reserved > 2 * highest_use_ + int64_t{256 * kMebibyte}) free_cached();
+  auto block = std::make_unique<Block>();
+  block->capacity = capacity;
+  block->base = system_.allocate(capacity);
+  if (block->base == nullptr) {
+    free_cached();
+    block->base = system_.allocate(capacity);
+  }
+  if (block->base == nullptr) {
+    throw OutOfMemory(fmt::format("out of memory on {}: needs {} bytes more, with {} in use and {} reserved",
+                                  system_.device, capacity, stats_.in_use, stats_.reserved));
+  }
+  stats_.reserved += static_cast<int64_t>(capacity);
+  return block;
+}
+
+void CachingAllocator::note_use(Block& block) {
+  if (!system_.current_lane) return;
+  std::shared_ptr<Lane> lane = system_.current_lane();
+  const std::lock_guard lock(mutex_);
+  if (std::find(block.lanes.begin(), block.lanes.end(), lane) != block.lanes.end()) return;
+  // A weight outlives many guards and graphs; it need not remember those whose work is over.
+  std::erase_if(block.lanes, [](const auto& used) { return used->finished(); });
+  block.lanes.push_back(std::move(lane));
+}
+
+void CachingAllocator::release(std::unique_ptr<Block> block) {
+  const std::lock_guard lock(mutex_);
+  stats_.in_use -= static_cast<int64_t>(block->capacity);
+  cached_[block->capacity].push_back(std::move(block));
+  if (!caching_) free_cached();
+}
+
+void CachingAllocator::free_cached() {
+  // Freeing waits for the device, which would end a capture.
+  if (system_.current_lane && system_.current_lane()->is_capture()) return;
+  for (auto& [capacity, blocks] : cached_) {
+    std::erase_if(blocks, [&](const auto& block) {
+      if (!usable_by(*block, nullptr)) return false;
+      system_.free(block->base);
+      stats_.reserved -= static_cast<int64_t>(block->capacity);
+      return true;
+    });
+  }
+  std::erase_if(cached_, [](const auto& size_class) { return size_class.second.empty(); });
+}
+
+void CachingAllocator::empty_cache() {
+  const std::lock_guard lock(mutex_);
+  free_cached();
+}
+
+MemoryStats CachingAllocator::stats() const {
+  const std::lock_guard lock(mutex_);
+  return stats_;
+}
+
+void CachingAllocator::reset_peak() {
+  const std::lock_guard lock(mutex_);
+  stats_.peak = stats_.in_use;
+}
+
+void CachingAllocator::inspect(const Inspector* inspector) {
+  const std::lock_guard lock(mutex_);
+  inspector_ = inspector;
+}
+
+}  // namespace norma::backend

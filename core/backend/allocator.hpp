@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <norma/device.hpp>
+#include <string>
+#include <vector>
+
+namespace norma::backend {
+
+/// A sequence of work that runs in order: a stream, or one graph capture on a stream. The CPU has none.
+class Lane {
+ public:
+  virtual ~Lane() = default;
+  virtual bool is_capture() const = 0;
+  /// Whether this lane's work so far can be ordered before the work of `next`, or before the host's if it is null.
+  virtual bool can_precede(const Lane* next) const = 0;
+  /// Orders it so, with no wait on the host.
+  virtual void precede(Lane& next) = 0;
+  /// Whether all its work is done, and no more can come.
+  virtual bool finished() const = 0;
+};
+
+struct Block {
+  void* data = nullptr;
+  std::size_t bytes = 0;
+  void* base = nullptr;  // what the system returned
+  std::size_t capacity = 0;
+  std::vector<std::shared_ptr<Lane>> lanes;  // where it has been used since it was handed out
+};
+
+/// Keeps freed blocks by size class, so that a steady loop asks the system for nothing.
+class CachingAllocator {
+ public:
+  struct System {
+    std::string device;
+    std::function<void*(std::size_t)> allocate;  // null when out of memory
+    std::function<void(void*)> free;
+    std::function<std::shared_ptr<Lane>()> current_lane = {};
+    bool overcommits = false;  // it fails too late to be of use, so the cache must bound itself
+  };
+
+  /// Lets a test surround each new block with bytes of its own, and look at them when the block comes back.
+  struct Inspector {
+    static constexpr std::size_t kMargin = 256;
+    std::function<void(const Block&)> handed_out, returned;
+  };
+
+  explicit CachingAllocator(System system);
+
+  using Handle = std::unique_ptr<Block, std::function<void(Block*)>>;
+  /// Throws OutOfMemory if the system refuses even after the cache has been emptied.
+  Handle allocate(std::size_t bytes);
+  /// Notes that the calling thread is about to queue work on the block.
+  void note_use(Block& block);
+  void empty_cache();
+
+  MemoryStats stats() const;
+  void reset_peak();
+  /// `inspector` must outlive the blocks that are handed out until it is replaced by null.
+  void inspect(const Inspector* inspector);
+
+ private:
+  std::unique_ptr<Block> take_cached(std::size_t capacity, Lane* lane);
+  std::unique_ptr<Block> take_new(std::size_t capacity);
+  void release(std::unique_ptr<Block> block);
+  void free_cached();
+
+  System system_;
+  bool caching_;
+  mutable std::mutex mutex_;
+  std::map<std::size_t, std::vector<std::unique_ptr<Block>>> cached_;
+  MemoryStats stats_{};
+  std::int64_t highest_use_ = 0;  // the peak, but never reset
+  const Inspector* inspector_ = nullptr;
+};
+
+}  // namespace norma::backend

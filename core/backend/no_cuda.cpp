@@ -1,0 +1,18 @@
+// Takes the place of cuda/ in a build without CUDA.
+#include "core/backend/backend.hpp"
+#include "core/backend/fail.hpp"
+
+namespace norma {
+namespace {
+constexpr const char* kNoCuda = "needs a GPU, but this build of Norma has no CUDA";
+}  // namespace
+
+backend::Backend& backend::cuda_backend(int index) { fail("cuda:{}: {}", index, kNoCuda); }
+
+int gpu::device_count() { return 0; }
+void gpu::allow_tf32(bool /*on*/) {}
+void* gpu::current_stream(Device /*device*/) { fail("current_stream: {}", kNoCuda); }
+gpu::StreamGuard::StreamGuard(void* /*stream*/) { fail("StreamGuard: {}", kNoCuda); }
+gpu::StreamGuard::~StreamGuard() = default;
+
+}  // namespace norma

@@ -1,0 +1,72 @@
+// The one problem that all five norms are cases of.
+#pragma once
+
+#include "core/backend/scalar.hpp"
+
+namespace norma::backend {
+
+/// What the deviations d of a group are divided by.
+enum class Divisor {
+  root_mean_square,  // sqrt(mean(d²) + eps)
+  length,            // sqrt(Σd² + eps)
+  clamped_length,    // max(sqrt(Σd²), eps)
+};
+
+/// Each (sample, group) is normalised over its channels and positions, then scaled and shifted per channel.
+///
+///                      samples  groups  channels  positions
+///   LayerNorm, RMSNorm  rows     1       width     1
+///   L2Norm              before   after   1         the axis    (channels_last, unless the axis is last)
+///   WeightNorm          1        axis    after     before      (channels_last, unless the axis is first)
+///   GroupNorm           N        G       C / G     H·W
+struct Norm {
+  int64_t samples = 1, groups = 1, channels = 1, positions = 1;
+  /// x is [samples, positions, groups, channels], and not [samples, groups, channels, positions].
+  bool channels_last = false;
+
+  bool centred = false;
+  Divisor divisor = Divisor::root_mean_square;
+  double eps = 0;
+
+  Array weight = {}, bias = {};   // [groups, channels]; only a centred norm has a bias
+  bool weight_per_group = false;  // with channels_last: the weight is [groups]
+  double weight_offset = 0;
+
+  // Centred norms only.
+  const std::uint8_t* padding = nullptr;  // [samples, positions]
+  bool zero_padding = false;
+  bool silu = false;
+
+  DType x_dtype = DType::f32;
+  DType y_dtype = DType::f32;  // x's; or, for plain rows of f32, a 16-bit type
+
+  NORMA_INLINE int64_t rows() const { return samples * groups; }
+  NORMA_INLINE int64_t width() const { return channels * positions; }
+  NORMA_INLINE int64_t all_channels() const { return groups * channels; }
+  NORMA_INLINE bool gated() const { return padding != nullptr || silu; }
+  /// Wide values saved for each row; see Stats.
+  NORMA_INLINE int stat_fields() const { return centred ? (padding != nullptr ? 4 : 3) : 1; }
+};
+
+// Tensors of x's size are contiguous, aligned to 16 bytes and not empty.
+struct NormForward : Norm {
+  const void* x = nullptr;
+  void* y = nullptr;
+  void* stats = nullptr;
+  // Rows only: sum = x + residual is written, and normalised in x's place.
+  const void* residual = nullptr;
+  void* sum = nullptr;
+};
+
+struct NormBackward : Norm {
+  const void* x = nullptr;  // y, if from_output
+  bool from_output = false;  // plain rows only
+  const void* dy = nullptr;
+  const void* stats = nullptr;
+  const void* dsum = nullptr;  // rows only: added to dx
+  // Each may be null.
+  void* dx = nullptr;
+  Array dweight = {}, dbias = {};
+};
+
+}  // namespace norma::backend

@@ -1,0 +1,201 @@
+// How a group's mean and variance are found and saved. Every norm kernel on both back ends uses this file.
+#pragma once
+
+#include <cstring>
+
+#include "core/backend/norm.hpp"
+
+namespace norma::backend {
+
+template <class A>
+struct Pair {
+  A first, second;
+};
+
+/// Powers of two that bring a group back into range, and the limits that call for the larger one.
+template <class A>
+struct Rescale {
+  static constexpr bool kSingle = std::is_same_v<A, float>;
+  static constexpr A kDown = A(kSingle ? 0x1p-84 : 0x1p-540);
+  static constexpr A kUp = A(kSingle ? 0x1p88 : 0x1p600);
+  static constexpr A kTinySquares = A(kSingle ? 0x1p-100 : 0x1p-900);
+  // Around a larger mean, a deviation that is not zero has a square above kTinySquares.
+  static constexpr A kTinyMean = A(kSingle ? 0x1p-25 : 0x1p-390);
+};
+
+template <class A>
+NORMA_INLINE A reciprocal(A x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<A, float>) return __fdividef(1, x);
+#endif
+  return 1 / x;
+}
+
+/// The moments of some values after they are multiplied by `scale`. Their mean is centre + residue: one number
+/// is too coarse when the mean is far larger than the spread.
+template <class A>
+struct Moments {
+  A count = 0, centre = 0, residue = 0;
+  A squares = 0;  // of the deviations from the mean
+  A scale = 1;
+};
+
+template <class A>
+NORMA_INLINE A scale_needed(const Moments<A>& moments, const Norm& norm) {
+  using R = Rescale<A>;
+  if (!(moments.squares <= std::numeric_limits<A>::max())) return R::kDown;
+  if (moments.squares >= R::kTinySquares || std::abs(moments.centre) >= R::kTinyMean) return 1;
+  const double floor = norm.divisor == Divisor::clamped_length ? norm.eps * norm.eps : norm.eps;
+  return floor < R::kTinySquares ? R::kUp : 1;
+}
+
+/// Finds moments in two passes, and in more for hard input. The source is elements or the moments of parts, read
+/// by one thread or by many. It offers:
+///   total(scale)               {Σ x·scale, count}
+///   deviations(scale, centre)  {Σ d, Σ d²}, where d = x·scale - centre
+///   any(flag)                  whether a thread that shares its barriers needs another pass
+template <class A, bool Centred, class Source>
+NORMA_INLINE Moments<A> measure(Source&& source, const Norm& norm) {
+  Moments<A> moments;
+  for (bool rescaled = false;; rescaled = true) {
+    A share = 0;
+    if constexpr (Centred) {
+      const Pair<A> total = source.total(moments.scale);
+      moments.count = total.second;
+      share = moments.count > 0 ? reciprocal(moments.count) : 0;
+      moments.centre = total.first * share;
+    }
+    for (int moves = 0;; ++moves) {
+      const Pair<A> sums = source.deviations(moments.scale, moments.centre);
+      moments.squares = sums.second;
+      if constexpr (!Centred) break;
+      moments.residue = sums.first * share;
+      const A excess = moments.residue * sums.first;
+      moments.squares = sums.second - excess;
+      // In a constant or nearly constant group, the centre's own error outweighs the spread: move it and repeat.
+      const bool off_centre = moves < 2 && sums.first != 0 && 2 * excess >= sums.second;
+      if (!source.any(off_centre)) break;
+      if (off_centre) moments.centre += moments.residue;
+    }
+    const A scale = rescaled ? moments.scale : scale_needed(moments, norm);
+    if (!source.any(scale != moments.scale)) break;
+    moments.scale = scale;
+  }
+  if (Centred && moments.squares <= 0) {
+    // A constant group's r comes from eps alone, which a small scale would flush to zero.
+    moments.squares = 0;
+    if (moments.scale < 1) moments = {moments.count, moments.centre * (1 / Rescale<A>::kDown), 0, 0, 1};
+  }
+  return moments;
+}
+
+/// The moments of a group's parts as a source for measure(). Each thread of the team takes every size()-th part,
+/// and adds in the type Total.
+template <class A, class Total, class Team, class Index = int64_t>
+struct Parts {
+  const Moments<A>* parts;
+  Index count;
+  Team& team;
+
+  NORMA_INLINE static A ratio(A scale, A part_scale) { return scale == part_scale ? 1 : scale / part_scale; }
+
+  NORMA_INLINE Pair<A> total(A scale) const {
+    Total sum = 0, elements = 0;
+    for (Index i = team.lane(); i < count; i += team.size()) {
+      sum += parts[i].centre * ratio(scale, parts[i].scale) * parts[i].count;
+      elements += parts[i].count;
+    }
+    return team.sum(Pair<A>{A(sum), A(elements)});
+  }
+  NORMA_INLINE Pair<A> deviations(A scale, A centre) const {
+    Total sum = 0, squares = 0;
+    for (Index i = team.lane(); i < count; i += team.size()) {
+      const Moments<A> part = parts[i];
+      const A factor = ratio(scale, part.scale);
+      const A distance = (part.centre * factor - centre) + part.residue * factor;
+      sum += part.count * distance;
+      squares += part.squares * factor * factor + part.count * distance * distance;
+    }
+    return team.sum(Pair<A>{A(sum), A(squares)});
+  }
+  NORMA_INLINE bool any(bool flag) const { return team.any(flag); }
+};
+
+/// What turns x into x̂ = (x·scale - centre - residue)·r. The r of the formulas is r·scale.
+template <class A>
+struct Stats {
+  A centre = 0, residue = 0, r = 0, scale = 1;
+  A count = 0;  // of the values that a centred norm has measured
+
+  NORMA_INLINE static Stats of(const Moments<A>& moments, const Norm& norm) {
+    const A scale = moments.scale;
+    const A eps = A(norm.eps) * scale;
+    const A count = norm.padding != nullptr ? moments.count : A(norm.width());
+    A r = 0;
+    if (norm.divisor == Divisor::clamped_length) {
+      const A length = std::sqrt(moments.squares);
+      if (length != 0 || eps != 0) r = 1 / (length < eps ? eps : length);
+    } else if (count > 0) {
+      const A share = norm.divisor == Divisor::length ? 1 : reciprocal(count);
+      const A square = moments.squares * share + eps * scale;
+#ifdef __CUDA_ARCH__
+      if (square != 0) r = rsqrt(square);
+#else
+      if (square != 0) r = 1 / std::sqrt(square);
+#endif
+    }
+    return {moments.centre, moments.residue, r, scale, count};
+  }
+
+  /// Narrow rows make every saved byte count, so a rare scale is kept inside r: its sign says that there is one,
+  /// and its last bit says which.
+  NORMA_INLINE void save(void* stats, int64_t row, const Norm& norm) const {
+    A* fields = static_cast<A*>(stats) + row * norm.stat_fields();
+    fields[0] = scale == 1 || r == 0 ? r : -from_bits((to_bits(r) & ~Bits{1}) | (scale > 1 ? 1 : 0));
+    if (!norm.centred) return;
+    fields[1] = centre;
+    fields[2] = residue;
+    if (norm.padding != nullptr) fields[3] = count;
+  }
+
+  /// Loading and decoding are apart, so that a kernel can load one row ahead with no wait.
+  NORMA_INLINE static Stats load_encoded(const void* stats, int64_t row, const Norm& norm) {
+    const A* fields = static_cast<const A*>(stats) + row * norm.stat_fields();
+    if (!norm.centred) return {0, 0, fields[0], 1, A(norm.width())};
+    return {fields[1], fields[2], fields[0], 1, norm.padding != nullptr ? fields[3] : A(norm.width())};
+  }
+  NORMA_INLINE Stats decoded() const {
+    if (!std::signbit(r)) return *this;
+    return {centre, residue, -r, (to_bits(r) & 1) != 0 ? Rescale<A>::kUp : Rescale<A>::kDown, count};
+  }
+  NORMA_INLINE static Stats load(const void* stats, int64_t row, const Norm& norm) {
+    return load_encoded(stats, row, norm).decoded();
+  }
+
+  /// From {Σg, Σg·x̂}, the two numbers in dx = r·(g - first - x̂·second).
+  NORMA_INLINE Pair<A> projection(Pair<A> sums, const Norm& norm) const {
+    if (norm.divisor == Divisor::root_mean_square) {
+      const A share = count == 1 ? 1 : (count > 0 ? reciprocal(count) : 0);
+      return {norm.centred ? sums.first * share : 0, sums.second * share};
+    }
+    // Below the clamp, y is x / eps. The margin covers the rounding of r.
+    const bool clamped = norm.divisor == Divisor::clamped_length &&
+                         r * (A(norm.eps) * scale) >= 1 - 2 * std::numeric_limits<A>::epsilon();
+    return {0, clamped ? 0 : sums.second};
+  }
+
+ private:
+  using Bits = std::conditional_t<std::is_same_v<A, float>, std::uint32_t, std::uint64_t>;
+  NORMA_INLINE static Bits to_bits(A x) {
+    Bits bits = 0;
+    memcpy(&bits, &x, sizeof x);
+    return bits;
+  }
+  NORMA_INLINE static A from_bits(Bits bits) {
+    A x = 0;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+  }
+};
+
+}  // namespace norma::backend

@@ -1,0 +1,102 @@
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "core/backend/fail.hpp"
+#include "core/cpu/kernels.hpp"
+
+namespace norma::cpu {
+namespace {
+
+void* allocate(std::size_t bytes) {
+  constexpr std::size_t kHugePage = 2 << 20;
+  const bool large = bytes >= 2 * kHugePage;
+  void* data = nullptr;
+  if (posix_memalign(&data, large ? kHugePage : 64, bytes) != 0) return nullptr;
+  if (large) madvise(data, bytes, MADV_HUGEPAGE);
+  return data;
+}
+
+class CpuBackend final : public Backend {
+ public:
+  std::string name() const override {
+    return fmt::format("{}, {} thread{}", vector_target(), thread_count(), thread_count() == 1 ? "" : "s");
+  }
+  CachingAllocator& allocator() override { return allocator_; }
+  void synchronize() override {}
+  void upload(void* device, const void* host, std::size_t bytes) override { download(device, host, bytes); }
+  void download(void* host, const void* device, std::size_t bytes) override {
+    if (bytes > 0) std::memcpy(host, device, bytes);
+  }
+
+  void map(const Map& job) override { cpu::map(job); }
+  void reduce(const Reduce& job) override { cpu::reduce(job); }
+  void multiply(const Product& job) override { cpu::multiply(job); }
+  void norm_forward(const NormForward& job) override { (job.channels_last ? forward_columns : forward_rows)(job); }
+  void norm_backward(const NormBackward& job) override { (job.channels_last ? backward_columns : backward_rows)(job); }
+
+  void gather(const Indexed& job) override {
+    Fault fault;
+    const int64_t rows = job.sizes.outer * job.count;
+    with_type(job.table.dtype, [&]<class T>(T /*type*/) {
+      parallel_for(rows, rows * job.sizes.inner * size_of(job.table.dtype), [&](int64_t first, int64_t last) {
+        const Indexed local = job;  // a byte store could alias the original, which would be read again and again
+        for (int64_t row = first; row < last; ++row) gather_row<T>(local, row, 0, 1, &fault);
+      });
+    });
+    throw_if_noted(fault);
+  }
+
+  void scatter_add(const Indexed& job) override {
+    const Around sizes = job.sizes;
+    with_float_type(job.picked.dtype, [&]<class T>(T /*type*/) {
+      // Each thread owns a range of the table's rows, and adds only what falls in it.
+      parallel_for(sizes.length, sizes.outer * job.count * sizes.inner * 8, [&](int64_t first, int64_t last) {
+        for (int64_t row = 0; row < sizes.outer * job.count; ++row) {
+          const auto index = job.indices.load<int64_t>(row % job.count);
+          if (index < first || index >= last) continue;
+          auto* total = job.table.as<Wide<T>>() + (row / job.count * sizes.length + index) * sizes.inner;
+          const T* added = job.picked.as<T>() + row * sizes.inner;
+          for (int64_t i = 0; i < sizes.inner; ++i) total[i] += convert<Wide<T>>(added[i]);
+        }
+      });
+    });
+  }
+
+  void softmax(const Softmax& job) override {
+    Fault fault;
+    with_float_type(job.x.dtype, [&]<class T>(T /*type*/) {
+      parallel_for(job.rows, job.rows * job.width * 32, [&](int64_t first, int64_t last) {
+        Alone team;
+        for (int64_t row = first; row < last; ++row) softmax_row<T>(job, row, team, &fault);
+      });
+    });
+    throw_if_noted(fault);
+  }
+
+  void generate(const Generate& job) override {
+    parallel_for(job.count, job.count * 64, [&](int64_t first, int64_t last) {
+      for (int64_t i = first; i < last; ++i) generate_element(job, i);
+    });
+    if (job.state != nullptr) ++job.state->draws;
+  }
+
+  void update(const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets) override {
+    for (const UpdateTarget& target : targets) {
+      ++*target.step;
+      cpu::update(rule, *lr, target);
+    }
+  }
+
+ private:
+  CachingAllocator allocator_{{.device = "cpu", .allocate = allocate, .free = std::free, .overcommits = true}};
+};
+
+}  // namespace
+}  // namespace norma::cpu
+
+norma::backend::Backend& norma::backend::cpu_backend() {
+  static auto* const instance = new cpu::CpuBackend;
+  return *instance;
+}

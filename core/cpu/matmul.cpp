@@ -1,0 +1,70 @@
+#include <cblas.h>
+
+#include <algorithm>
+
+#include "core/backend/fail.hpp"
+#include "core/cpu/kernels.hpp"
+
+#ifdef NORMA_HAS_DNNL
+#include <dnnl.h>
+#endif
+
+namespace norma::cpu {
+namespace {
+
+CBLAS_TRANSPOSE flag(const Matrix& matrix) { return matrix.transposed ? CblasTrans : CblasNoTrans; }
+
+template <class A>
+void gemm(const Product& job, const Matrix& a, const Matrix& b, A beta, A* out) {
+  const auto* left = static_cast<const A*>(a.data);
+  const auto* right = static_cast<const A*>(b.data);
+#ifdef NORMA_HAS_DNNL
+  // OpenBLAS falls back to SSE3 on processors that are newer than it is.
+  if constexpr (std::is_same_v<A, float>) {
+    const dnnl_status_t status = dnnl_sgemm(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N', job.m, job.n, job.k, 1,
+                                            left, a.pitch, right, b.pitch, beta, out, job.n);
+    if (status == dnnl_out_of_memory) throw OutOfMemory("matmul: oneDNN is out of memory");
+    if (status == dnnl_success) return;
+  }
+#endif
+  const auto call = [&](auto routine) {
+    routine(CblasRowMajor, flag(a), flag(b), int(job.m), int(job.n), int(job.k), 1, left, int(a.pitch), right,
+            int(b.pitch), beta, out, int(job.n));
+  };
+  if constexpr (std::is_same_v<A, float>) {
+    call(cblas_sgemm);
+  } else {
+    call(cblas_dgemm);
+  }
+}
+
+/// One matrix of a batch. BLAS has no 16-bit products, so those are widened into `copy`.
+template <class A>
+Matrix operand(const Product& job, Matrix matrix, int64_t index, int64_t rows, int64_t columns, Scratch<A>& copy) {
+  const Array first = Array{const_cast<void*>(matrix.data), job.dtype} + index * matrix.batch_stride;
+  if (job.dtype == dtype_of<A>()) return {first.data, matrix.transposed, matrix.pitch, 0};
+  if (matrix.transposed) std::swap(rows, columns);
+  copy = Scratch<A>(rows * columns);
+  map(copy_rows(first, matrix.pitch, rows, columns, {copy.data(), dtype_of<A>()}));
+  return {copy.data(), matrix.transposed, columns, 0};
+}
+
+}  // namespace
+
+void multiply(const Product& job) {
+  with_wide_float_type(job.dtype, [&]<class A>(A /*type*/) {
+    Scratch<A> left;
+    Scratch<A> right;
+    const Scratch<A> wide_out = job.dtype == dtype_of<A>() ? Scratch<A>() : Scratch<A>(job.m * job.n);
+    for (int64_t index = 0; index < job.batch; ++index) {
+      const Array out = Array{job.out, job.dtype} + index * job.m * job.n;
+      const Array result = wide_out.data() != nullptr ? Array{wide_out.data(), dtype_of<A>()} : out;
+      if (job.bias != nullptr) map(copy_rows({const_cast<void*>(job.bias), job.dtype}, 0, job.m, job.n, result));
+      gemm<A>(job, operand(job, job.a, index, job.m, job.k, left), operand(job, job.b, index, job.k, job.n, right),
+              job.bias != nullptr ? 1 : 0, result.as<A>());
+      if (result.data != out.data) map(copy_rows(result, job.n, job.m, job.n, out));
+    }
+  });
+}
+
+}  // namespace norma::cpu

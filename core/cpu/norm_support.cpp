@@ -1,0 +1,67 @@
+#include "core/cpu/norm_support.hpp"
+
+#include <algorithm>
+#include <array>
+
+namespace norma::cpu {
+namespace {
+
+template <class A>
+const A* wide_values(Array source, double added, int64_t count, int64_t repeat, Scratch<A>& copy) {
+  if (source && source.dtype == dtype_of<A>() && added == 0 && repeat == 1) return source.as<A>();
+  copy = Scratch<A>(count * repeat);
+  Map job{.op = MapOp::add, .compute = dtype_of<A>(), .rank = 2, .sizes = {repeat, count}, .count = count * repeat};
+  job.out = {{copy.data(), dtype_of<A>()}, {1, repeat}};
+  job.in = {{{source, {0, 1}}, {.value = added}}};
+  if (repeat == 1) {
+    job.sizes = {count, 1};
+    job.in[0].strides = {1, 0};
+  }
+  map(job);
+  return copy.data();
+}
+
+}  // namespace
+
+template <class A>
+WideParameters<A>::WideParameters(const Norm& norm, int64_t count, int64_t repeat)
+    : weight_(wide_values(norm.weight, norm.weight ? norm.weight_offset : 1, count, repeat, weight_copy_)) {
+  if (norm.centred) bias_ = wide_values(norm.bias, 0, count, repeat, bias_copy_);
+}
+
+template <class A>
+void sum_partials(const A* partials, int64_t rows, int64_t count, int64_t run, Array out) {
+  if (!out) return;
+  constexpr int64_t kBlock = 256;
+  parallel_for(ceil_div(count, kBlock), rows * count * run * 4, [&](int64_t first, int64_t last) {
+    for (int64_t start = first * kBlock; start < std::min(count, last * kBlock); start += kBlock) {
+      const int64_t size = std::min(kBlock, count - start);
+      std::array<double, kBlock> totals = {};
+      for (int64_t row = 0; row < rows; ++row) {
+        const A* values = partials + (row * count + start) * run;
+        for (int64_t k = 0; k < run; ++k) {
+          for (int64_t c = 0; c < size; ++c) totals[c] += values[c * run + k];
+        }
+      }
+      with_float_type(out.dtype, [&]<class T>(T /*type*/) {
+        for (int64_t c = 0; c < size; ++c) out.as<T>()[start + c] = convert<T>(totals[c]);
+      });
+    }
+  });
+}
+
+template <class A>
+void require_invertible(const A* weight, int64_t count) {
+  const int64_t zero = std::find(weight, weight + count, A{0}) - weight;
+  Fault fault{zero < count ? Fault::Kind::zero_weight : Fault::Kind::none, zero};
+  throw_if_noted(fault);
+}
+
+template class WideParameters<float>;
+template class WideParameters<double>;
+template void sum_partials(const float*, int64_t, int64_t, int64_t, Array);
+template void sum_partials(const double*, int64_t, int64_t, int64_t, Array);
+template void require_invertible(const float*, int64_t);
+template void require_invertible(const double*, int64_t);
+
+}  // namespace norma::cpu

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "core/tensor/tensor_impl.hpp"
+
+namespace norma::detail {
+
+Shape broadcast_shapes(std::string_view op, const Shape& a, const Shape& b);
+
+/// The dtype that holds both: a float over an integer, the wider of two, and f32 for f16 with bf16.
+DType promote(DType a, DType b);
+
+/// The gradient of a broadcast: `grad` summed down to `shape`.
+[[nodiscard]] Tensor sum_to(const Tensor& grad, const Shape& shape);
+
+}  // namespace norma::detail

@@ -1,0 +1,209 @@
+#include <cmath>
+#include <norma/create.hpp>
+#include <norma/ops.hpp>
+
+#include "core/autograd/tape.hpp"
+#include "core/ops/broadcast.hpp"
+#include "core/tensor/map.hpp"
+
+namespace norma {
+
+using namespace detail;
+
+namespace {
+
+bool is_whole(double value) { return std::abs(value) < 0x1p63 && std::trunc(value) == value; }
+
+/// The result of an operation on tensors and numbers, before it is computed.
+struct Outline {
+  Shape shape;
+  TensorOptions options;
+};
+
+/// A number takes the tensor's dtype if that is a float, or i64 or i32 and the number is whole. Otherwise the
+/// result is f32, so that `pixels * 2` does not wrap around.
+Outline outline(std::string_view op, MapInput a, MapInput b) {
+  const Tensor& first = a.tensor != nullptr ? *a.tensor : *b.tensor;
+  require_defined(op, "an input", first);
+  if (a.tensor != nullptr && b.tensor != nullptr) {
+    require_same_device(op, "the second input", *b.tensor, first);
+    return {broadcast_shapes(op, first.shape(), b.tensor->shape()),
+            {promote(first.dtype(), b.tensor->dtype()), first.device()}};
+  }
+  const double number = a.tensor != nullptr ? b.value : a.value;
+  const bool keeps = is_floating(first.dtype()) || (size_of(first.dtype()) >= 4 && is_whole(number));
+  return {first.shape(), {keeps ? first.dtype() : DType::f32, first.device()}};
+}
+
+Tensor arithmetic(std::string_view name, MapOp op, MapInput a, MapInput b) {
+  Outline result = outline(name, a, b);
+  if (op == MapOp::divide && !is_floating(result.options.dtype)) result.options.dtype = DType::f32;
+  Tensor out = empty(result.shape, result.options);
+  map_into(out.impl(), op, out.dtype(), {a, b});
+  return out;
+}
+
+/// Records a result of two tensors. Each gradient is a function of dy in the result's shape.
+template <class GradA, class GradB>
+Tensor record_binary(std::string_view name, Tensor result, const Tensor& a, const Tensor& b, GradA da, GradB db) {
+  return record_one(name, std::move(result), {a, b},
+                    [da, db, a_shape = a.shape(), b_shape = b.shape()](const BackwardContext& context) {
+                      const Tensor& dy = context.grads[0];
+                      return std::vector{context.needs(0) ? sum_to(da(dy), a_shape) : Tensor(),
+                                         context.needs(1) ? sum_to(db(dy), b_shape) : Tensor()};
+                    });
+}
+
+/// Records a result whose gradient is dy times a constant.
+Tensor record_scaled(std::string_view name, Tensor result, const Tensor& x, double slope) {
+  if (!is_recorded(x)) return result;
+  return record_one(name, std::move(result), {x}, [slope](const BackwardContext& context) {
+    return std::vector{slope == 1 ? context.grads[0] : context.grads[0] * slope};
+  });
+}
+
+/// The gradient comes from x and not from the rounded result, which in 16 bits is too coarse.
+Tensor unary(std::string_view name, MapOp op, MapOp grad_op, const Tensor& x, double argument = 0) {
+  require_defined(name, "x", x);
+  const bool keeps = is_floating(x.dtype()) || op < MapOp::divide;
+  Tensor y = empty(x.shape(), {keeps ? x.dtype() : DType::f32, x.device()});
+  map_into(y.impl(), op, y.dtype(), {x, argument});
+  if (!is_recorded(x)) return y;
+  return record_one(name, std::move(y), {x}, [=, x = save(x)](const BackwardContext& context) {
+    return std::vector{map_like(context.grads[0], grad_op, {context.grads[0], x.get(), argument})};
+  });
+}
+
+Tensor compare(std::string_view name, MapOp op, MapInput a, MapInput b) {
+  const Outline result = outline(name, a, b);
+  DType compute = result.options.dtype;
+  // f32 does not hold every large integer.
+  for (const MapInput& input : {a, b}) {
+    if (input.tensor == nullptr || is_floating(input.tensor->dtype()) || size_of(input.tensor->dtype()) == 1) continue;
+    if (is_floating(compute)) compute = DType::f64;
+  }
+  // A number is rounded as the tensor's values were, so that eq(full(1, 0.1), 0.1) holds in every dtype.
+  for (MapInput* input : {&a, &b}) {
+    if (input->tensor != nullptr || size_of(compute) != 2) continue;
+    input->value = backend::with_float_type(
+        compute, [&](auto type) { return backend::convert<double>(backend::convert<decltype(type)>(input->value)); });
+  }
+  Tensor out = empty(result.shape, {DType::boolean, result.options.device});
+  map_into(out.impl(), op, compute, {a, b});
+  return out;
+}
+
+Tensor select(const Tensor& condition, MapInput a, MapInput b) {
+  const Outline values = outline("where", a, b);
+  require_same_device("where", "the condition", condition, a.tensor != nullptr ? *a.tensor : *b.tensor);
+  if (condition.dtype() != DType::boolean) fail("where: the condition is {}, but needs boolean", condition.dtype());
+  Tensor out = empty(broadcast_shapes("where", condition.shape(), values.shape), values.options);
+  map_into(out.impl(), MapOp::where, out.dtype(), {condition, a, b});
+  return out;
+}
+
+Tensor same(const Tensor& dy) { return dy; }
+
+}  // namespace
+
+Tensor operator+(const Tensor& a, const Tensor& b) {
+  Tensor y = arithmetic("add", MapOp::add, a, b);
+  return is_recorded(a, b) ? record_binary("add", std::move(y), a, b, same, same) : y;
+}
+
+Tensor operator-(const Tensor& a, const Tensor& b) {
+  Tensor y = arithmetic("subtract", MapOp::subtract, a, b);
+  if (!is_recorded(a, b)) return y;
+  return record_binary("subtract", std::move(y), a, b, same, [](const Tensor& dy) { return -dy; });
+}
+
+Tensor operator*(const Tensor& a, const Tensor& b) {
+  Tensor y = arithmetic("multiply", MapOp::multiply, a, b);
+  if (!is_recorded(a, b)) return y;
+  // Each factor is needed only for the other's gradient.
+  const auto times = [](const Tensor& factor, const Tensor& other) {
+    return [factor = save(is_recorded(other) ? factor : Tensor())](const Tensor& dy) { return dy * factor.get(); };
+  };
+  return record_binary("multiply", std::move(y), a, b, times(b, a), times(a, b));
+}
+
+Tensor operator/(const Tensor& a, const Tensor& b) {
+  Tensor y = arithmetic("divide", MapOp::divide, a, b);
+  if (!is_recorded(a, b)) return y;
+  return record_binary(
+      "divide", std::move(y), a, b, [b = save(b)](const Tensor& dy) { return dy / b.get(); },
+      [a = save(is_recorded(b) ? a : Tensor()), b = save(b)](const Tensor& dy) {
+        return -(dy / b.get()) * (a.get() / b.get());
+      });
+}
+
+Tensor operator+(const Tensor& a, double b) { return record_scaled("add", arithmetic("add", MapOp::add, a, b), a, 1); }
+Tensor operator+(double a, const Tensor& b) { return b + a; }
+Tensor operator-(const Tensor& a, double b) { return a + -b; }
+Tensor operator-(double a, const Tensor& b) {
+  return record_scaled("subtract", arithmetic("subtract", MapOp::subtract, a, b), b, -1);
+}
+Tensor operator*(const Tensor& a, double b) {
+  return record_scaled("multiply", arithmetic("multiply", MapOp::multiply, a, b), a, b);
+}
+Tensor operator*(double a, const Tensor& b) { return b * a; }
+Tensor operator/(const Tensor& a, double b) {
+  return record_scaled("divide", arithmetic("divide", MapOp::divide, a, b), a, 1 / b);
+}
+Tensor operator/(double a, const Tensor& b) {
+  Tensor y = arithmetic("divide", MapOp::divide, a, b);
+  if (!is_recorded(b)) return y;
+  return record("divide", std::move(y), {b},
+                [a, b = save(b)](const Tensor& dy) { return std::vector{dy / b.get() * (-a / b.get())}; });
+}
+Tensor operator-(const Tensor& x) {
+  require_defined("negate", "x", x);
+  if (x.dtype() == DType::boolean) fail("negate: got boolean, but needs a number; eq(x, 0) is the logical not");
+  return record_scaled("negate", map_like(x, MapOp::negate, {x}), x, -1);
+}
+
+Tensor exp(const Tensor& x) { return unary("exp", MapOp::exp, MapOp::exp_grad, x); }
+Tensor log(const Tensor& x) { return unary("log", MapOp::log, MapOp::log_grad, x); }
+Tensor sqrt(const Tensor& x) { return unary("sqrt", MapOp::sqrt, MapOp::sqrt_grad, x); }
+Tensor abs(const Tensor& x) { return unary("abs", MapOp::abs, MapOp::abs_grad, x); }
+Tensor sin(const Tensor& x) { return unary("sin", MapOp::sin, MapOp::sin_grad, x); }
+Tensor cos(const Tensor& x) { return unary("cos", MapOp::cos, MapOp::cos_grad, x); }
+Tensor pow(const Tensor& x, double exponent) { return unary("pow", MapOp::pow, MapOp::pow_grad, x, exponent); }
+Tensor tanh(const Tensor& x) { return unary("tanh", MapOp::tanh, MapOp::tanh_grad, x); }
+Tensor sigmoid(const Tensor& x) { return unary("sigmoid", MapOp::sigmoid, MapOp::sigmoid_grad, x); }
+Tensor relu(const Tensor& x) { return unary("relu", MapOp::relu, MapOp::relu_grad, x); }
+Tensor silu(const Tensor& x) { return unary("silu", MapOp::silu, MapOp::silu_grad, x); }
+Tensor gelu(const Tensor& x) { return unary("gelu", MapOp::gelu, MapOp::gelu_grad, x); }
+Tensor gelu_tanh(const Tensor& x) { return unary("gelu_tanh", MapOp::gelu_tanh, MapOp::gelu_tanh_grad, x); }
+
+Tensor operator<(const Tensor& a, const Tensor& b) { return compare("<", MapOp::less, a, b); }
+Tensor operator<(const Tensor& a, double b) { return compare("<", MapOp::less, a, b); }
+Tensor operator<=(const Tensor& a, const Tensor& b) { return compare("<=", MapOp::less_equal, a, b); }
+Tensor operator<=(const Tensor& a, double b) { return compare("<=", MapOp::less_equal, a, b); }
+Tensor operator>(const Tensor& a, const Tensor& b) { return compare(">", MapOp::less, b, a); }
+Tensor operator>(const Tensor& a, double b) { return compare(">", MapOp::less, b, a); }
+Tensor operator>=(const Tensor& a, const Tensor& b) { return compare(">=", MapOp::less_equal, b, a); }
+Tensor operator>=(const Tensor& a, double b) { return compare(">=", MapOp::less_equal, b, a); }
+Tensor eq(const Tensor& a, const Tensor& b) { return compare("eq", MapOp::equal, a, b); }
+Tensor eq(const Tensor& a, double b) { return compare("eq", MapOp::equal, a, b); }
+Tensor ne(const Tensor& a, const Tensor& b) { return compare("ne", MapOp::not_equal, a, b); }
+Tensor ne(const Tensor& a, double b) { return compare("ne", MapOp::not_equal, a, b); }
+
+Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
+  Tensor y = select(condition, a, b);
+  if (!is_recorded(a, b)) return y;
+  const Saved chosen = save(condition);
+  return record_binary(
+      "where", std::move(y), a, b, [chosen](const Tensor& dy) { return select(chosen.get(), dy, 0.0); },
+      [chosen](const Tensor& dy) { return select(chosen.get(), 0.0, dy); });
+}
+
+Tensor where(const Tensor& condition, const Tensor& a, double b) {
+  Tensor y = select(condition, a, b);
+  if (!is_recorded(a)) return y;
+  return record("where", std::move(y), {a}, [chosen = save(condition), shape = a.shape()](const Tensor& dy) {
+    return std::vector{sum_to(select(chosen.get(), dy, 0.0), shape)};
+  });
+}
+
+}  // namespace norma

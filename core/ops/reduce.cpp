@@ -1,0 +1,110 @@
+#include <algorithm>
+#include <norma/create.hpp>
+#include <norma/ops.hpp>
+#include <utility>
+
+#include "core/autograd/tape.hpp"
+
+namespace norma {
+
+using namespace detail;
+using backend::ReduceOp;
+
+namespace {
+
+struct Reduction {
+  std::vector<int> axes;  // in rising order
+  Shape kept;             // x's shape with ones on those axes
+  Shape result;
+  int64_t length = 1;
+};
+
+Reduction describe(std::string_view op, const Tensor& x, const Axes& axes, bool keepdim) {
+  require_defined(op, "x", x);
+  std::array<bool, kMaxRank> reduced = {};
+  for (const int axis : axes) {
+    if (std::exchange(reduced[checked_axis(op, axis, x.shape())], true)) {
+      fail("{}: got axes [{}], but needs each axis at most once", op, fmt::join(axes, ", "));
+    }
+  }
+  Reduction reduction;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    reduction.kept.push_back(reduced[axis] ? 1 : x.size(axis));
+    if (keepdim || !reduced[axis]) reduction.result.push_back(reduction.kept[axis]);
+    if (!reduced[axis]) continue;
+    reduction.axes.push_back(axis);
+    reduction.length *= x.size(axis);
+  }
+  return reduction;
+}
+
+Axes all_axes(const Tensor& x) {
+  std::vector<int> axes;
+  for (int axis = 0; x.defined() && axis < x.rank(); ++axis) axes.push_back(axis);
+  return axes;
+}
+
+Tensor run(ReduceOp op, const Tensor& x, const Reduction& reduction, DType dtype, double divisor = 1) {
+  Tensor out = empty(reduction.result, {dtype, x.device()});
+  if (out.numel() == 0) return out;
+  const std::vector<int>& axes = reduction.axes;
+  Tensor source = x;
+  backend::Around sizes{out.numel(), reduction.length, 1};
+  if (!axes.empty() && axes.back() - axes.front() + 1 == std::ssize(axes)) {
+    sizes = around(x.shape(), axes.front(), axes.back());
+  } else {
+    // The kernels reduce one run of axes, so scattered ones move to the end.
+    std::vector<int> order;
+    for (int axis = 0; axis < x.rank(); ++axis) {
+      if (!std::binary_search(axes.begin(), axes.end(), axis)) order.push_back(axis);
+    }
+    order.insert(order.end(), axes.begin(), axes.end());
+    source = x.detach().permute(order);
+  }
+  source = packed(source);
+  backend_of(x).reduce({op, sizes, array_of(source), array_of(out), divisor});
+  return out;
+}
+
+Tensor total(std::string_view name, const Tensor& x, const Axes& axes, bool keepdim, bool average) {
+  const Reduction reduction = describe(name, x, axes, keepdim);
+  const double divisor = average ? static_cast<double>(reduction.length) : 1;
+  const DType dtype = is_floating(x.dtype()) ? x.dtype() : (average ? DType::f32 : DType::i64);
+  Tensor y = run(ReduceOp::sum, x, reduction, dtype, divisor);
+  if (!is_recorded(x)) return y;
+  return record(name, std::move(y), {x}, [divisor, kept = reduction.kept, shape = x.shape()](const Tensor& dy) {
+    return std::vector{(divisor == 1 ? dy : dy / divisor).reshape(kept).expand(shape)};
+  });
+}
+
+Reduction describe_max(std::string_view op, const Tensor& x, const Axes& axes, bool keepdim) {
+  Reduction reduction = describe(op, x, axes, keepdim);
+  if (reduction.length == 0) fail("{}: got shape {}, but needs an element on each reduced axis", op, x.shape());
+  return reduction;
+}
+
+}  // namespace
+
+Tensor sum(const Tensor& x) { return sum(x, all_axes(x)); }
+Tensor sum(const Tensor& x, const Axes& axes, bool keepdim) { return total("sum", x, axes, keepdim, false); }
+Tensor mean(const Tensor& x) { return mean(x, all_axes(x)); }
+Tensor mean(const Tensor& x, const Axes& axes, bool keepdim) { return total("mean", x, axes, keepdim, true); }
+Tensor max(const Tensor& x) { return max(x, all_axes(x)); }
+
+Tensor max(const Tensor& x, const Axes& axes, bool keepdim) {
+  const Reduction reduction = describe_max("max", x, axes, keepdim);
+  Tensor y = run(ReduceOp::max, x, reduction, x.dtype());
+  if (!is_recorded(x)) return y;
+  return record("max", y, {x}, [reduction, saved_x = save(x), y = save(y)](const Tensor& dy) {
+    const Tensor x = saved_x.get();
+    const Tensor winners = eq(x, y.get().reshape(reduction.kept)) + ne(x, x);
+    const Tensor share = dy.reshape(reduction.kept) / sum(winners, reduction.axes, true);
+    return std::vector{where(winners, share, 0)};
+  });
+}
+
+Tensor argmax(const Tensor& x, int axis) {
+  return run(ReduceOp::argmax, x, describe_max("argmax", x, axis, false), DType::i64);
+}
+
+}  // namespace norma

@@ -1,0 +1,145 @@
+#include <algorithm>
+#include <cmath>
+#include <norma/create.hpp>
+#include <norma/optim.hpp>
+#include <set>
+
+#include "core/tensor/tensor_impl.hpp"
+
+namespace norma::optim {
+
+using namespace detail;
+
+namespace {
+
+double checked_rate(std::string_view op, std::string_view name, double value) {
+  if (!(value >= 0) || std::isinf(value)) fail("{}: {} is {}, but needs to be finite and 0 or more", op, name, value);
+  return value;
+}
+
+Shape slot_shape(std::size_t slot, const Tensor& parameter) { return slot == 0 ? Shape() : parameter.shape(); }
+
+/// Slot 0 counts steps. Moments are f32 for a 16-bit parameter, whose own dtype would lose their small changes.
+TensorOptions slot_options(std::size_t slot, const Tensor& parameter) {
+  return {slot == 0 ? DType::i64 : backend::wide_dtype(parameter.dtype()), parameter.device()};
+}
+
+}  // namespace
+
+Optimizer::Optimizer(const char* name, std::vector<ParamGroup> groups, double lr, double weight_decay,
+                     std::vector<std::string> moments)
+    : name_(name), slots_(std::move(moments)), lr_(checked_rate(name, "lr", lr)) {
+  slots_.insert(slots_.begin(), "step");
+  std::map<const TensorImpl*, const ParamGroup*> owners;
+  std::set<std::string> names;
+  for (ParamGroup& group : groups) {
+    for (auto& [key, parameter] : group.parameters) {
+      require_floating(name, "parameter " + key, parameter);
+      const auto [owner, is_new] = owners.emplace(&parameter.impl(), &group);
+      if (owner->second != &group || !names.insert(key).second) {
+        fail("{}: parameter {} is in two groups, but needs to be in one", name, key);
+      }
+      if (!is_new) continue;  // a tied weight
+      entries_.push_back({key,
+                          std::move(parameter),
+                          checked_rate(name, "lr_scale", group.lr_scale),
+                          checked_rate(name, "weight_decay", group.weight_decay.value_or(weight_decay)),
+                          {}});
+    }
+  }
+}
+
+void Optimizer::zero_grad() {
+  for (Entry& entry : entries_) entry.parameter.zero_grad();
+}
+
+void Optimizer::set_lr(double lr) {
+  lr_ = checked_rate("set_lr", "lr", lr);
+  for (Tensor& stored : device_lrs_) stored.fill(lr);
+}
+
+const Tensor& Optimizer::lr_on(Device device) {
+  const auto found =
+      std::find_if(device_lrs_.begin(), device_lrs_.end(), [&](const Tensor& lr) { return lr.device() == device; });
+  return found != device_lrs_.end() ? *found : device_lrs_.emplace_back(full({}, lr_, {DType::f64, device}));
+}
+
+/// Creates the state at the first step, and lets it follow a parameter that has moved.
+void Optimizer::place_state(Entry& entry) const {
+  for (std::size_t slot = 0; slot < slots_.size(); ++slot) {
+    const TensorOptions options = slot_options(slot, entry.parameter);
+    if (slot == entry.state.size()) entry.state.push_back(zeros(slot_shape(slot, entry.parameter), options));
+    entry.state[slot] = entry.state[slot].to(options.device).to(options.dtype);
+  }
+}
+
+void Optimizer::apply(const backend::UpdateRule& rule) {
+  std::vector<backend::UpdateTarget> targets;
+  std::vector<Tensor> grads;
+  std::vector<std::pair<Tensor, Tensor>> strided;  // parameters that are updated through a contiguous copy
+  Device device;
+  const auto flush = [&] {
+    if (!targets.empty()) backend::backend_of(device).update(rule, array_of(lr_on(device)).as<double>(), targets);
+    targets.clear();
+  };
+  for (Entry& entry : entries_) {
+    const Tensor& parameter = entry.parameter;
+    if (!parameter.grad().defined() || parameter.numel() == 0) continue;
+    if (parameter.device() != device) flush();
+    device = parameter.device();
+    place_state(entry);
+    const Tensor values = packed(parameter);
+    if (!parameter.is_contiguous()) strided.emplace_back(parameter, values);
+    grads.push_back(packed(parameter.grad()));
+    const auto moment = [&](std::size_t slot) { return slot < slots_.size() ? entry.state[slot].data_ptr() : nullptr; };
+    targets.push_back({array_of(values), grads.back().data_ptr(), moment(1), moment(2),
+                       array_of(entry.state[0]).as<int64_t>(), parameter.numel(), entry.lr_scale, entry.weight_decay});
+    ++parameter.impl().storage->version;
+  }
+  flush();
+  for (auto& [parameter, values] : strided) parameter.copy_from(values);
+}
+
+StateDict Optimizer::state_dict() const {
+  StateDict state = {{"lr", full({}, lr_, {DType::f64})}};
+  for (const Entry& entry : entries_) {
+    for (std::size_t slot = 0; slot < entry.state.size(); ++slot) {
+      state[entry.name + "." + slots_[slot]] = entry.state[slot];
+    }
+  }
+  return state;
+}
+
+void Optimizer::load_state_dict(const StateDict& state) {
+  std::vector<std::string> problems;
+  StateDict unused = state;
+  const auto take = [&](const std::string& key, const Shape& shape, const TensorOptions& options) {
+    const auto found = unused.extract(key);
+    if (found.empty() || !found.mapped().defined()) {
+      problems.push_back(fmt::format("{:?} is missing", key));
+    } else if (found.mapped().shape() != shape) {
+      problems.push_back(fmt::format("{:?} has shape {}, but needs {}", key, found.mapped().shape(), shape));
+    } else {
+      return copy_of(found.mapped(), options);
+    }
+    return Tensor();
+  };
+
+  const Tensor lr = take("lr", {}, {DType::f64});
+  std::vector<std::vector<Tensor>> loaded(entries_.size());
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    const Entry& entry = entries_[i];
+    const auto key = [&](const std::string& slot) { return entry.name + "." + slot; };
+    if (std::none_of(slots_.begin(), slots_.end(), [&](const auto& slot) { return state.contains(key(slot)); })) continue;
+    for (std::size_t slot = 0; slot < slots_.size(); ++slot) {
+      loaded[i].push_back(take(key(slots_[slot]), slot_shape(slot, entry.parameter), slot_options(slot, entry.parameter)));
+    }
+  }
+  for (const auto& [key, value] : unused) problems.push_back(fmt::format("{:?} is unexpected", key));
+  if (!problems.empty()) fail("{}::load_state_dict: {}", name_, fmt::join(problems, "; "));
+
+  set_lr(lr.item<double>());
+  for (std::size_t i = 0; i < entries_.size(); ++i) entries_[i].state = std::move(loaded[i]);
+}
+
+}  // namespace norma::optim

@@ -1,0 +1,79 @@
+// Copies between layouts, dtypes and devices, and changes in place.
+#include <norma/create.hpp>
+
+#include "core/tensor/map.hpp"
+
+namespace norma {
+namespace detail {
+namespace {
+
+/// The source's wide dtype holds its values exactly, so they are rounded once, when they are stored.
+void copy_on_device(const View& out, const Tensor& source) { map_into(out, MapOp::copy, source.dtype(), {source}); }
+
+Tensor transfer(const Tensor& source, Device device) {
+  Tensor from = packed(source);
+  if (from.device().is_cuda() && device.is_cuda()) from = transfer(from, Device::cpu());
+  Tensor to = empty(from.shape(), {from.dtype(), device});
+  const std::size_t bytes = from.numel() * size_of(from.dtype());
+  if (device.is_cuda()) {
+    backend_of(to).upload(to.data_ptr(), from.data_ptr(), bytes);
+  } else {
+    backend_of(from).download(to.data_ptr(), from.data_ptr(), bytes);
+  }
+  return to;
+}
+
+/// Whether the address ranges meet. Borrowed memory can overlap with no storage in common.
+bool may_overlap(const View& a, const View& b) {
+  const auto range = [](const View& view) {
+    auto first = reinterpret_cast<std::intptr_t>(view.storage->data) + view.offset * size_of(view.dtype);
+    std::intptr_t last = first + size_of(view.dtype);
+    for (int axis = 0; axis < view.shape.rank(); ++axis) {
+      last += (view.size(axis) - 1) * view.strides[axis] * size_of(view.dtype);
+    }
+    return std::pair{first, last};
+  };
+  return range(a).first < range(b).second && range(b).first < range(a).second;
+}
+
+}  // namespace
+
+Tensor copy_of(const Tensor& tensor, const TensorOptions& options) {
+  if (tensor.device() != options.device) return packed(transfer(tensor, options.device), options.dtype);
+  Tensor copy = empty(tensor.shape(), options);
+  copy_on_device(copy.impl(), tensor);
+  return copy;
+}
+
+Tensor packed(const Tensor& tensor, DType dtype) {
+  if (!tensor.defined() || (tensor.dtype() == dtype && tensor.is_contiguous())) return tensor;
+  return copy_of(tensor, {dtype, tensor.device()});
+}
+
+Tensor packed(const Tensor& tensor) { return tensor.defined() ? packed(tensor, tensor.dtype()) : tensor; }
+
+}  // namespace detail
+
+void Tensor::copy_from(const Tensor& source) {
+  detail::require_defined("copy_from", "the target", *this);
+  detail::require_defined("copy_from", "the source", source);
+  detail::broadcast_view("copy_from", source, shape());
+  for (int axis = 0; axis < rank(); ++axis) {
+    if (size(axis) > 1 && stride(axis) == 0) {
+      fail("copy_from: axis {} of the target is expanded, but each element needs a place of its own", axis);
+    }
+  }
+  const bool direct = source.device() == device() && !detail::may_overlap(impl(), source.impl());
+  detail::copy_on_device(impl(), direct ? source : detail::copy_of(source, {source.dtype(), device()}));
+  ++impl().storage->version;
+}
+
+void Tensor::fill(double value) {
+  detail::require_defined("fill", "the target", *this);
+  // Where the value is exact in f32, the narrower arithmetic does.
+  const DType compute = static_cast<float>(value) == value && dtype() != DType::f64 ? DType::f32 : DType::f64;
+  detail::map_into(impl(), detail::MapOp::copy, compute, {value});
+  ++impl().storage->version;
+}
+
+}  // namespace norma

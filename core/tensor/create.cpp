@@ -1,0 +1,81 @@
+#include <algorithm>
+#include <norma/create.hpp>
+
+#include "core/tensor/tensor_impl.hpp"
+
+namespace norma {
+
+using std::int64_t;
+
+Tensor empty(const Shape& shape, const TensorOptions& options) {
+  const int64_t count = shape.numel();
+  if (count > (int64_t{1} << 62) / size_of(options.dtype)) {
+    fail("empty: the byte count of {} {} overflows; it needs to be at most 2^62", options.dtype, shape);
+  }
+  backend::Backend& device = backend::backend_of(options.device);
+  auto storage = std::make_shared<detail::Storage>();
+  storage->device = options.device;
+  if (count > 0) {
+    storage->block = device.allocator().allocate(count * size_of(options.dtype));
+    storage->data = storage->block->data;
+  }
+  return detail::make_tensor({std::move(storage), options.dtype, shape, detail::contiguous_strides(shape)});
+}
+
+Tensor full(const Shape& shape, double value, const TensorOptions& options) {
+  Tensor result = empty(shape, options);
+  result.fill(value);
+  return result;
+}
+
+Tensor zeros(const Shape& shape, const TensorOptions& options) { return full(shape, 0, options); }
+Tensor ones(const Shape& shape, const TensorOptions& options) { return full(shape, 1, options); }
+
+Tensor arange(int64_t count, const TensorOptions& options) {
+  if (count < 0) fail("arange: got a count of {}, but needs 0 or more", count);
+  Tensor result = empty(count, options);
+  if (count > 0) {
+    detail::backend_of(result).generate({backend::Sequence::count_up, count, detail::array_of(result), nullptr});
+  }
+  return result;
+}
+
+Tensor from_blob(const void* data, const Shape& shape, const TensorOptions& options,
+                 const std::vector<int64_t>& strides) {
+  backend::backend_of(options.device);
+  if (shape.numel() > 0 && data == nullptr) fail("from_blob: got a null pointer, but shape {} needs memory", shape);
+  if (reinterpret_cast<std::uintptr_t>(data) % size_of(options.dtype) != 0) {
+    fail("from_blob: got address {}, but {} needs a multiple of {}", data, options.dtype, size_of(options.dtype));
+  }
+  detail::View view{std::make_shared<detail::Storage>(), options.dtype, shape, detail::contiguous_strides(shape)};
+  if (!strides.empty()) {
+    if (std::ssize(strides) != shape.rank() || *std::min_element(strides.begin(), strides.end()) < 0) {
+      fail("from_blob: got strides {}, but shape {} needs {} of them, each 0 or more", strides, shape, shape.rank());
+    }
+    std::copy(strides.begin(), strides.end(), view.strides.begin());
+  }
+  view.storage->device = options.device;
+  view.storage->data = const_cast<void*>(data);
+  return detail::make_tensor(std::move(view));
+}
+
+Tensor detail::from_host(const void* data, std::size_t count, DType dtype, const Shape& shape) {
+  if (static_cast<int64_t>(count) != shape.numel()) {
+    fail("from_vector: got {} values, but shape {} needs {}", count, shape, shape.numel());
+  }
+  Tensor result = empty(shape, {dtype});
+  backend::cpu_backend().upload(result.data_ptr(), data, count * size_of(dtype));
+  return result;
+}
+
+Tensor tensor(std::initializer_list<std::initializer_list<double>> rows, const TensorOptions& options) {
+  const std::size_t width = rows.size() == 0 ? 0 : rows.begin()->size();
+  std::vector<double> values;
+  for (const auto& row : rows) {
+    if (row.size() != width) fail("tensor: got a row of {} values, but each needs {} as the first", row.size(), width);
+    values.insert(values.end(), row);
+  }
+  return detail::copy_of(from_vector(values, {rows.size(), width}), options);
+}
+
+}  // namespace norma

@@ -1,0 +1,84 @@
+// Each device keeps its random state in its own memory, so that a captured step draws new numbers on each replay.
+#include <map>
+#include <mutex>
+#include <norma/create.hpp>
+
+#include "core/tensor/tensor_impl.hpp"
+
+namespace norma {
+namespace {
+
+using std::int64_t;
+
+struct Generators {
+  std::mutex mutex;
+  std::uint64_t seed = 0;
+  std::map<int, Tensor> states;  // by GPU index; the CPU is -1
+
+  Tensor fresh_state() const { return from_vector<int64_t>({static_cast<int64_t>(seed), 0}, 2); }
+
+  Tensor& state_on(Device device) {
+    Tensor& state = states[device.is_cuda() ? device.index() : -1];
+    if (!state.defined()) state = detail::copy_of(fresh_state(), {DType::i64, device});
+    return state;
+  }
+};
+
+Generators& generators() {
+  static auto* const instance = new Generators;
+  return *instance;
+}
+
+Tensor draw(backend::Sequence sequence, const Shape& shape, const TensorOptions& options) {
+  Tensor result = empty(shape, options);
+  if (result.numel() == 0) return result;
+  const std::lock_guard lock(generators().mutex);
+  auto* state = detail::array_of(generators().state_on(options.device)).as<backend::RandomState>();
+  detail::backend_of(result).generate({sequence, result.numel(), detail::array_of(result), state});
+  return result;
+}
+
+void require_floating(std::string_view op, DType dtype) {
+  if (!is_floating(dtype)) fail("{}: got dtype {}, but needs f64, f32, f16 or bf16", op, dtype);
+}
+
+}  // namespace
+
+void manual_seed(std::uint64_t seed) {
+  const std::lock_guard lock(generators().mutex);
+  generators().seed = seed;
+  for (auto& [device, state] : generators().states) {
+    if (state.defined()) state.copy_from(generators().fresh_state());
+  }
+}
+
+Tensor rand(const Shape& shape, const TensorOptions& options) {
+  require_floating("rand", options.dtype);
+  return draw(backend::Sequence::uniform, shape, options);
+}
+
+Tensor randn(const Shape& shape, const TensorOptions& options) {
+  require_floating("randn", options.dtype);
+  return draw(backend::Sequence::normal, shape, options);
+}
+
+Tensor randperm(int64_t count, Device device) {
+  if (count < 0) fail("randperm: got a count of {}, but needs 0 or more", count);
+  return draw(backend::Sequence::permutation, count, {DType::i64, device});
+}
+
+Tensor rng_state(Device device) {
+  const std::lock_guard lock(generators().mutex);
+  return detail::copy_of(generators().state_on(device), {DType::i64});
+}
+
+void set_rng_state(Device device, const Tensor& state) {
+  detail::require_defined("set_rng_state", "the state", state);
+  if (state.dtype() != DType::i64 || state.shape() != Shape(2)) {
+    fail("set_rng_state: got {} {}, but needs i64 [2] as rng_state returns", state.dtype(), state.shape());
+  }
+  const std::lock_guard lock(generators().mutex);
+  generators().state_on(device).copy_from(state);
+}
+
+}  // namespace norma

@@ -1,0 +1,85 @@
+#include <norma/create.hpp>
+
+#include "core/tensor/tensor_impl.hpp"
+
+namespace norma {
+
+detail::TensorImpl& Tensor::impl() const {
+  if (!impl_) fail("Tensor: got an undefined tensor, but this use needs a defined one");
+  return *impl_;
+}
+
+Shape Tensor::shape() const { return impl().shape; }
+std::int64_t Tensor::size(int axis) const { return impl().shape[axis]; }
+std::int64_t Tensor::stride(int axis) const { return impl().strides[detail::checked_axis("stride", axis, shape())]; }
+std::int64_t Tensor::numel() const { return impl().shape.numel(); }
+int Tensor::rank() const { return impl().shape.rank(); }
+DType Tensor::dtype() const { return impl().dtype; }
+Device Tensor::device() const { return impl().storage->device; }
+TensorOptions Tensor::options() const { return {dtype(), device()}; }
+void* Tensor::data_ptr() const { return detail::array_of(impl()).data; }
+Tensor Tensor::detach() const { return detail::make_tensor(impl()); }
+
+bool Tensor::is_contiguous() const {
+  const detail::View& view = impl();
+  std::int64_t expected = 1;
+  for (int axis = rank() - 1; axis >= 0; --axis) {
+    if (view.size(axis) != 1 && view.strides[axis] != expected) return numel() == 0;
+    expected *= view.size(axis);
+  }
+  return true;
+}
+
+bool Tensor::is_sole_owner() const {
+  return impl_.use_count() == 1 && impl_->storage.use_count() == 1 && impl_->storage->block != nullptr;
+}
+
+void Tensor::require_one_element() const {
+  detail::require_defined("item", "the tensor", *this);
+  if (numel() != 1) fail("item: got shape {}, but needs one element", shape());
+}
+
+void Tensor::read_into(void* host, DType dtype) const {
+  const Tensor source = detail::packed(*this, dtype);
+  detail::backend_of(source).download(host, source.data_ptr(), numel() * size_of(dtype));
+}
+
+namespace detail {
+
+Tensor make_tensor(View view) { return Tensor(std::make_shared<TensorImpl>(std::move(view))); }
+
+backend::Array array_of(const View& view) {
+  Storage& storage = *view.storage;
+  if (storage.data == nullptr) return {nullptr, view.dtype};
+  if (storage.device.is_cuda() && storage.block) {
+    backend::backend_of(storage.device).allocator().note_use(*storage.block);
+  }
+  return backend::Array{storage.data, view.dtype} + view.offset;
+}
+
+backend::Array array_of(const Tensor& tensor) { return tensor.defined() ? array_of(tensor.impl()) : backend::Array{}; }
+
+void rebind(Tensor& tensor, const Tensor& replacement) {
+  TensorImpl& impl = tensor.impl();
+  if (impl.grad.defined()) impl.grad = copy_of(impl.grad, replacement.options());
+  static_cast<View&>(impl) = replacement.impl();
+}
+
+void require_defined(std::string_view op, std::string_view name, const Tensor& tensor) {
+  if (!tensor.defined()) fail("{}: {} is undefined, but needs to be a tensor", op, name);
+}
+
+void require_floating(std::string_view op, std::string_view name, const Tensor& tensor) {
+  require_defined(op, name, tensor);
+  if (!is_floating(tensor.dtype())) fail("{}: {} is {}, but needs f64, f32, f16 or bf16", op, name, tensor.dtype());
+}
+
+void require_same_device(std::string_view op, std::string_view name, const Tensor& tensor, const Tensor& first) {
+  require_defined(op, name, tensor);
+  if (tensor.device() != first.device()) {
+    fail("{}: {} is on {}, but needs to be on {} with the first input", op, name, tensor.device(), first.device());
+  }
+}
+
+}  // namespace detail
+}  // namespace norma

@@ -1,0 +1,76 @@
+// What a Tensor handle points to, and the helpers that operations use to reach the seam.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <norma/format.hpp>
+#include <norma/tensor.hpp>
+#include <string_view>
+
+#include "core/backend/backend.hpp"
+#include "core/backend/fail.hpp"
+
+namespace norma::detail {
+
+using std::int64_t;
+using Strides = std::array<int64_t, kMaxRank>;
+
+struct Storage {
+  Device device;
+  void* data = nullptr;
+  backend::CachingAllocator::Handle block;  // null if the memory is borrowed, or there is none
+  std::atomic<std::uint64_t> version = 0;   // counts changes in place
+};
+
+struct View {
+  std::shared_ptr<Storage> storage;
+  DType dtype = DType::f32;
+  Shape shape;
+  Strides strides = {};
+  int64_t offset = 0;  // in elements
+
+  int64_t size(int axis) const { return shape.begin()[axis]; }
+};
+
+struct TensorImpl : View {
+  explicit TensorImpl(View view) : View(std::move(view)) {}
+
+  // A leaf that requires a gradient:
+  bool is_leaf = false;
+  Tensor grad;
+  // A recorded result:
+  std::uint64_t tape = 0;
+  int64_t slot = -1;
+};
+
+/// A new handle, with no gradient and no history.
+[[nodiscard]] Tensor make_tensor(View view);
+Strides contiguous_strides(const Shape& shape);
+/// `tensor` seen with `shape`, by NumPy's rules. Not recorded.
+View broadcast_view(std::string_view op, const Tensor& tensor, const Shape& shape);
+
+/// Turns a negative axis into a positive one, and throws if it is out of range.
+int checked_axis(std::string_view op, int axis, const Shape& shape);
+/// The products of the sizes before `first`, from `first` to `last` inclusive, and after.
+backend::Around around(const Shape& shape, int first, int last);
+
+/// The first element, for a job that the caller is about to queue. Null for an undefined tensor.
+backend::Array array_of(const Tensor& tensor);
+backend::Array array_of(const View& view);
+inline backend::Backend& backend_of(const Tensor& tensor) { return backend::backend_of(tensor.device()); }
+
+/// `tensor` itself if it is contiguous and of that dtype, else such a copy. Not recorded; undefined stays so.
+[[nodiscard]] Tensor packed(const Tensor& tensor, DType dtype);
+[[nodiscard]] Tensor packed(const Tensor& tensor);
+/// A contiguous copy. Not recorded.
+[[nodiscard]] Tensor copy_of(const Tensor& tensor, const TensorOptions& options);
+
+/// Gives every handle to `tensor` the contents of `replacement`, and moves its gradient along.
+void rebind(Tensor& tensor, const Tensor& replacement);
+
+void require_defined(std::string_view op, std::string_view name, const Tensor& tensor);
+void require_floating(std::string_view op, std::string_view name, const Tensor& tensor);
+void require_same_device(std::string_view op, std::string_view name, const Tensor& tensor, const Tensor& first);
+
+}  // namespace norma::detail

@@ -1,0 +1,16 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu *.cpp)
+list(FILTER sources EXCLUDE REGEX "/norm/[^/]*\\.cu$")
+file(GLOB norm_sources CONFIGURE_DEPENDS norm/*.cu)
+
+# The norm kernels are a target of their own, so that they alone can be compiled for one more architecture.
+add_library(norma_cuda OBJECT ${sources})
+add_library(norma_cuda_norms OBJECT ${norm_sources})
+foreach(target norma_cuda norma_cuda_norms)
+  norma_set_cuda_options(${target})
+  target_sources(norma PRIVATE $<TARGET_OBJECTS:${target}>)
+endforeach()
+
+target_link_libraries(norma_cuda PRIVATE fmt::fmt)
+target_compile_definitions(norma_cuda PRIVATE NORMA_TOOLKIT_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
+# The static runtime loads the driver at its first call, so programs start on a machine without one.
+target_link_libraries(norma PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

@@ -1,0 +1,122 @@
+// The norms' arithmetic on one pack, for rows and columns alike. `c` gives each element's coefficients, as
+// c.stats(e), c.weight(e) and c.bias(e). `padded` has a bit for each element that is padding.
+#pragma once
+
+#include "core/backend/math.hpp"
+#include "core/backend/statistics.hpp"
+#include "cuda/runtime/pack.cuh"
+
+namespace norma::gpu {
+
+/// The compile-time options of a kernel. Gated: a mask or SiLU is possible.
+template <class XType, class YType, bool IsCentred, bool IsGated, bool IsFromOutput = false>
+struct Variant {
+  using X = XType;
+  using Y = YType;
+  using A = Wide<X>;
+  static constexpr bool kCentred = IsCentred, kGated = IsGated, kFromOutput = IsFromOutput;
+};
+
+template <class A>
+NORMA_DEVICE A quick_sigmoid(A x) {
+  if constexpr (std::is_same_v<A, float>) return __fdividef(1, 1 + __expf(-x));
+  else return math::sigmoid(x);
+}
+
+/// A product that is never fused into a later sum, so that g - mean(g) is zero in a row of one.
+NORMA_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+NORMA_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
+template <class K, class A, int V, class Coefficients>
+NORMA_DEVICE Pack<A, V> normalised(const Pack<A, V>& x, const Coefficients& c, unsigned padded, const Norm& norm) {
+  Pack<A, V> normal = make_pack<V>([&](int e) {
+    if constexpr (K::kFromOutput) {
+      return (K::kCentred ? x[e] - c.bias(e) : x[e]) * c.inverse_weight(e);
+    } else {
+      const Stats<A>& s = c.stats(e);
+      return K::kCentred ? fma(fma(x[e], s.scale, -s.centre), s.r, -s.residue * s.r) : x[e] * s.scale * s.r;
+    }
+  });
+  if constexpr (K::kGated) clear(normal, norm.zero_padding || c.stats(0).count == 0 ? padded : 0);
+  return normal;
+}
+
+template <class K, class A, int V, class Coefficients>
+NORMA_DEVICE Pack<A, V> output_of(const Pack<A, V>& x, const Coefficients& c, unsigned padded, const Norm& norm) {
+  Pack<A, V> y = normalised<K>(x, c, padded, norm);
+  each_element<V>([&](int e) { y[e] = K::kCentred ? fma(y[e], c.weight(e), c.bias(e)) : y[e] * c.weight(e); });
+  if constexpr (K::kGated) {
+    if (norm.silu) each_element<V>([&](int e) { y[e] *= quick_sigmoid(y[e]); });
+    clear(y, norm.zero_padding ? padded : 0);
+  }
+  return y;
+}
+
+/// x̂, and the dy that reaches the affine part.
+template <class A, int V>
+struct Terms {
+  Pack<A, V> normal, dy;
+};
+
+template <class K, class A, int V, class Coefficients>
+NORMA_DEVICE Terms<A, V> terms_of(const Pack<A, V>& x, Pack<A, V> dy, const Coefficients& c, unsigned padded,
+                                  const Norm& norm) {
+  const Pack<A, V> normal = normalised<K>(x, c, padded, norm);
+  if constexpr (K::kGated) {
+    clear(dy, norm.zero_padding ? padded : 0);
+    if (norm.silu) {
+      each_element<V>([&](int e) {
+        const A z = fma(normal[e], c.weight(e), c.bias(e));
+        dy[e] *= math::silu_slope(z, quick_sigmoid(z));
+      });
+    }
+  }
+  return {normal, dy};
+}
+
+/// `projection(e)` is what Stats::projection made of the group's sums.
+template <class K, class A, int V, class Coefficients, class Projection>
+NORMA_DEVICE Pack<A, V> input_grad_of(const Terms<A, V>& terms, const Coefficients& c, Projection projection,
+                                      unsigned padded, const Norm& norm) {
+  const Pack<A, V> g = make_pack<V>([&](int e) { return rounded_product(terms.dy[e], c.weight(e)); });
+  Pack<A, V> dx = make_pack<V>([&](int e) {
+    return fma(-terms.normal[e], projection(e).second, K::kCentred ? g[e] - projection(e).first : g[e]);
+  });
+  // A padded element has no part in the statistics.
+  if (K::kGated && padded != 0) each_element<V>([&](int e) { dx[e] = (padded >> e & 1) != 0 ? g[e] : dx[e]; });
+  each_element<V>([&](int e) { dx[e] = dx[e] * c.stats(e).r * c.stats(e).scale; });
+  if constexpr (K::kGated) clear(dx, norm.zero_padding || c.stats(0).count == 0 ? padded : 0);
+  return dx;
+}
+
+/// The sum of a group's parts, for each member of the team.
+template <class Total, class A, class Index, class Team>
+NORMA_DEVICE Pair<A> sum_parts(const Pair<A>* parts, Index count, Team& team, int stride = 1) {
+  Total first = 0, second = 0;
+#pragma unroll 2
+  for (Index i = team.lane(); i < count; i += team.size()) {
+    first += parts[i * stride].first;
+    second += parts[i * stride].second;
+  }
+  return team.sum(Pair<A>{A(first), A(second)});
+}
+
+/// The parameters of V neighbouring elements, where each parameter serves `run` of them and `first` counts from the
+/// first element of all. It is the slow path, for any dtype and alignment. Elements outside `valid` get 1.
+template <class A, int V>
+__device__ __noinline__ Pack<A, V> gather_parameters(Array source, A offset, int64_t first, int64_t run, unsigned valid) {
+  int64_t index = (first < 0 ? 0 : first) / run;
+  int64_t within = first - index * run;
+  return with_float_type(source.dtype, [&](auto type) {
+    return make_pack<V>([&](int e) {
+      const A value = (valid >> e & 1) != 0 ? convert<A>(source.as<decltype(type)>()[index]) + offset : A{1};
+      if (++within == run) {
+        within = 0;
+        ++index;
+      }
+      return value;
+    });
+  });
+}
+
+}  // namespace norma::gpu

@@ -1,0 +1,68 @@
+// The list of compiled variants, and the choice among them.
+#pragma once
+
+#include "cuda/norm/columns.cuh"
+#include "cuda/norm/row_backward.cuh"
+#include "cuda/norm/row_forward.cuh"
+
+namespace norma::gpu {
+
+template <class Visit>
+auto with_flag(bool flag, Visit visit) {
+  return flag ? visit(std::true_type{}) : visit(std::false_type{});
+}
+
+/// Calls visit(Variant{}).
+template <class X, bool FromOutput, class Visit>
+auto with_row_variant(const Norm& norm, Visit visit) {
+  if constexpr (!FromOutput) {
+    if (norm.gated()) return visit(Variant<X, X, true, true>{});
+  }
+  return with_flag(norm.centred, [&](auto centred) {
+    constexpr bool kCentred = decltype(centred)::value;
+    if constexpr (std::is_same_v<X, float>) {
+      if (norm.y_dtype == DType::f16) return visit(Variant<X, F16, kCentred, false, FromOutput>{});
+      if (norm.y_dtype == DType::bf16) return visit(Variant<X, BF16, kCentred, false, FromOutput>{});
+    }
+    return visit(Variant<X, X, kCentred, false, FromOutput>{});
+  });
+}
+
+template <class X, class Visit>
+auto with_column_variant(const Norm& norm, Visit visit) {
+  return norm.centred ? visit(Variant<X, X, true, true>{}) : visit(Variant<X, X, false, false>{});
+}
+
+template <class X>
+NormKernel<NormForward, RowPlan> NormKernels<X>::find(const NormForward& job, const RowPlan& plan) {
+  return with_row_variant<X, false>(job, [&](auto variant) -> NormKernel<NormForward, RowPlan> {
+    return plan.per_element ? forward_rows<decltype(variant), true> : forward_rows<decltype(variant), false>;
+  });
+}
+
+template <class X>
+NormKernel<NormBackward, RowPlan> NormKernels<X>::find(const NormBackward& job, const RowPlan& plan) {
+  using Kernel = NormKernel<NormBackward, RowPlan>;
+  if (job.from_output) {
+    return with_row_variant<X, true>(job, [](auto variant) -> Kernel { return backward_rows<decltype(variant), true>; });
+  }
+  return with_row_variant<X, false>(job, [&](auto variant) -> Kernel {
+    return plan.per_element ? backward_rows<decltype(variant), true> : backward_rows<decltype(variant), false>;
+  });
+}
+
+template <class X>
+NormKernel<NormForward, ColumnPlan> NormKernels<X>::find(const NormForward& job, const ColumnPlan& plan) {
+  return with_column_variant<X>(job, [&](auto variant) -> NormKernel<NormForward, ColumnPlan> {
+    return plan.width > 1 ? forward_columns<decltype(variant), 16 / sizeof(X)> : forward_columns<decltype(variant), 1>;
+  });
+}
+
+template <class X>
+NormKernel<NormBackward, ColumnPlan> NormKernels<X>::find(const NormBackward& job, const ColumnPlan& plan) {
+  return with_column_variant<X>(job, [&](auto variant) -> NormKernel<NormBackward, ColumnPlan> {
+    return plan.width > 1 ? backward_columns<decltype(variant), 16 / sizeof(X)> : backward_columns<decltype(variant), 1>;
+  });
+}
+
+}  // namespace norma::gpu

@@ -1,0 +1,3 @@
+#include "cuda/norm/kernels.cuh"
+
+template struct norma::gpu::NormKernels<norma::backend::F16>;

@@ -1,0 +1,50 @@
+// Copies from global to shared memory that run in the background. Each thread copies the packs that it alone will
+// read, so waiting for them takes no barrier.
+#pragma once
+
+#include "cuda/runtime/pack.cuh"
+#include "cuda/runtime/team.cuh"
+
+namespace norma::gpu {
+
+template <class T, int V>
+NORMA_DEVICE void start_copy(void* shared, const T* global, bool async) {
+#if __CUDA_ARCH__ >= 800
+  constexpr int kBytes = sizeof(T) * V;
+  if constexpr (kBytes >= 4) {
+    if (async) {
+      const auto address = static_cast<unsigned>(__cvta_generic_to_shared(shared));
+      if constexpr (kBytes == 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global) : "memory");
+      } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(global), "n"(kBytes) : "memory");
+      }
+      return;
+    }
+  }
+#endif
+  *static_cast<Raw<T, V>*>(shared) = load_raw<T, V>(global);
+}
+
+/// Closes a batch of copies.
+NORMA_DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+/// Waits for all batches but the last `pending`, which the instruction needs as a constant.
+template <int First = 0, int Last = 8>
+NORMA_DEVICE void wait_for_copies(int pending) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (First + 1 == Last) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(First) : "memory");
+  } else if (pending < (First + Last) / 2) {
+    wait_for_copies<First, (First + Last) / 2>(pending);
+  } else {
+    wait_for_copies<(First + Last) / 2, Last>(pending);
+  }
+#endif
+}
+
+}  // namespace norma::gpu

@@ -1,0 +1,23 @@
+#include "cuda/runtime/launch.cuh"
+
+namespace norma::gpu {
+namespace {
+
+__global__ void generate_kernel(const __grid_constant__ Generate job) {
+  wait_for_earlier_kernels();
+  for (int64_t i = global_thread(); i < job.count; i += global_threads()) generate_element(job, i);
+}
+
+__global__ void count_draw(RandomState* state) {
+  wait_for_earlier_kernels();
+  ++state->draws;
+}
+
+}  // namespace
+
+void generate(Queue& queue, const Generate& job) {
+  launch(queue, generate_kernel, grid_for(job.count), job);
+  if (job.state != nullptr) launch(queue, count_draw, {1, 1}, job.state);
+}
+
+}  // namespace norma::gpu

@@ -1,0 +1,80 @@
+#include "core/backend/fail.hpp"
+#include "cuda/runtime/jobs.hpp"
+#include "cuda/runtime/lanes.hpp"
+
+namespace norma::gpu {
+namespace {
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int device) : device_(device) {}
+
+  std::string name() const override { return context().name(); }
+  CachingAllocator& allocator() override { return context().allocator(); }
+
+  void synchronize() override {
+    const Queue queue(context());
+    refuse_in_capture(queue, "a wait for the device");
+    check(cudaStreamSynchronize(queue.stream()), "synchronize");
+    throw_if_noted(*context().fault());
+  }
+
+  void upload(void* device, const void* host, std::size_t bytes) override {
+    if (bytes == 0) return;
+    const Queue queue(context());
+    refuse_in_capture(queue, "a copy from the host");
+    check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, queue.stream()), "copy to the GPU");
+    // Pageable memory has been staged by now. Pinned memory is read when the stream gets there.
+    cudaPointerAttributes attributes{};
+    check(cudaPointerGetAttributes(&attributes, host), "cudaPointerGetAttributes");
+    if (attributes.type != cudaMemoryTypeUnregistered) check(cudaStreamSynchronize(queue.stream()), "copy to the GPU");
+  }
+
+  void download(void* host, const void* device, std::size_t bytes) override {
+    const Queue queue(context());
+    refuse_in_capture(queue, "a copy to the host");
+    if (bytes > 0) check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, queue.stream()), "copy to the CPU");
+    synchronize();
+  }
+
+  void map(const Map& job) override { run(gpu::map, job); }
+  void reduce(const Reduce& job) override { run(gpu::reduce, job); }
+  void gather(const Indexed& job) override { run(gpu::gather, job); }
+  void scatter_add(const Indexed& job) override { run(gpu::scatter_add, job); }
+  void softmax(const Softmax& job) override { run(gpu::softmax, job); }
+  void multiply(const Product& job) override { run(gpu::multiply, job); }
+  void generate(const Generate& job) override { run(gpu::generate, job); }
+  void norm_forward(const NormForward& job) override { run(gpu::norm_forward, job); }
+  void norm_backward(const NormBackward& job) override { run(gpu::norm_backward, job); }
+  void update(const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets) override {
+    run(gpu::update, rule, lr, targets);
+  }
+
+ private:
+  Context& context() const { return Context::of(device_); }
+
+  template <class Function, class... Arguments>
+  void run(Function function, const Arguments&... arguments) {
+    Queue queue(context());
+    function(queue, arguments...);
+  }
+
+  static void refuse_in_capture(const Queue& queue, const char* what) {
+    if (is_capturing(queue.stream())) fail("graph capture: got {}, but a graph needs work on the device alone", what);
+  }
+
+  int device_;
+};
+
+}  // namespace
+}  // namespace norma::gpu
+
+norma::backend::Backend& norma::backend::cuda_backend(int index) {
+  gpu::Context::of(index);
+  static auto* const backends = [] {
+    auto* all = new std::vector<gpu::CudaBackend>;
+    for (int device = 0; device < gpu::device_count(); ++device) all->emplace_back(device);
+    return all;
+  }();
+  return (*backends)[index];
+}

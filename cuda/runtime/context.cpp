@@ -1,0 +1,171 @@
+#include "cuda/runtime/context.hpp"
+
+#include <algorithm>
+#include <atomic>
+
+#include "core/backend/fail.hpp"
+#include "cuda/runtime/lanes.hpp"
+
+namespace norma::gpu {
+namespace {
+
+struct Guarded {
+  const StreamGuard* owner;
+  int device;
+  std::shared_ptr<StreamLane> lane;
+};
+thread_local std::vector<Guarded> guards;
+
+void* allocate_on(int device, std::size_t bytes) {
+  const DeviceScope scope(device);
+  const RelaxedCapture relaxed;
+  void* data = nullptr;
+  const cudaError_t status = cudaMalloc(&data, bytes);
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    return nullptr;
+  }
+  check(status, "cudaMalloc");
+  return data;
+}
+
+void free_block(void* data) {
+  const RelaxedCapture relaxed;
+  cudaFree(data);
+}
+
+/// A kernel may still write to a fault after its thread has ended, so none is ever reused.
+Fault* new_fault() {
+  constexpr int kPerPage = 4096 / sizeof(Fault);
+  static std::mutex mutex;
+  static Fault* next = nullptr;
+  static int left = 0;
+  const std::lock_guard lock(mutex);
+  if (left == 0) {
+    const RelaxedCapture relaxed;
+    void* page = nullptr;
+    check(cudaHostAlloc(&page, kPerPage * sizeof(Fault), cudaHostAllocPortable | cudaHostAllocMapped), "cudaHostAlloc");
+    next = static_cast<Fault*>(page);
+    left = kPerPage;
+  }
+  --left;
+  return new (next++) Fault;
+}
+
+void order(StreamLane& first, StreamLane& then) {
+  if (first.can_precede(&then) && !is_capturing(then.stream())) first.precede(then);
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* call) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  const std::string message = fmt::format("{}: {}", call, cudaGetErrorString(status));
+  if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
+  throw Error(message);
+}
+
+int device_count() {
+  static const int count = [] {
+    int found = 0;
+    if (cudaGetDeviceCount(&found) == cudaSuccess) return found;
+    cudaGetLastError();
+    return 0;
+  }();
+  return count;
+}
+
+DeviceScope::DeviceScope(int device) : device_(device) {
+  check(cudaGetDevice(&previous_), "cudaGetDevice");
+  if (previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ != device_) cudaSetDevice(previous_);
+}
+
+Context& Context::of(int device) {
+  if (device >= device_count()) {
+    fail("cuda:{}: needs that GPU, but CUDA finds {}{}", device, device_count(),
+         device_count() == 0 ? " (no GPU, or no NVIDIA driver recent enough for this build)" : "");
+  }
+  static auto* const contexts = new std::vector<std::atomic<Context*>>(device_count());
+  std::atomic<Context*>& context = (*contexts)[device];
+  if (context == nullptr) {
+    static std::mutex mutex;
+    const std::lock_guard lock(mutex);
+    if (context == nullptr) context = new Context(device);
+  }
+  return *context;
+}
+
+Context::Context(int device)
+    : device_(device),
+      allocator_({.device = fmt::format("cuda:{}", device),
+                  .allocate = [device](std::size_t bytes) { return allocate_on(device, bytes); },
+                  .free = free_block,
+                  .current_lane = [this] { return lane().current(); }}) {
+  const DeviceScope scope(device);
+  const RelaxedCapture relaxed;
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties");
+  name_ = properties.name;
+  facts_ = {.processors = properties.multiProcessorCount,
+            .blocks_per_processor = properties.maxBlocksPerMultiProcessor,
+            .shared_per_processor = static_cast<int>(properties.sharedMemPerMultiprocessor),
+            .shared_per_block = static_cast<int>(properties.sharedMemPerBlockOptin),
+            .shared_reserved = static_cast<int>(properties.reservedSharedMemPerBlock),
+            .cooperative = properties.cooperativeLaunch != 0};
+  if (const cudaError_t status = probe_code_version(facts_.code_version); status != cudaSuccess) {
+    cudaGetLastError();
+    fail("cuda:{}: {} (sm_{}{}) cannot run this build's kernels: {}. It needs sm_75 or later, named in "
+         "CMAKE_CUDA_ARCHITECTURES",
+         device, name_, properties.major, properties.minor, cudaGetErrorString(status));
+  }
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
+  own_lane_ = std::make_shared<StreamLane>(stream);
+}
+
+StreamLane& Context::lane() const {
+  const auto guard = std::find_if(guards.rbegin(), guards.rend(), [&](const Guarded& g) { return g.device == device_; });
+  return guard == guards.rend() ? *own_lane_ : *guard->lane;
+}
+
+Fault* Context::fault() const {
+  thread_local std::vector<Fault*> faults(device_count());
+  if (faults[device_] == nullptr) faults[device_] = new_fault();
+  return faults[device_];
+}
+
+Queue::Queue(Context& context) : context_(context), scope_(context.device()), stream_(context.lane().stream()) {}
+
+void* current_stream(Device device) {
+  if (!device.is_cuda()) fail("current_stream: got the CPU, but needs a GPU");
+  return Context::of(device.index()).lane().stream();
+}
+
+StreamGuard::StreamGuard(void* stream) {
+  int device = 0;
+  if (device_count() > 0) check(cudaGetDevice(&device), "cudaGetDevice");
+  StreamLane& outer = Context::of(device).lane();
+  auto lane = std::make_shared<StreamLane>(static_cast<cudaStream_t>(stream));
+  order(outer, *lane);
+  guards.push_back({this, device, std::move(lane)});
+}
+
+StreamGuard::~StreamGuard() {
+  const auto found = std::find_if(guards.begin(), guards.end(), [&](const Guarded& g) { return g.owner == this; });
+  if (found == guards.end()) return;
+  const Guarded ended = *found;
+  guards.erase(found);
+  try {
+    order(*ended.lane, Context::of(ended.device).lane());
+  } catch (const Error&) {
+    // A broken stream or context shows again at the next call, which can throw.
+  }
+  ended.lane->close();
+}
+
+}  // namespace norma::gpu

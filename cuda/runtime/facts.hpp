@@ -1,0 +1,17 @@
+#pragma once
+
+namespace norma::gpu {
+
+/// What a launch may depend on. The defaults are an H100's.
+struct DeviceFacts {
+  int processors = 132;
+  int blocks_per_processor = 32;
+  int shared_per_processor = 228 << 10;
+  int shared_per_block = 227 << 10;
+  int shared_reserved = 1 << 10;  // by the driver, for each block
+  bool cooperative = true;
+  /// The architecture that the running code was compiled for, which may be older than the GPU.
+  int code_version = 90;
+};
+
+}  // namespace norma::gpu

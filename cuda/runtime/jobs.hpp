@@ -1,0 +1,19 @@
+// A GPU's side of each job of backend::Backend.
+#pragma once
+
+#include "cuda/runtime/context.hpp"
+
+namespace norma::gpu {
+
+void map(Queue& queue, const Map& job);
+void reduce(Queue& queue, const Reduce& job);
+void gather(Queue& queue, const Indexed& job);
+void scatter_add(Queue& queue, const Indexed& job);
+void softmax(Queue& queue, const Softmax& job);
+void multiply(Queue& queue, const Product& job);
+void generate(Queue& queue, const Generate& job);
+void update(Queue& queue, const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets);
+void norm_forward(Queue& queue, const NormForward& job);
+void norm_backward(Queue& queue, const NormBackward& job);
+
+}  // namespace norma::gpu

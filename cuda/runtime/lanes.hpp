@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <mutex>
+
+#include "core/backend/allocator.hpp"
+
+namespace norma::gpu {
+
+bool is_capturing(cudaStream_t stream);
+
+/// The work on one stream, outside any capture: Norma's own stream, or a user's for the life of a StreamGuard.
+/// The stream's device must be current when one is made.
+class StreamLane final : public backend::Lane, public std::enable_shared_from_this<StreamLane> {
+ public:
+  explicit StreamLane(cudaStream_t stream);
+  ~StreamLane() override;
+  StreamLane(const StreamLane&) = delete;
+  StreamLane& operator=(const StreamLane&) = delete;
+
+  cudaStream_t stream() const { return stream_; }
+  /// This lane, or that of the capture which the stream is in.
+  std::shared_ptr<Lane> current();
+  /// From here on the stream may be destroyed.
+  void close() noexcept;
+
+  bool is_capture() const override { return false; }
+  bool can_precede(const Lane* next) const override;
+  void precede(Lane& next) override;
+  bool finished() const override;
+
+ private:
+  cudaStream_t stream_;
+  cudaEvent_t event_ = nullptr;
+  mutable std::mutex mutex_;
+  bool closed_ = false;
+  unsigned long long capture_id_ = 0;
+  std::shared_ptr<Lane> capture_;
+};
+
+/// While it lives, this thread may allocate and query although a stream is being captured.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+}  // namespace norma::gpu

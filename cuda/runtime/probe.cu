@@ -1,0 +1,16 @@
+#include "cuda/runtime/context.hpp"
+
+namespace norma::gpu {
+namespace {
+__global__ void probe() {}
+}  // namespace
+
+cudaError_t probe_code_version(int& version) {
+  cudaFuncAttributes attributes{};
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, probe);
+  version = attributes.ptxVersion;
+  if (getenv("NO_PDL")) version = 80;  // TEMP
+  return status;
+}
+
+}  // namespace norma::gpu

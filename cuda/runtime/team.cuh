@@ -1,0 +1,101 @@
+#pragma once
+
+#include "core/backend/statistics.hpp"
+#include "cuda/runtime/launch.cuh"
+
+namespace norma::gpu {
+
+inline constexpr unsigned kWholeWarp = 0xffffffffU;
+
+/// The threads that reduce one thing together: a power of two of a warp's lanes, or the whole block.
+/// All threads of a warp call each method together. Each member gets the same bits.
+class Team {
+ public:
+  template <class A>
+  using Total = A;
+  /// Two sets of one value for each of up to 16 warps. Reductions alternate between them, so one barrier is enough.
+  static constexpr int kSharedBytes = 2 * 16 * sizeof(Pair<double>);
+
+  NORMA_DEVICE explicit Team(int size, void* shared = nullptr) : size_(size), shared_(static_cast<char*>(shared)) {}
+
+  NORMA_DEVICE int size() const { return size_; }
+  NORMA_DEVICE int lane() const { return size_ > 32 ? threadIdx.x : threadIdx.x & (size_ - 1); }
+  /// Among the block's teams.
+  NORMA_DEVICE int index() const { return size_ > 32 ? 0 : threadIdx.x >> (__ffs(size_) - 1); }
+
+  NORMA_DEVICE static bool any(bool flag) { return __any_sync(kWholeWarp, flag) != 0; }
+
+  template <class A>
+  NORMA_DEVICE A sum(A value) {
+    return combine(value, [](A a, A b) { return a + b; });
+  }
+  template <class A>
+  NORMA_DEVICE Pair<A> sum(Pair<A> value) {
+    return combine(value, [](Pair<A> a, Pair<A> b) { return Pair<A>{a.first + b.first, a.second + b.second}; });
+  }
+  template <class A>
+  NORMA_DEVICE A max(A value) {
+    return combine(value, [](A a, A b) { return a > b ? a : b; });
+  }
+
+ private:
+  template <class A>
+  NORMA_DEVICE static A across(A value, int distance) {
+    return __shfl_xor_sync(kWholeWarp, value, distance);
+  }
+  template <class A>
+  NORMA_DEVICE static Pair<A> across(Pair<A> value, int distance) {
+    return {across(value.first, distance), across(value.second, distance)};
+  }
+
+  template <class T, class Combine>
+  NORMA_DEVICE T combine(T value, Combine combined) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      if (distance >= size_) return value;
+      value = combined(value, across(value, distance));
+    }
+    if (size_ == 32) return value;
+    set_ ^= kSharedBytes / 2;
+    T* warps = reinterpret_cast<T*>(shared_ + set_);
+    if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = combined(warps[0], warps[1]);
+#pragma unroll 2
+    for (int warp = 2; warp < size_ / 32; ++warp) value = combined(value, warps[warp]);
+    return value;
+  }
+
+  int size_;
+  char* shared_;
+  int set_ = 0;
+};
+
+/// The smallest team, of at most `limit` threads, that has one for each of `count` things.
+inline int team_for(int64_t count, int limit) {
+  return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::clamp<int64_t>(count, 1, limit))));
+}
+
+/// A grid with one team for each of `count` things; see each_team_task.
+inline Grid grid_of_teams(int64_t count, int team) {
+  const int threads = team > 32 ? team : 128;
+  return {ceil_div(count, threads / team), dim3(threads), Team::kSharedBytes};
+}
+
+/// Calls body(task, active) for each task of this team. A team with none left goes along with its warp, on the
+/// last task, and is not active.
+template <class Body>
+NORMA_DEVICE void each_team_task(const Team& team, int64_t count, Body body) {
+  const int teams = blockDim.x / team.size();
+  for (int64_t first = int64_t{blockIdx.x} * teams; first < count; first += int64_t{gridDim.x} * teams) {
+    const int64_t task = first + team.index();
+    body(task < count ? task : count - 1, task < count);
+  }
+}
+
+NORMA_DEVICE char* shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return reinterpret_cast<char*>(dynamic_shared);
+}
+
+}  // namespace norma::gpu

@@ -1,0 +1,41 @@
+// All of Norma's public API, except for the fmt formatters in <norma/format.hpp>.
+#pragma once
+
+// Programs may rely on these standard headers.
+#include <concepts>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <initializer_list>
+#include <iosfwd>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+// The engine.
+#include <norma/autograd.hpp>
+#include <norma/create.hpp>
+#include <norma/gradcheck.hpp>
+#include <norma/norms.hpp>
+#include <norma/ops.hpp>
+#include <norma/optim.hpp>
+#include <norma/tensor.hpp>
+
+// The layers.
+#include <norma/nn/activations.hpp>
+#include <norma/nn/gradcheck.hpp>
+#include <norma/nn/group_norm.hpp>
+#include <norma/nn/l2_norm.hpp>
+#include <norma/nn/layer_norm.hpp>
+#include <norma/nn/linear.hpp>
+#include <norma/nn/module.hpp>
+#include <norma/nn/rms_norm.hpp>
+#include <norma/nn/sequential.hpp>
+#include <norma/nn/weight_norm.hpp>

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <map>
+#include <norma/nn/module.hpp>
+#include <string>
+
+namespace norma::detail {
+
+/// Everything in a module and its descendants, in the order of visit(), by full name.
+struct Inventory {
+  enum class Role { parameter, buffer, unsaved_buffer };
+  struct Entry {
+    std::string name;
+    Tensor tensor;
+    Role role;
+    bool repeats;  // an earlier entry has the same handle
+  };
+
+  explicit Inventory(nn::Module& root);
+
+  std::vector<Entry> entries;
+  std::vector<nn::Module*> modules;
+  std::map<std::string, std::string> other_names;
+};
+
+}  // namespace norma::detail

@@ -1,0 +1,39 @@
+find_package(doctest 2.4 REQUIRED)
+
+# What the tests and the benchmark share: the reference, and the comparison with it.
+add_library(norma_checks STATIC reference/norm.cpp support/norm_case.cpp support/norm_check.cpp)
+norma_set_options(norma_checks)
+target_link_libraries(norma_checks PUBLIC norma::norma fmt::fmt OpenMP::OpenMP_CXX)
+if(NORMA_HAS_CUDA)
+  target_compile_definitions(norma_checks PUBLIC NORMA_HAS_CUDA)
+  target_link_libraries(norma_checks PUBLIC CUDA::cudart_static)
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS engine/*.cpp norms/*.cpp)
+if(NORMA_HAS_CUDA)
+  file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/*.cpp)
+endif()
+norma_add_program(norma-tests support/main.cpp support/guards.cpp ${sources} ${gpu_sources})
+target_link_libraries(norma-tests PRIVATE norma_checks doctest::doctest hwy::hwy)
+# The tests' own code takes long to optimise and little to run.
+target_compile_options(norma-tests PRIVATE -O0)
+target_compile_definitions(norma-tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+if(NORMA_EXAMPLES)
+  target_sources(norma-tests PRIVATE examples/mlp_test.cpp)
+  target_link_libraries(norma-tests PRIVATE norma_example_support)
+  add_dependencies(norma-tests norma-mlp)
+endif()
+
+# A suite whose tests were all skipped ends with status 77.
+foreach(suite cpu cpu-batches gpu gpu-batches gpu-huge)
+  add_test(NAME ${suite} COMMAND norma-tests --test-suite=${suite})
+  set_tests_properties(${suite} PROPERTIES SKIP_RETURN_CODE 77)
+endforeach()
+
+add_subdirectory(bench)
+
+if(NOT NORMA_SANITIZE)
+  add_test(NAME package COMMAND ${CMAKE_COMMAND}
+    -DBUILD_DIR=${PROJECT_BINARY_DIR} -DSOURCE_DIR=${PROJECT_SOURCE_DIR} -DCXX=${CMAKE_CXX_COMPILER}
+    -DEXAMPLES=${NORMA_EXAMPLES} -P ${CMAKE_CURRENT_SOURCE_DIR}/package/run.cmake)
+endif()

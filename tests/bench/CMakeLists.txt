@@ -1,0 +1,17 @@
+find_path(NORMA_CLI11_INCLUDE CLI/CLI.hpp REQUIRED)
+
+norma_add_program(norma-bench main.cpp cases.cpp passes.cpp cpu_clock.cpp)
+target_include_directories(norma-bench SYSTEM PRIVATE ${NORMA_CLI11_INCLUDE})
+target_link_libraries(norma-bench PRIVATE norma_checks)
+install(TARGETS norma-bench)
+
+if(NORMA_HAS_CUDA)
+  add_library(norma_bench_cuda OBJECT gpu_clock.cu)
+  norma_set_cuda_options(norma_bench_cuda)
+  target_include_directories(norma_bench_cuda PRIVATE ${PROJECT_SOURCE_DIR}/layers/include)
+  target_sources(norma-bench PRIVATE tune.cpp $<TARGET_OBJECTS:norma_bench_cuda>)
+endif()
+
+add_test(NAME bench COMMAND norma-bench ${CMAKE_CURRENT_SOURCE_DIR}/smoke.csv --device cpu)
+set_tests_properties(bench PROPERTIES PASS_REGULAR_EXPRESSION "weight_norm,16x8x4,1,f32,norma,[0-9.]+,[0-9.]+,\n"
+                                      FAIL_REGULAR_EXPRESSION "wrong|norma-bench:")

@@ -1,0 +1,64 @@
+// Checks and times the cases of a CSV file, beside `stream`. docs/benchmarks.md has the method.
+#include <CLI/CLI.hpp>
+#include <norma/format.hpp>
+
+#include "core/backend/fail.hpp"
+#include "tests/bench/cases.hpp"
+#include "tests/bench/passes.hpp"
+
+using namespace bench;
+using namespace norma;
+
+namespace {
+
+std::unique_ptr<Clock> clock_for(Device device) {
+  fmt::print(stderr, "device: {} ({})\n", device, device_name(device));
+#ifdef NORMA_HAS_CUDA
+  if (device.is_cuda()) return gpu_clock(device.index());
+#endif
+  return cpu_clock();
+}
+
+bool report(const Case& c, Passes& passes) {
+  if (const checks::Verdict verdict = passes.verify(); !verdict) {
+    fmt::print("{},norma,,,wrong result at {:.3g} of the tolerance\n", c.key, verdict.worst());
+    return false;
+  }
+  fmt::print("{},stream,{:.2f},{:.2f},{}\n", c.key, passes.stream_forward(), passes.stream_backward(), c.options);
+  fmt::print("{},norma,{:.2f},{:.2f},{}\n", c.key, passes.forward(), passes.backward(), c.options);
+  return true;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  std::filesystem::path file;
+  std::string device_text = "auto";
+  bool tuning = false;
+  CLI::App app("Checks and times Norma's norms, forward and backward, in microseconds.", "norma-bench");
+  app.add_option("cases", file, "A CSV file with the columns op,shape,arg,dtype")->required();
+  app.add_option("--device", device_text, "auto, cpu, cuda or cuda:<index>");
+  app.add_flag("--tune", tuning, "On a GPU, time a grid of launches for each case; the first row is the plan's own");
+  CLI11_PARSE(app, argc, argv);
+
+  const std::vector<Case> cases = read_cases(file);
+  const Device device = Device::parse(device_text);
+  if (tuning && !device.is_cuda()) fail("--tune: got the CPU, but needs a GPU");
+  const std::unique_ptr<Clock> clock = clock_for(device);
+  fmt::print("op,shape,arg,dtype,{}\n",
+             tuning ? "pass,of_stream,packs,threads,stages,blocks,steps,tile_bytes,two_pass" : "peer,fwd_us,bwd_us,note");
+  bool all_right = true;
+  for (const Case& c : cases) {
+    Passes passes(c.norm, device, *clock, tuning ? 3 : 9);
+#ifdef NORMA_HAS_CUDA
+    if (tuning) tune(c.key, c.norm, passes);
+#endif
+    all_right = (tuning || report(c, passes)) && all_right;
+    std::fflush(stdout);
+    if (memory_stats(device).reserved > int64_t{6} << 30) empty_cache(device);
+  }
+  return all_right ? 0 : 1;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "norma-bench: %s\n", error.what());
+  return 1;
+}

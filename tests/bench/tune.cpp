@@ -1,0 +1,70 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "cuda/norm/plan.hpp"
+#include "tests/bench/passes.hpp"
+
+namespace bench {
+namespace {
+
+using norma::gpu::Tuning;
+
+std::vector<Tuning> row_candidates(std::int64_t row_bytes) {
+  std::vector<Tuning> all;
+  for (const int packs : {1, 2, 4, 8, 16}) {
+    for (const int threads : {128, 256, 512}) {
+      if (row_bytes > 32768 && packs * threads < 512) continue;
+      for (const auto& [steps, stages] : {std::pair{1, 1}, {2, 2}, {4, 2}, {8, 3}, {-1, 1}, {-1, 2}, {-1, 3}, {-1, 4}, {-1, 6}}) {
+        all.push_back({packs, threads, stages, 0, steps});
+        if (steps < 0 && stages > 2) all.push_back({packs, threads, stages, std::max(1, 256 / threads), steps});
+      }
+      if (row_bytes > 32768) all.push_back({.packs = packs, .threads = threads, .steps = 1, .two_pass = true});
+      if (row_bytes > 32768) all.push_back({.packs = packs, .threads = threads, .steps = -1, .two_pass = true});
+    }
+  }
+  return all;
+}
+
+std::vector<Tuning> column_candidates() {
+  std::vector<Tuning> all;
+  for (const int packs : {4, 8, 16, 32}) {
+    for (const int threads : {128, 256, 512}) {
+      for (const int tile_bytes : {32, 64, 128, 256, 1024}) {
+        for (const bool two_pass : {false, true}) {
+          all.push_back({.packs = packs, .threads = threads, .tile_bytes = tile_bytes, .two_pass = two_pass});
+        }
+      }
+    }
+  }
+  return all;
+}
+
+}  // namespace
+
+void tune(const std::string& key, const checks::NormCase& c, Passes& passes) {
+  using checks::Kind;
+  const bool columns = c.channels_last || (c.kind == Kind::weight && c.arg != 0) || (c.kind == Kind::l2 && c.arg != -1);
+  const std::int64_t row_bytes = c.shape.with(0, 1).numel() / (c.kind == Kind::group ? c.arg : 1) * size_of(c.dtype);
+  for (const bool backward : {false, true}) {
+    const double limit = backward ? passes.stream_backward() : passes.stream_forward();
+    const auto ratio_with = [&](const Tuning& tuning) {
+      norma::gpu::tuning() = tuning;
+      const double time = backward ? passes.backward() : passes.forward();
+      norma::gpu::tuning() = {};
+      return limit / time;
+    };
+    std::vector<std::pair<double, Tuning>> results;
+    for (const Tuning& tuning : columns ? column_candidates() : row_candidates(row_bytes)) {
+      results.emplace_back(ratio_with(tuning), tuning);
+    }
+    std::stable_sort(results.begin(), results.end(), [](const auto& a, const auto& b) { return a.first > b.first; });
+    results.insert(results.begin(), {ratio_with({}), {}});
+    for (const auto& [ratio, t] : results) {
+      fmt::print("{},{},{:.3f},{},{},{},{},{},{},{:d}\n", key, backward ? "bwd" : "fwd", ratio, t.packs, t.threads, t.stages,
+                 t.blocks_per_processor, t.steps, t.tile_bytes, t.two_pass);
+    }
+  }
+}
+
+}  // namespace bench

@@ -1,0 +1,62 @@
+// Each path of the norm kernels, forced on small input. These are also the tests to run under compute-sanitizer.
+#include "cuda/norm/plan.hpp"
+#include "cuda/runtime/context.hpp"
+#include "tests/norms/table.hpp"
+#include "tests/support/guards.hpp"
+
+namespace {
+
+void check_with(const gpu::Tuning& tuning, std::initializer_list<int64_t> widths, int64_t samples) {
+  GuardBytes guards(Device::cuda());
+  gpu::tuning() = tuning;
+  std::size_t turn = 0;
+  for (const int64_t width : widths) {
+    for (NormCase c : layouts(kFloats[++turn % 4], width, samples)) {
+      c.mean = 100;
+      CHECK_MESSAGE(verify(c, draw_inputs(c, Device::cuda())), c.text());
+    }
+  }
+  gpu::tuning() = {};
+}
+
+}  // namespace
+
+GPU_TEST("strategies: the usual choices") { check_with({}, {5, 96, 1027, 6000, 20000}, 5); }
+GPU_TEST("strategies: several rows for each team") { check_with({.stages = 3, .steps = 4}, {24, 13, 777, 200}, 70); }
+GPU_TEST("strategies: one stage") { check_with({.stages = 1, .steps = 3}, {777, 64, 9}, 26); }
+GPU_TEST("strategies: exchange") { check_with({.packs = 1, .threads = 32, .steps = 6}, {601, 1024, 1999, 300}, 43); }
+GPU_TEST("strategies: exchange in several waves") {
+  check_with({.packs = 1, .threads = 64, .stages = 2, .blocks_per_processor = 1, .steps = 2}, {3000, 2049}, 60);
+}
+GPU_TEST("strategies: two passes") {
+  check_with({.packs = 2, .threads = 64, .steps = 3, .two_pass = true}, {1201, 4096, 2999, 600}, 19);
+}
+GPU_TEST("strategies: without cp.async") { check_with({.plain_copies = true}, {7, 1000, 33001, 129}, 3); }
+
+GPU_TEST("plans: both sides of each width at which a row plan changes its kind") {
+  const gpu::DeviceFacts facts = gpu::Context::of(0).facts();
+  int boundaries = 0;
+  for (const DType dtype : {DType::bf16, DType::f32}) {
+    for (const Kind kind : {Kind::layer, Kind::l2}) {
+      const auto kind_at = [&](int64_t width) {
+        backend::Norm norm{.samples = 3, .centred = kind == Kind::layer, .x_dtype = dtype};
+        (kind == Kind::layer ? norm.channels : norm.positions) = width;
+        const gpu::RowPlan forward = plan_rows(norm, {}, facts, {});
+        const gpu::RowPlan backward = plan_rows(norm, {true, false, norm.centred, 2}, facts, {});
+        return std::tuple(forward.strategy, backward.strategy, std::min(forward.team, 64), std::min(backward.team, 64));
+      };
+      int found = 0;
+      for (int64_t width = 8; width < 1 << 23 && found < 12; width += std::max<int64_t>(8, width / 4096 / 8 * 8)) {
+        const int64_t next = width + std::max<int64_t>(8, width / 4096 / 8 * 8);
+        if (kind_at(width) == kind_at(next)) continue;
+        ++boundaries;
+        ++found;
+        for (const int64_t side : {width, next}) {
+          const NormCase c{kind, {3, side}, 1, dtype};
+          CHECK_MESSAGE(verify(c, draw_inputs(c, Device::cuda())), c.text());
+        }
+      }
+    }
+  }
+  CHECK(boundaries >= 24);
+}
