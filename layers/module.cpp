@@ -55,7 +55,8 @@ void Module::load_state_dict(const StateDict& state, const LoadOptions& options)
     }
     const Tensor& source = found.mapped();
     if (source.shape() != entry.tensor.shape()) {
-      problems.push_back(fmt::format("{:?} has shape {}, but needs {}", found.key(), source.shape(), entry.tensor.shape()));
+      problems.push_back(
+          fmt::format("{:?} has shape {}, but needs {}", found.key(), source.shape(), entry.tensor.shape()));
     }
     // One of this module's own tensors may be overwritten before it is read.
     const bool at_risk = own_buffers.contains(source.impl().storage.get());

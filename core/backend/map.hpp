@@ -40,7 +40,8 @@ struct Map {
 
 /// Copies `rows` runs of `columns` elements into contiguous memory. A pitch of 0 repeats one run.
 inline Map copy_rows(Array from, int64_t pitch, int64_t rows, int64_t columns, Array to) {
-  return {MapOp::copy, wide_dtype(from.dtype), 2, {columns, rows}, rows * columns, {to, {1, columns}}, {{{from, {1, pitch}}}}};
+  return {MapOp::copy,        wide_dtype(from.dtype), 2, {columns, rows}, rows * columns,
+          {to, {1, columns}}, {{{from, {1, pitch}}}}};
 }
 
 template <MapOp Op, class A>

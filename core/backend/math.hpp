@@ -38,7 +38,8 @@ NORMA_INLINE double normal_cdf(double x) { return 0.5 * std::erfc(x * (-1 / std:
 /// The tail is t·P(t)·exp(-x²/2), where P is a least-squares fit on |x| <= 14.5 with a relative error of 1e-7.
 NORMA_INLINE float normal_cdf(float x) {
   const float t = 1 / (1 + 0.3F * std::abs(x));
-  const float high = -0.0246470338F + t * (0.160699111F + t * (-0.114111014F + t * (0.013286806F + t * 0.00491593345F)));
+  const float high =
+      -0.0246470338F + t * (0.160699111F + t * (-0.114111014F + t * (0.013286806F + t * 0.00491593345F)));
   const float fit = 0.11964707F + t * (0.120418847F + t * (0.102551036F + t * (0.11723929F + t * high)));
   const float tail = t * fit * exp(-0.5F * x * x);
   return x < 0 ? tail : 1 - tail;

@@ -12,6 +12,13 @@ enum class Divisor {
   clamped_length,    // max(sqrt(Σd²), eps)
 };
 
+template <class A>
+struct Constants {
+  A eps;
+  A floor;  // the square below which eps decides the result
+  A width;
+};
+
 /// Each (sample, group) is normalised over its channels and positions, then scaled and shifted per channel.
 ///
 ///                      samples  groups  channels  positions
@@ -44,8 +51,25 @@ struct Norm {
   NORMA_INLINE int64_t width() const { return channels * positions; }
   NORMA_INLINE int64_t all_channels() const { return groups * channels; }
   NORMA_INLINE bool gated() const { return padding != nullptr || silu; }
-  /// Wide values saved for each row; see Stats.
-  NORMA_INLINE int stat_fields() const { return centred ? (padding != nullptr ? 4 : 3) : 1; }
+
+  // What the kernels would otherwise work out for each row. derive() sets them from the fields above.
+  int stat_fields = 0;  // wide values saved for each row; see Stats
+  Constants<float> as_float = {};
+  Constants<double> as_double = {};
+
+  void derive() {
+    stat_fields = centred ? (padding != nullptr ? 4 : 3) : 1;
+    const double floor = divisor == Divisor::clamped_length ? eps * eps : eps;
+    as_double = {eps, floor, static_cast<double>(width())};
+    const auto bounded = [](double x) { return static_cast<float>(x < 0x1p127 ? x : 0x1p127); };
+    as_float = {bounded(eps), bounded(floor), static_cast<float>(width())};
+  }
+  template <class A>
+  NORMA_INLINE const Constants<A>& as() const {
+    if constexpr (std::is_same_v<A, float>) return as_float;
+    if constexpr (std::is_same_v<A, double>) return as_double;
+    __builtin_unreachable();
+  }
 };
 
 // Tensors of x's size are contiguous, aligned to 16 bytes and not empty.
@@ -59,7 +83,7 @@ struct NormForward : Norm {
 };
 
 struct NormBackward : Norm {
-  const void* x = nullptr;  // y, if from_output
+  const void* x = nullptr;   // y, if from_output
   bool from_output = false;  // plain rows only
   const void* dy = nullptr;
   const void* stats = nullptr;

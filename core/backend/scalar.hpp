@@ -16,6 +16,13 @@
 #define NORMA_INLINE inline __attribute__((always_inline))
 #endif
 
+// Before a loop that runs once or twice on a GPU, where unrolling would only add code.
+#ifdef __CUDA_ARCH__
+#define NORMA_ROLLED _Pragma("unroll 1")
+#else
+#define NORMA_ROLLED
+#endif
+
 namespace norma::backend {
 
 using std::int64_t;

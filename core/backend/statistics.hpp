@@ -23,10 +23,14 @@ struct Rescale {
   static constexpr A kTinyMean = A(kSingle ? 0x1p-25 : 0x1p-390);
 };
 
+/// On a GPU, one instruction: exact for a power of two, and else within one unit in the last place.
 template <class A>
 NORMA_INLINE A reciprocal(A x) {
 #ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<A, float>) return __fdividef(1, x);
+  if constexpr (std::is_same_v<A, float>) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
 #endif
   return 1 / x;
 }
@@ -45,8 +49,7 @@ NORMA_INLINE A scale_needed(const Moments<A>& moments, const Norm& norm) {
   using R = Rescale<A>;
   if (!(moments.squares <= std::numeric_limits<A>::max())) return R::kDown;
   if (moments.squares >= R::kTinySquares || std::abs(moments.centre) >= R::kTinyMean) return 1;
-  const double floor = norm.divisor == Divisor::clamped_length ? norm.eps * norm.eps : norm.eps;
-  return floor < R::kTinySquares ? R::kUp : 1;
+  return norm.as<A>().floor < R::kTinySquares ? R::kUp : 1;
 }
 
 /// Finds moments in two passes, and in more for hard input. The source is elements or the moments of parts, read
@@ -97,21 +100,21 @@ struct Parts {
   Index count;
   Team& team;
 
-  NORMA_INLINE static A ratio(A scale, A part_scale) { return scale == part_scale ? 1 : scale / part_scale; }
-
   NORMA_INLINE Pair<A> total(A scale) const {
     Total sum = 0, elements = 0;
+    NORMA_ROLLED
     for (Index i = team.lane(); i < count; i += team.size()) {
-      sum += parts[i].centre * ratio(scale, parts[i].scale) * parts[i].count;
+      sum += parts[i].centre * (scale * reciprocal(parts[i].scale)) * parts[i].count;
       elements += parts[i].count;
     }
     return team.sum(Pair<A>{A(sum), A(elements)});
   }
   NORMA_INLINE Pair<A> deviations(A scale, A centre) const {
     Total sum = 0, squares = 0;
+    NORMA_ROLLED
     for (Index i = team.lane(); i < count; i += team.size()) {
       const Moments<A> part = parts[i];
-      const A factor = ratio(scale, part.scale);
+      const A factor = scale * reciprocal(part.scale);
       const A distance = (part.centre * factor - centre) + part.residue * factor;
       sum += part.count * distance;
       squares += part.squares * factor * factor + part.count * distance * distance;
@@ -122,21 +125,21 @@ struct Parts {
 };
 
 /// What turns x into x̂ = (x·scale - centre - residue)·r. The r of the formulas is r·scale.
-template <class A>
+template <class A, bool Centred>
 struct Stats {
   A centre = 0, residue = 0, r = 0, scale = 1;
   A count = 0;  // of the values that a centred norm has measured
 
   NORMA_INLINE static Stats of(const Moments<A>& moments, const Norm& norm) {
     const A scale = moments.scale;
-    const A eps = A(norm.eps) * scale;
-    const A count = norm.padding != nullptr ? moments.count : A(norm.width());
+    const A eps = norm.as<A>().eps * scale;
+    const A count = is_masked(norm) ? moments.count : norm.as<A>().width;
     A r = 0;
-    if (norm.divisor == Divisor::clamped_length) {
+    if (!Centred && norm.divisor == Divisor::clamped_length) {
       const A length = std::sqrt(moments.squares);
       if (length != 0 || eps != 0) r = 1 / (length < eps ? eps : length);
     } else if (count > 0) {
-      const A share = norm.divisor == Divisor::length ? 1 : reciprocal(count);
+      const A share = !Centred && norm.divisor == Divisor::length ? 1 : reciprocal(count);
       const A square = moments.squares * share + eps * scale;
 #ifdef __CUDA_ARCH__
       if (square != 0) r = rsqrt(square);
@@ -150,19 +153,20 @@ struct Stats {
   /// Narrow rows make every saved byte count, so a rare scale is kept inside r: its sign says that there is one,
   /// and its last bit says which.
   NORMA_INLINE void save(void* stats, int64_t row, const Norm& norm) const {
-    A* fields = static_cast<A*>(stats) + row * norm.stat_fields();
-    fields[0] = scale == 1 || r == 0 ? r : -from_bits((to_bits(r) & ~Bits{1}) | (scale > 1 ? 1 : 0));
-    if (!norm.centred) return;
+    A* fields = static_cast<A*>(stats) + row * (Centred ? norm.stat_fields : 1);
+    fields[0] = r;
+    if (scale != 1 && r != 0) fields[0] = -from_bits((to_bits(r) & ~Bits{1}) | (scale > 1 ? 1 : 0));
+    if (!Centred) return;
     fields[1] = centre;
     fields[2] = residue;
-    if (norm.padding != nullptr) fields[3] = count;
+    if (is_masked(norm)) fields[3] = count;
   }
 
   /// Loading and decoding are apart, so that a kernel can load one row ahead with no wait.
   NORMA_INLINE static Stats load_encoded(const void* stats, int64_t row, const Norm& norm) {
-    const A* fields = static_cast<const A*>(stats) + row * norm.stat_fields();
-    if (!norm.centred) return {0, 0, fields[0], 1, A(norm.width())};
-    return {fields[1], fields[2], fields[0], 1, norm.padding != nullptr ? fields[3] : A(norm.width())};
+    const A* fields = static_cast<const A*>(stats) + row * (Centred ? norm.stat_fields : 1);
+    if (!Centred) return {0, 0, fields[0], 1, norm.as<A>().width};
+    return {fields[1], fields[2], fields[0], 1, is_masked(norm) ? fields[3] : norm.as<A>().width};
   }
   NORMA_INLINE Stats decoded() const {
     if (!std::signbit(r)) return *this;
@@ -174,17 +178,19 @@ struct Stats {
 
   /// From {Σg, Σg·x̂}, the two numbers in dx = r·(g - first - x̂·second).
   NORMA_INLINE Pair<A> projection(Pair<A> sums, const Norm& norm) const {
-    if (norm.divisor == Divisor::root_mean_square) {
-      const A share = count == 1 ? 1 : (count > 0 ? reciprocal(count) : 0);
-      return {norm.centred ? sums.first * share : 0, sums.second * share};
+    if (Centred || norm.divisor == Divisor::root_mean_square) {
+      const A share = count > 0 ? reciprocal(count) : 0;
+      return {Centred ? sums.first * share : 0, sums.second * share};
     }
     // Below the clamp, y is x / eps. The margin covers the rounding of r.
     const bool clamped = norm.divisor == Divisor::clamped_length &&
-                         r * (A(norm.eps) * scale) >= 1 - 2 * std::numeric_limits<A>::epsilon();
+                         r * (norm.as<A>().eps * scale) >= 1 - 2 * std::numeric_limits<A>::epsilon();
     return {0, clamped ? 0 : sums.second};
   }
 
  private:
+  NORMA_INLINE static bool is_masked(const Norm& norm) { return Centred && norm.stat_fields == 4; }
+
   using Bits = std::conditional_t<std::is_same_v<A, float>, std::uint32_t, std::uint64_t>;
   NORMA_INLINE static Bits to_bits(A x) {
     Bits bits = 0;

@@ -35,20 +35,22 @@ template <class Visit>
 void each_tile(const Norm& norm, Visit visit) {
   const int64_t across = ceil_div(norm.all_channels(), kSpan);
   const int64_t bands = bands_of(norm);
-  parallel_for(norm.samples * bands * across, norm.rows() * norm.width() * 8, [&](int64_t first, int64_t last) HWY_ATTR {
-    for (int64_t task = first; task < last; ++task) {
-      const int64_t column = task % across * kSpan;
-      visit(Tile{norm, task / across / bands, task / across % bands, column,
-                 std::min(kSpan, norm.all_channels() - column)});
-    }
-  });
+  parallel_for(norm.samples * bands * across, norm.rows() * norm.width() * 8,
+               [&](int64_t first, int64_t last) HWY_ATTR {
+                 for (int64_t task = first; task < last; ++task) {
+                   const int64_t column = task % across * kSpan;
+                   visit(Tile{norm, task / across / bands, task / across % bands, column,
+                              std::min(kSpan, norm.all_channels() - column)});
+                 }
+               });
 }
 
 template <class Visit>
 void each_group(const Norm& norm, Visit visit) {
-  parallel_for(norm.rows(), norm.rows() * norm.channels * bands_of(norm) * 64, [&](int64_t first, int64_t last) HWY_ATTR {
-    for (int64_t row = first; row < last; ++row) visit(row);
-  });
+  parallel_for(norm.rows(), norm.rows() * norm.channels * bands_of(norm) * 64,
+               [&](int64_t first, int64_t last) HWY_ATTR {
+                 for (int64_t row = first; row < last; ++row) visit(row);
+               });
 }
 
 /// One column of a tile as a source for measure(). The vector loops have answered the usual questions already;
@@ -105,7 +107,8 @@ void measure_tile(const Tile& tile, const NormForward& job, Moments<A>* parts) {
     });
   });
   for (int64_t i = 0; i < tile.columns; ++i) {
-    const ColumnSource<A> source{tile, elements(job.x, job.x_dtype, i), {totals[i], count}, centres[i], {sums[i], squares[i]}};
+    const ColumnSource<A> source{
+        tile, elements(job.x, job.x_dtype, i), {totals[i], count}, centres[i], {sums[i], squares[i]}};
     parts[(tile.sample * job.all_channels() + tile.column + i) * bands_of(job) + tile.band] =
         measure<A, Centred>(source, job);
   }
@@ -121,7 +124,7 @@ class Coefficients {
         bias_(Centred ? parameters.bias() + tile.column : nullptr) {
     all_padded_.fill(1);
     for (int64_t i = 0; i < tile.columns; ++i) {
-      const auto column = Stats<A>::load(stats, tile.row_of(i), tile.norm);
+      const auto column = Stats<A, Centred>::load(stats, tile.row_of(i), tile.norm);
       scale_[i] = column.scale;
       centre_[i] = column.centre;
       residue_[i] = column.residue;
@@ -131,8 +134,8 @@ class Coefficients {
   }
 
   Span<A, Centred, const A*, const A*> span(int64_t position) const {
-    return {tile_.norm, tile_.columns, {scale_.data(), centre_.data(), residue_.data(), r_.data()},
-            weight_,    bias_,         tile_.is_padded(position) ? all_padded_.data() : nullptr,
+    return {tile_.norm,   tile_.columns, {scale_.data(), centre_.data(), residue_.data(), r_.data()},
+            weight_,      bias_,         tile_.is_padded(position) ? all_padded_.data() : nullptr,
             empty_sample_};
   }
 
@@ -191,16 +194,17 @@ void run_backward(const NormBackward& job) {
   const WideParameters<A> parameters = column_parameters<A>(job);
   const int64_t width = job.all_channels();
   const int64_t bands = bands_of(job);
-  // Σdy·x̂ and Σdy as [sample, band, column]. They make the parameters' gradients, and with the weight, the groups' sums.
+  // Σdy·x̂ and Σdy as [sample, band, column]. They make the parameters' gradients, and with the weight, the groups'
+  // sums.
   const Scratch<A> weighted(job.samples * bands * width);
   const Scratch<A> plain(job.samples * bands * width);
   each_tile(job, [&](const Tile& tile) HWY_ATTR {
     const int64_t first = (tile.sample * bands + tile.band) * width + tile.column;
     std::fill_n(weighted.data() + first, tile.columns, 0);
     std::fill_n(plain.data() + first, tile.columns, 0);
-    each_backward_span<A, Centred>(tile, job, parameters, [&](int64_t /*position*/, const auto& span, auto terms) HWY_ATTR {
-      span.sums(terms, weighted.data() + first, plain.data() + first);
-    });
+    each_backward_span<A, Centred>(tile, job, parameters,
+                                   [&](int64_t /*position*/, const auto& span, auto terms)
+                                       HWY_ATTR { span.sums(terms, weighted.data() + first, plain.data() + first); });
   });
   const int64_t run = job.weight_per_group ? job.channels : 1;
   sum_partials(weighted.data(), job.samples * bands, width / run, run, job.dweight);
@@ -218,7 +222,8 @@ void run_backward(const NormBackward& job) {
         sums.second += weighted.data()[first + i] * parameters.weight()[i];
       }
     }
-    projections.data()[row] = Stats<A>::load(job.stats, row, job).projection({A(sums.first), A(sums.second)}, job);
+    projections.data()[row] =
+        Stats<A, Centred>::load(job.stats, row, job).projection({A(sums.first), A(sums.second)}, job);
   });
 
   each_tile(job, [&](const Tile& tile) HWY_ATTR {

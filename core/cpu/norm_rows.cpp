@@ -16,6 +16,8 @@ HWY_BEFORE_NAMESPACE();
 namespace norma::cpu::HWY_NAMESPACE {
 namespace {
 
+constexpr int64_t kCachedRow = 1 << 16;
+
 /// Whether the weight is given to the vector loops for each element, or once for each span.
 bool weight_per_element(const Norm& norm) {
   // Repeating each weight over its positions pays only if several samples use the copy.
@@ -39,6 +41,7 @@ struct Layout {
         // Few enough for a chain of f32 sums, and enough to outweigh the chunk's partial gradients.
         chunk(PerElement ? std::clamp<int64_t>(norm.samples / 16, 32, 256) : 1),
         chunks(ceil_div(norm.samples, chunk)),
+        ahead(norm.width() > kCachedRow ? kSpan : std::max(kSpan, norm.width())),
         parameters(norm, norm.all_channels(), PerElement ? norm.positions : 1) {}
 
   /// A span, found in the tensors.
@@ -67,13 +70,20 @@ struct Layout {
     return any != 0 ? mask : nullptr;
   }
 
+  Upcoming input(const void* tensor, DType dtype, const Located& at) const {
+    return Upcoming::at(tensor, dtype, at.offset + ahead);
+  }
+  Upcoming output(const void* tensor, DType dtype, const Located& at) const {
+    return Upcoming::at(norm.width() > kCachedRow ? nullptr : tensor, dtype, at.offset + (spans == 1 ? ahead : 0));
+  }
+
   W parameter(const A* values, const Located& at) const {
     if constexpr (PerElement) return values == nullptr ? nullptr : values + at.parameter;
     if constexpr (!PerElement) return values == nullptr ? 0 : values[at.parameter];
   }
 
   template <bool Centred>
-  Span<A, Centred, A, W> span(const Located& at, const Stats<A>& stats, const std::uint8_t* mask) const {
+  Span<A, Centred, A, W> span(const Located& at, const Stats<A, Centred>& stats, const std::uint8_t* mask) const {
     return {norm,
             at.count,
             {stats.scale, stats.centre, stats.residue, stats.r},
@@ -86,6 +96,7 @@ struct Layout {
   const Norm& norm;
   int64_t segment, pieces, spans;
   int64_t chunk, chunks;  // samples whose parameter gradients are summed by one task
+  int64_t ahead;          // from a span to the one that is fetched meanwhile: the next row's, if the cache holds rows
   WideParameters<A> parameters;
 };
 
@@ -94,14 +105,14 @@ template <class A, bool Centred, bool PerElement>
 class Forward {
  public:
   using Part = Moments<A>;
-  using Total = Stats<A>;
+  using Total = Stats<A, Centred>;
 
   Forward(const Layout<A, PerElement>& layout, const NormForward& job) : layout_(layout), job_(job) {}
 
   HWY_INLINE Part reduce(Place place) {
     const auto at = layout_.locate(place);
     if (job_.residual != nullptr) add_residual(at.offset, at.count);
-    SpanSource<A> source{load(at.offset, at.count), at.count};
+    SpanSource<A> source{load(at.offset, at.count), at.count, layout_.output(job_.y, job_.y_dtype, at)};
     if (const std::uint8_t* padded = layout_.padded(place, at, mask_)) {
       const A* all = std::exchange(source.x, out_.data());
       source.count = 0;
@@ -113,7 +124,8 @@ class Forward {
   }
 
   HWY_INLINE Total merge(int64_t row, const Part* parts) const {
-    const Total stats = layout_.spans == 1 ? Total::of(*parts, job_) : merge_parts<A, Centred>(parts, layout_.spans, job_);
+    const Total stats =
+        layout_.spans == 1 ? Total::of(*parts, job_) : merge_parts<A, Centred>(parts, layout_.spans, job_);
     stats.save(job_.stats, row, job_);
     return stats;
   }
@@ -122,7 +134,9 @@ class Forward {
     const auto at = layout_.locate(place);
     const Array target = elements(job_.y, job_.y_dtype, at.offset);
     A* y = place_for(target, out_.data());
-    layout_.template span<Centred>(at, stats, layout_.padded(place, at, mask_)).forward(load(at.offset, at.count), y);
+    auto span = layout_.template span<Centred>(at, stats, layout_.padded(place, at, mask_));
+    span.upcoming.first = layout_.input(job_.x, job_.x_dtype, at);
+    span.forward(load(at.offset, at.count), y);
     narrow(y, at.count, target);
   }
 
@@ -167,7 +181,8 @@ class Backward {
 
   HWY_INLINE Part reduce(Place place) {
     const auto at = layout_.locate(place);
-    const Span span = load(place, at);
+    Span span = load(place, at);
+    span.upcoming.first = layout_.output(job_.dx, job_.x_dtype, at);
     if constexpr (PerElement) {
       const int64_t chunk = place.sample / layout_.chunk;
       const auto partial = [&](A* partials) -> A* {
@@ -188,7 +203,7 @@ class Backward {
   HWY_INLINE Total merge(int64_t row, const Part* parts) const {
     Pair<double> sums{0, 0};
     for (int64_t i = 0; i < layout_.spans; ++i) sums = {sums.first + parts[i].first, sums.second + parts[i].second};
-    return Stats<A>::load(job_.stats, row, job_).projection({A(sums.first), A(sums.second)}, job_);
+    return Stats<A, Centred>::load(job_.stats, row, job_).projection({A(sums.first), A(sums.second)}, job_);
   }
 
   HWY_INLINE void apply(Place place, const Total& projection) {
@@ -196,7 +211,8 @@ class Backward {
     const auto at = layout_.locate(place);
     const Array target = elements(job_.dx, job_.x_dtype, at.offset);
     A* dx = place_for(target, out_.data());
-    const Span span = load(place, at);
+    Span span = load(place, at);
+    span.upcoming = {layout_.input(job_.x, saved_dtype(), at), layout_.input(job_.dy, job_.y_dtype, at)};
     span.backward(terms_, projection, dx);
     if (job_.dsum != nullptr) {
       const A* added = widen(elements(job_.dsum, job_.x_dtype, at.offset), at.count, dy_.data());
@@ -206,11 +222,13 @@ class Backward {
   }
 
  private:
+  DType saved_dtype() const { return job_.from_output ? job_.y_dtype : job_.x_dtype; }
+
   HWY_INLINE Span load(Place place, const typename Layout::Located& at) {
-    const Span span = layout_.template span<Centred>(at, Stats<A>::load(job_.stats, at.row, job_),
+    const Span span = layout_.template span<Centred>(at, Stats<A, Centred>::load(job_.stats, at.row, job_),
                                                      layout_.padded(place, at, mask_));
     if (std::exchange(loaded_offset_, at.offset) != at.offset) {
-      const A* x = widen(elements(job_.x, job_.from_output ? job_.y_dtype : job_.x_dtype, at.offset), at.count, x_.data());
+      const A* x = widen(elements(job_.x, saved_dtype(), at.offset), at.count, x_.data());
       const A* dy = widen(elements(job_.dy, job_.y_dtype, at.offset), at.count, dy_.data());
       terms_ = span.prepare(x, dy, job_.from_output, x_.data(), dy_.data());
     }
@@ -243,7 +261,7 @@ void run(const Layout& layout, const Arguments&... arguments) {
   const Norm& norm = layout.norm;
   const int64_t bytes = norm.rows() * norm.width() * 8;
   const int64_t tasks = layout.chunks * norm.groups;
-  if (layout.spans == 1 || tasks >= 2 * thread_count()) {
+  if (layout.spans == 1 || tasks >= int64_t{2} * thread_count()) {
     // One thread does a whole row, which it finds in its cache the second time.
     return parallel_for(tasks, bytes, [&](int64_t first, int64_t last) HWY_ATTR {
       Worker worker(layout, arguments...);

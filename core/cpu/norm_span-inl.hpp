@@ -67,6 +67,21 @@ HWY_INLINE A at(const A* values, int64_t i) {
   return values[i];
 }
 
+/// Memory that a later loop will need. Asking for it from inside this one keeps the bus busy during arithmetic.
+struct Upcoming {
+  std::uintptr_t address = reinterpret_cast<std::uintptr_t>(&kSpan);  // it may lie past its tensor's end
+  int64_t element_bytes = 0;
+
+  static Upcoming at(const void* tensor, DType dtype, int64_t offset) {
+    if (tensor == nullptr) return {};
+    return {reinterpret_cast<std::uintptr_t>(tensor) + offset * size_of(dtype), size_of(dtype)};
+  }
+  HWY_INLINE void fetch(int64_t i) const {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const void*>(address + i * element_bytes), 0, 2);
+  }
+};
+
 /// The fields of Stats, as coefficients.
 template <class C>
 struct Normaliser {
@@ -85,15 +100,16 @@ template <class A>
 struct SpanSource {
   const A* x;
   int64_t count;
+  Upcoming upcoming;
 
   Pair<A> total(A scale) const {
-    const Pair<A> sums = sum_each<A>(count, [*this, scale](auto d, int64_t i, auto& sum, auto& /*unused*/) HWY_ATTR {
-      sum = hn::MulAdd(load(d, x, i), hn::Set(d, scale), sum);
-    });
+    const Pair<A> sums = sum_each<A>(count, [*this, scale](auto d, int64_t i, auto& sum, auto& /*unused*/)
+                                                HWY_ATTR { sum = hn::MulAdd(load(d, x, i), hn::Set(d, scale), sum); });
     return {sums.first, A(count)};
   }
   Pair<A> deviations(A scale, A centre) const {
     return sum_each<A>(count, [*this, scale, centre](auto d, int64_t i, auto& sum, auto& squares) HWY_ATTR {
+      upcoming.fetch(i);
       const auto deviation = hn::MulSub(load(d, x, i), hn::Set(d, scale), hn::Set(d, centre));
       sum = hn::Add(sum, deviation);
       squares = hn::MulAdd(deviation, deviation, squares);
@@ -111,12 +127,15 @@ struct Span {
   W weight, bias;
   const std::uint8_t* padded;  // null if no element is
   bool all_padding;            // of its sample
+  Pair<Upcoming> upcoming = {};
 
   void forward(const A* x, A* y) const {
     each<A>(count, [*this, x, y](auto d, int64_t i) HWY_ATTR {
+      upcoming.first.fetch(i);
       const auto normal = normaliser.template apply<Centred>(d, x, i);
-      hn::StoreU(Centred ? hn::MulAdd(normal, load(d, weight, i), load(d, bias, i)) : hn::Mul(normal, load(d, weight, i)),
-                 d, y + i);
+      hn::StoreU(
+          Centred ? hn::MulAdd(normal, load(d, weight, i), load(d, bias, i)) : hn::Mul(normal, load(d, weight, i)), d,
+          y + i);
     });
     for (int64_t i = 0; all_padding && i < count; ++i) y[i] = at(bias, i);
     if (norm.silu) {
@@ -139,9 +158,8 @@ struct Span {
       return {normal, dy, true};
     }
     if (!Centred || (padded == nullptr && !norm.silu)) return {x, dy, false};
-    each<A>(count, [*this, x, normal](auto d, int64_t i) HWY_ATTR {
-      hn::StoreU(normaliser.template apply<Centred>(d, x, i), d, normal + i);
-    });
+    each<A>(count, [*this, x, normal](auto d, int64_t i)
+                       HWY_ATTR { hn::StoreU(normaliser.template apply<Centred>(d, x, i), d, normal + i); });
     if (norm.zero_padding || all_padding) clear_padding(normal, normal);
     if (norm.zero_padding && clear_padding(dy, inner_dy)) dy = inner_dy;
     if (!norm.silu) return {normal, dy, true};
@@ -156,6 +174,7 @@ struct Span {
   /// dy·x̂ and dy to `dweight` and `dbias`, unless they are null.
   Pair<A> sums(const Terms terms, A* dweight, A* dbias) const {
     return sum_each<A>(count, [=, *this](auto d, int64_t i, auto& sum, auto& weighted) HWY_ATTR {
+      upcoming.first.fetch(i);
       const auto normal = normal_of(d, terms, i);
       auto g = load(d, terms.dy, i);
       if constexpr (std::is_pointer_v<W>) {
@@ -170,6 +189,8 @@ struct Span {
 
   void backward(const Terms terms, Pair<S> projection, A* dx) const {
     each<A>(count, [=, *this](auto d, int64_t i) HWY_ATTR {
+      upcoming.first.fetch(i);
+      upcoming.second.fetch(i);
       auto g = hn::Mul(load(d, terms.dy, i), load(d, weight, i));
       if constexpr (Centred) g = hn::Sub(g, load(d, projection.first, i));
       g = hn::NegMulAdd(normal_of(d, terms, i), load(d, projection.second, i), g);
@@ -204,9 +225,8 @@ struct Span {
 /// Calls visit(A{}, std::bool_constant<Centred>{}).
 template <class Visit>
 void with_variant(const Norm& norm, Visit visit) {
-  with_wide_float_type(norm.x_dtype, [&](auto type) {
-    norm.centred ? visit(type, std::true_type{}) : visit(type, std::false_type{});
-  });
+  with_wide_float_type(
+      norm.x_dtype, [&](auto type) { norm.centred ? visit(type, std::true_type{}) : visit(type, std::false_type{}); });
 }
 
 inline Array elements(const void* data, DType dtype, int64_t offset) {

@@ -29,9 +29,9 @@ template <class A>
 void require_invertible(const A* weight, int64_t count);
 
 template <class A, bool Centred>
-Stats<A> merge_parts(const Moments<A>* parts, int64_t count, const Norm& norm) {
+Stats<A, Centred> merge_parts(const Moments<A>* parts, int64_t count, const Norm& norm) {
   Alone team;
-  return Stats<A>::of(measure<A, Centred>(Parts<A, double, Alone>{parts, count, team}, norm), norm);
+  return Stats<A, Centred>::of(measure<A, Centred>(Parts<A, double, Alone>{parts, count, team}, norm), norm);
 }
 
 }  // namespace norma::cpu

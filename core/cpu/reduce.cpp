@@ -7,8 +7,8 @@
 namespace norma::cpu {
 namespace {
 
-constexpr int64_t kColumns = 256;       // side by side in one task
-constexpr int64_t kChunk = 1 << 14;     // along the reduced axis in one task
+constexpr int64_t kColumns = 256;     // side by side in one task
+constexpr int64_t kChunk = 1 << 14;   // along the reduced axis in one task
 constexpr int64_t kInterleaved = 16;  // independent chains for a contiguous run, so that it vectorises
 
 template <class Accumulator, class A, class T>

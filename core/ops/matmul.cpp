@@ -42,7 +42,8 @@ Tensor product(std::string_view op, Tensor a, Tensor b, const Tensor& bias = {})
   Tensor out = empty(a.shape().with(-1, n), a.options());
   if (out.numel() > 0 && k > 0) {
     const Tensor shift = packed(bias);
-    backend_of(a).multiply({a.dtype(), batch, m, n, k, as_matrix(a), as_matrix(b), out.data_ptr(), array_of(shift).data});
+    backend_of(a).multiply(
+        {a.dtype(), batch, m, n, k, as_matrix(a), as_matrix(b), out.data_ptr(), array_of(shift).data});
   } else if (bias.defined()) {
     out.copy_from(bias);
   } else {

@@ -40,6 +40,7 @@ void point_to(backend::Norm& norm, const Tensor& weight, const Tensor& bias, con
   norm.weight = array_of(weight);
   norm.bias = array_of(bias);
   norm.padding = array_of(mask).as<std::uint8_t>();
+  norm.derive();
 }
 
 struct NormGradient {
@@ -105,7 +106,7 @@ AddNormResult run_norm(const NormCall& call) {
   Tensor y = empty(x.shape(), {job.y_dtype, x.device()});
   Tensor stats;
   if (x.numel() > 0) {
-    stats = empty({job.rows(), job.stat_fields()}, {backend::wide_dtype(job.x_dtype), x.device()});
+    stats = empty({job.rows(), job.stat_fields}, {backend::wide_dtype(job.x_dtype), x.device()});
     job.x = x.data_ptr();
     job.y = y.data_ptr();
     job.stats = stats.data_ptr();

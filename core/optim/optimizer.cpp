@@ -130,9 +130,11 @@ void Optimizer::load_state_dict(const StateDict& state) {
   for (std::size_t i = 0; i < entries_.size(); ++i) {
     const Entry& entry = entries_[i];
     const auto key = [&](const std::string& slot) { return entry.name + "." + slot; };
-    if (std::none_of(slots_.begin(), slots_.end(), [&](const auto& slot) { return state.contains(key(slot)); })) continue;
+    if (std::none_of(slots_.begin(), slots_.end(), [&](const auto& slot) { return state.contains(key(slot)); }))
+      continue;
     for (std::size_t slot = 0; slot < slots_.size(); ++slot) {
-      loaded[i].push_back(take(key(slots_[slot]), slot_shape(slot, entry.parameter), slot_options(slot, entry.parameter)));
+      loaded[i].push_back(
+          take(key(slots_[slot]), slot_shape(slot, entry.parameter), slot_options(slot, entry.parameter)));
     }
   }
   for (const auto& [key, value] : unused) problems.push_back(fmt::format("{:?} is unexpected", key));

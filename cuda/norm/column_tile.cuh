@@ -90,7 +90,8 @@ class ColumnTile {
   /// Gives each element the value that its group's team holds.
   template <class T>
   NORMA_DEVICE Pack<T, V> spread(const T& value) const {
-    T* values = reinterpret_cast<T*>(sums_area() + plan_.sums_bytes + round_up(plan_.lanes * V * int{sizeof(Pair<A>)}, 16));
+    T* values =
+        reinterpret_cast<T*>(sums_area() + plan_.sums_bytes + round_up(plan_.lanes * V * int{sizeof(Pair<A>)}, 16));
     __syncthreads();
     if (leads_group()) values[team.index()] = value;
     __syncthreads();
@@ -122,10 +123,10 @@ class ColumnTile {
 
   /// The statistics and parameters of a thread's columns.
   struct Coefficients {
-    Pack<Stats<A>, V> all_stats;
+    Pack<StatsOf<K>, V> all_stats;
     Pack<A, V> weights, biases;
 
-    NORMA_DEVICE const Stats<A>& stats(int e) const { return all_stats[e]; }
+    NORMA_DEVICE const StatsOf<K>& stats(int e) const { return all_stats[e]; }
     NORMA_DEVICE A weight(int e) const { return weights[e]; }
     NORMA_DEVICE A bias(int e) const { return biases[e]; }
   };

@@ -47,9 +47,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     wait_for_earlier_kernels();
     tile.fetch(job.x, 0);
     typename Tile::Coefficients coefficients;
-    Stats<A> stats;
+    StatsOf<K> stats;
     if (launch.phase != Phase::reduce) tile.load_parameters(coefficients);
-    if (launch.phase == Phase::apply) stats = Stats<A>::load(job.stats, tile.row(), job);
+    if (launch.phase == Phase::apply) stats = StatsOf<K>::load(job.stats, tile.row(), job);
     tile.wait();
 
     if (launch.phase != Phase::apply) {
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
         return measure<A, K::kCentred>(Parts<A, A, Team, int>{parts, count, tile.team}, job);
       });
       if (launch.phase == Phase::reduce) continue;
-      stats = Stats<A>::of(moments, job);
+      stats = StatsOf<K>::of(moments, job);
       if (tile.leads_group() && tile.is_first_slice()) stats.save(job.stats, tile.row(), job);
     }
     coefficients.all_stats = tile.spread(stats);
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     wait_for_earlier_kernels();
     tile.fetch(job.x, 0);
     tile.fetch(job.dy, 1);
-    const auto stats = Stats<A>::load(job.stats, tile.row(), job);
+    const auto stats = StatsOf<K>::load(job.stats, tile.row(), job);
     typename Tile::Coefficients coefficients;
     tile.load_parameters(coefficients);
     coefficients.all_stats = tile.spread(stats);
@@ -108,7 +108,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
         return Pair<A>{total.first * weight, total.second * weight};
       });
       projection = stats.projection(
-          tile.complete(own, mailbox, [&](const Pair<A>* parts, int count) { return sum_parts<A>(parts, count, tile.team); }),
+          tile.complete(own, mailbox,
+                        [&](const Pair<A>* parts, int count) { return sum_parts<A>(parts, count, tile.team); }),
           job);
     }
     if (launch.phase == Phase::reduce || job.dx == nullptr) continue;

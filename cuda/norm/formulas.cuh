@@ -17,10 +17,18 @@ struct Variant {
   static constexpr bool kCentred = IsCentred, kGated = IsGated, kFromOutput = IsFromOutput;
 };
 
+template <class K>
+using StatsOf = Stats<typename K::A, K::kCentred>;
+
 template <class A>
 NORMA_DEVICE A quick_sigmoid(A x) {
-  if constexpr (std::is_same_v<A, float>) return __fdividef(1, 1 + __expf(-x));
-  else return math::sigmoid(x);
+  if constexpr (std::is_same_v<A, float>) {
+    x *= -std::numbers::log2e_v<float>;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return reciprocal(1 + x);
+  } else {
+    return math::sigmoid(x);
+  }
 }
 
 /// A product that is never fused into a later sum, so that g - mean(g) is zero in a row of one.
@@ -33,7 +41,7 @@ NORMA_DEVICE Pack<A, V> normalised(const Pack<A, V>& x, const Coefficients& c, u
     if constexpr (K::kFromOutput) {
       return (K::kCentred ? x[e] - c.bias(e) : x[e]) * c.inverse_weight(e);
     } else {
-      const Stats<A>& s = c.stats(e);
+      const StatsOf<K>& s = c.stats(e);
       return K::kCentred ? fma(fma(x[e], s.scale, -s.centre), s.r, -s.residue * s.r) : x[e] * s.scale * s.r;
     }
   });
@@ -104,7 +112,8 @@ NORMA_DEVICE Pair<A> sum_parts(const Pair<A>* parts, Index count, Team& team, in
 /// The parameters of V neighbouring elements, where each parameter serves `run` of them and `first` counts from the
 /// first element of all. It is the slow path, for any dtype and alignment. Elements outside `valid` get 1.
 template <class A, int V>
-__device__ __noinline__ Pack<A, V> gather_parameters(Array source, A offset, int64_t first, int64_t run, unsigned valid) {
+__device__ __noinline__ Pack<A, V> gather_parameters(Array source, A offset, int64_t first, int64_t run,
+                                                     unsigned valid) {
   int64_t index = (first < 0 ? 0 : first) / run;
   int64_t within = first - index * run;
   return with_float_type(source.dtype, [&](auto type) {

@@ -44,7 +44,8 @@ template <class X>
 NormKernel<NormBackward, RowPlan> NormKernels<X>::find(const NormBackward& job, const RowPlan& plan) {
   using Kernel = NormKernel<NormBackward, RowPlan>;
   if (job.from_output) {
-    return with_row_variant<X, true>(job, [](auto variant) -> Kernel { return backward_rows<decltype(variant), true>; });
+    return with_row_variant<X, true>(job,
+                                     [](auto variant) -> Kernel { return backward_rows<decltype(variant), true>; });
   }
   return with_row_variant<X, false>(job, [&](auto variant) -> Kernel {
     return plan.per_element ? backward_rows<decltype(variant), true> : backward_rows<decltype(variant), false>;
@@ -61,7 +62,8 @@ NormKernel<NormForward, ColumnPlan> NormKernels<X>::find(const NormForward& job,
 template <class X>
 NormKernel<NormBackward, ColumnPlan> NormKernels<X>::find(const NormBackward& job, const ColumnPlan& plan) {
   return with_column_variant<X>(job, [&](auto variant) -> NormKernel<NormBackward, ColumnPlan> {
-    return plan.width > 1 ? backward_columns<decltype(variant), 16 / sizeof(X)> : backward_columns<decltype(variant), 1>;
+    return plan.width > 1 ? backward_columns<decltype(variant), 16 / sizeof(X)>
+                          : backward_columns<decltype(variant), 1>;
   });
 }
 

@@ -18,7 +18,9 @@ class Mailbox {
   /// The 64-bit words that a launch needs, all zero at its start.
   static int64_t size(const Plan& plan) { return plan.blocks / plan.slices * kRounds * plan.mailbox_parts * kWords; }
 
-  NORMA_DEVICE Mailbox(std::uint64_t* all, const Plan& plan) : all_(all), plan_(plan) {}
+  NORMA_DEVICE Mailbox(std::uint64_t* all, const Plan& plan) : all_(all), plan_(plan) {
+    if (plan.strategy == Strategy::exchange) first_round_ = blockIdx.x / static_cast<unsigned>(plan.slices) * kRounds;
+  }
 
   /// Every thread of the block calls this once in a round. Those that are `sending` each send one part.
   NORMA_DEVICE void post(const Part& part, int index, bool sending) {
@@ -26,19 +28,24 @@ class Mailbox {
     if (!sending) return;
     unsigned words[kWords];
     memcpy(words, &part, sizeof part);
-    volatile std::uint64_t* slot = round(posted_) + index * kWords;
+    std::uint64_t* slot = round(posted_) + index * kWords;
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) slot[i] = std::uint64_t{posted_} << 32 | words[i];
+    for (int i = 0; i < kWords; ++i) {
+      const std::uint64_t word = std::uint64_t{posted_} << 32 | words[i];
+      asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(slot + i), "l"(word) : "memory");
+    }
   }
 
   /// The whole block waits for the first `count` parts of the oldest open round, and copies them to shared memory.
   NORMA_DEVICE void collect(Part* shared, int count) {
-    const volatile std::uint64_t* slot = round(++collected_);
+    const std::uint64_t* slot = round(++collected_);
     __syncthreads();
 #pragma unroll 1
     for (int i = threadIdx.x; i < count * kWords; i += blockDim.x) {
-      std::uint64_t word = slot[i];
-      while (word >> 32 != collected_) word = slot[i];
+      std::uint64_t word = 0;
+      do {
+        asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(slot + i) : "memory");
+      } while (word >> 32 != collected_);
       reinterpret_cast<unsigned*>(shared)[i] = static_cast<unsigned>(word);
     }
     __syncthreads();
@@ -46,13 +53,12 @@ class Mailbox {
 
  private:
   NORMA_DEVICE std::uint64_t* round(unsigned number) const {
-    const unsigned cohort = blockIdx.x / static_cast<unsigned>(plan_.slices);
-    return all_ + (cohort * kRounds + number % kRounds) * static_cast<unsigned>(plan_.mailbox_parts) * kWords;
+    return all_ + (first_round_ + number % kRounds) * static_cast<unsigned>(plan_.mailbox_parts) * kWords;
   }
 
   std::uint64_t* all_;
   const Plan& plan_;
-  unsigned posted_ = 0, collected_ = 0;
+  unsigned first_round_ = 0, posted_ = 0, collected_ = 0;
 };
 
 }  // namespace norma::gpu

@@ -25,25 +25,25 @@ __global__ void pack_padding(const __grid_constant__ Norm norm, int64_t segment,
 }
 
 /// Between two passes: each row's parts become its statistics.
-template <class A>
+template <class A, bool Centred>
 __global__ void merge_parts(const __grid_constant__ NormForward job, const Moments<A>* parts, int64_t slices,
                             int team_size, void* /*projections*/) {
   wait_for_earlier_kernels();
   Team team(team_size, shared_memory());
   each_team_task(team, job.rows(), [&](int64_t row, bool active) {
     const Parts<A, double, Team> source{parts + row * slices, slices, team};
-    const Moments<A> moments = job.centred ? measure<A, true>(source, job) : measure<A, false>(source, job);
-    if (active && team.lane() == 0) Stats<A>::of(moments, job).save(job.stats, row, job);
+    const Moments<A> moments = measure<A, Centred>(source, job);
+    if (active && team.lane() == 0) Stats<A, Centred>::of(moments, job).save(job.stats, row, job);
   });
 }
 
-template <class A>
+template <class A, bool Centred>
 __global__ void merge_parts(const __grid_constant__ NormBackward job, const Pair<A>* parts, int64_t slices,
                             int team_size, void* projections) {
   wait_for_earlier_kernels();
   Team team(team_size, shared_memory());
   each_team_task(team, job.rows(), [&](int64_t row, bool active) {
-    const auto stats = Stats<A>::load(job.stats, row, job);
+    const auto stats = Stats<A, Centred>::load(job.stats, row, job);
     const Pair<A> sums = sum_parts<double>(parts + row * slices, slices, team);
     if (active && team.lane() == 0) static_cast<Pair<A>*>(projections)[row] = stats.projection(sums, job);
   });
@@ -75,7 +75,8 @@ __global__ void __launch_bounds__(512) sum_partials(const __grid_constant__ Part
           const int64_t row = r + i * blockDim.z;
           return row < job.rows ? column[row * job.count * job.run] : A{0};
         });
-        total += ((values[0] + values[1]) + (values[2] + values[3])) + ((values[4] + values[5]) + (values[6] + values[7]));
+        total +=
+            ((values[0] + values[1]) + (values[2] + values[3])) + ((values[4] + values[5]) + (values[6] + values[7]));
       }
     }
     for (int distance = 1; distance < blockDim.x; distance *= 2) total += __shfl_xor_sync(kWholeWarp, total, distance);
@@ -97,7 +98,8 @@ void finish_gradients(Queue& queue, const Partials& job) {
   const bool narrow = job.rows > 128 && job.count * x < 64 * queue.facts().processors;
   const int z = team_for(ceil_div(job.rows, 8), narrow && x <= 8 ? 64 : 16);
   const int y = std::max({1, (z > 16 ? 8 : 32) / x, 128 / (x * z)});
-  launch(queue, sum_partials<A>, {job.tensors * ceil_div(job.count, y), dim3(x, y, z), x * y * z * int{sizeof(double)}}, job);
+  launch(queue, sum_partials<A>, {job.tensors * ceil_div(job.count, y), dim3(x, y, z), x * y * z * int{sizeof(double)}},
+         job);
 }
 
 template <class X, class Job, class ThePlan>
@@ -144,7 +146,8 @@ void run_plan(Queue& queue, const Job& job, const ThePlan& plan) {
     arguments.phase = Phase::reduce;
     launch(queue, kernel, grid, arguments);
     const int team = team_for(plan.slices, 256);
-    void (*merge)(Job, const Part*, int64_t, int, void*) = merge_parts<A>;
+    void (*merge)(Job, const Part*, int64_t, int, void*) = merge_parts<A, false>;
+    if (job.centred) merge = merge_parts<A, true>;
     launch(queue, merge, grid_of_teams(job.rows(), team), job, parts, plan.slices, team, arguments.projections);
     arguments.phase = Phase::apply;
     if constexpr (!kBackward) {

@@ -46,7 +46,8 @@ class RowPlanner {
 
   RowPlan plan() {
     // Per-element parameters are loaded once for many samples. Without those, it pays only for short channels.
-    plan_.per_element = pass_.from_output || (norm_.channels > 1 && norm_.positions < (norm_.samples >= 8 ? 2048 : 256));
+    plan_.per_element =
+        pass_.from_output || (norm_.channels > 1 && norm_.positions < (norm_.samples >= 8 ? 2048 : 256));
     plan_.segment = plan_.per_element ? norm_.width() : norm_.positions;
     plan_.async_copies = !tuning_.plain_copies;
     cut_into_slices();
@@ -81,7 +82,7 @@ class RowPlanner {
     int packs = std::min(packs_that_fit(), chosen(tuning_.packs, std::clamp<int64_t>(to_fill, 1, 4)));
 
     // One block takes the segment if it can, with more packs for each thread if it must.
-    if (cover > threads * (tuning_.packs != 0 ? packs : packs_that_fit())) {
+    if (cover > int64_t{threads} * (tuning_.packs != 0 ? packs : packs_that_fit())) {
       threads = round_up(std::min(threads, chosen(tuning_.threads, 256)), 32);
       packs = std::min(packs_that_fit(), chosen(tuning_.packs, 4));
       plan_.pieces = ceil_div(cover, int64_t{threads} * packs);
@@ -109,7 +110,8 @@ class RowPlanner {
   }
 
   void fill_shared_memory() {
-    const int stage_bytes = plan_.stage_bytes = plan_.threads * plan_.packs * 16 * pass_.staged;
+    plan_.tensor_bytes = plan_.threads * plan_.packs * 16;
+    const int stage_bytes = plan_.stage_bytes = plan_.tensor_bytes * pass_.staged;
     const int blocks = std::clamp(chosen(tuning_.blocks_per_processor, 32), 1,
                                   std::min(facts_.blocks_per_processor, resident_threads() / plan_.threads));
     const auto try_with = [&](bool trades) {
@@ -145,6 +147,7 @@ class RowPlanner {
       plan_.teams = ceil_div(rows, std::min<int64_t>(kMaxChain, chosen(tuning_.steps, 1)));
     }
     plan_.teams = std::min(rows, round_up(plan_.teams, period));
+    plan_.elements = rows * norm_.width();
     plan_.short_steps = rows / plan_.teams;
     plan_.step_elements = plan_.teams * norm_.width();
     const int64_t bundles = ceil_div(plan_.teams, teams_per_block);
@@ -167,12 +170,12 @@ class RowPlanner {
 
 void cut_columns(ColumnPlan& plan, const Norm& norm, int tile_bytes) {
   const int element = size_of(norm.x_dtype);
-  const int pack = 16 / element;
+  const int64_t pack = 16 / element;
   const int64_t widest = std::min(plan.threads, 128);  // lanes
   // The fewest groups that are a whole number of packs.
   const int64_t unit = pack / std::gcd<int64_t>(norm.channels, pack);
   const bool packs = norm.all_channels() % pack == 0 && (unit == 1 || unit * norm.channels <= widest * pack);
-  plan.width = packs ? pack : 1;
+  plan.width = packs ? static_cast<int>(pack) : 1;
   // Whole sectors of 32 bytes, if that is not too wide.
   const int64_t sector_unit = 2 * pack / std::gcd<int64_t>(norm.channels, 2 * pack);
   const int64_t step = !packs ? 1 : (sector_unit * norm.channels <= 32 * pack ? sector_unit : unit);
@@ -189,7 +192,8 @@ void cut_columns(ColumnPlan& plan, const Norm& norm, int tile_bytes) {
 ColumnPlan plan_tiles(const Norm& norm, const Pass& pass, const DeviceFacts& facts, const Tuning& tuning, bool trades) {
   ColumnPlan plan;
   plan.async_copies = !tuning.plain_copies;
-  plan.threads = std::clamp(pow2_floor(chosen(tuning.threads, 256)), 32, facts.shared_per_block > (64 << 10) ? kMaxThreads : 256);
+  plan.threads =
+      std::clamp(pow2_floor(chosen(tuning.threads, 256)), 32, facts.shared_per_block > (64 << 10) ? kMaxThreads : 256);
   // Few positions make a short tile, so it is wider.
   const int64_t usual_bytes = std::clamp<int64_t>((32 << 10) / norm.positions, trades ? 128 : 512, 2048);
   cut_columns(plan, norm, chosen(tuning.tile_bytes, usual_bytes));

@@ -32,10 +32,10 @@ class RowBackward : public RowWorker<K, PerElement, NormBackward> {
   }
 
   NORMA_DEVICE void begin() {
-    if (share.own_steps > 0) next_stats_ = Stats<A>::load_encoded(job.stats, share.first_row, job);
+    if (share.own_steps > 0) next_stats_ = StatsOf<K>::load_encoded(job.stats, share.first_row, job);
     this->load_parameters(K::kCentred && (K::kGated || K::kFromOutput));
     if constexpr (PerElement) {
-      Base::each_pack(Base::kPacks, [&](int pack) {
+      Base::unrolled(Base::kPacks, [&](int pack) {
         dweights_[pack] = dbiases_[pack] = {};
         if constexpr (K::kFromOutput) invert_weights(pack);
       });
@@ -46,21 +46,21 @@ class RowBackward : public RowWorker<K, PerElement, NormBackward> {
     state_ = this->state_of(row);
     state_.stats = next_stats_.decoded();
     const int64_t next = row.index + plan.teams;
-    if (row.active && next < job.rows()) next_stats_ = Stats<A>::load_encoded(job.stats, next, job);
+    if (row.active && next < job.rows()) next_stats_ = StatsOf<K>::load_encoded(job.stats, next, job);
   }
 
   NORMA_DEVICE void return_to(const Row& row) {
     state_ = this->state_of(row);
-    state_.stats = Stats<A>::load(job.stats, row.index, job);
+    state_.stats = StatsOf<K>::load(job.stats, row.index, job);
   }
 
   NORMA_DEVICE Part reduce(const Row& row) {
     Part sums{0, 0};
-    Base::each_pack(row.packs, [&](int pack) {
+    this->template each_pack<true>(row, [&](int pack, unsigned valid) {
       Terms<A, V> terms = terms_at(row, pack);
-      if (share.valid(pack) != kAll<V>) {
-        clear(terms.normal, ~share.valid(pack));
-        clear(terms.dy, ~share.valid(pack));
+      if (valid != kAll<V>) {
+        clear(terms.normal, ~valid);
+        clear(terms.dy, ~valid);
       }
       each_element<V>([&](int e) {
         A g = terms.dy[e];
@@ -72,8 +72,10 @@ class RowBackward : public RowWorker<K, PerElement, NormBackward> {
         sums = {sums.first + g, fma(g, terms.normal[e], sums.second)};
       });
     });
-    if constexpr (K::kCentred) sums = team.sum(sums);
-    else sums = {0, team.sum(sums.second)};
+    if constexpr (K::kCentred)
+      sums = team.sum(sums);
+    else
+      sums = {0, team.sum(sums.second)};
     if constexpr (PerElement) {
       return sums;
     } else {
@@ -86,20 +88,23 @@ class RowBackward : public RowWorker<K, PerElement, NormBackward> {
     }
   }
 
-  NORMA_DEVICE Part merge(const Part* parts, Team& warp) const { return sum_parts<A>(parts, static_cast<int>(plan.slices), warp); }
+  NORMA_DEVICE Part merge(const Part* parts, Team& warp) const {
+    return sum_parts<A>(parts, static_cast<int>(plan.slices), warp);
+  }
 
   NORMA_DEVICE void apply(const Row& row, const Part& sums) const {
     if (job.dx == nullptr) return;
     const Pair<A> projection = launch.phase == Phase::apply ? static_cast<const Pair<A>*>(launch.projections)[row.index]
                                                             : state_.stats.projection(sums, job);
-    Base::each_pack(row.packs, [&](int pack) {
-      auto dx = input_grad_of<K>(terms_at(row, pack), Coefficients{*this, state_, pack}, [&](int) { return projection; },
-                                 Base::bits_of(state_.padding, pack), job);
+    this->template each_pack<true>(row, [&](int pack, unsigned valid) {
+      auto dx = input_grad_of<K>(
+          terms_at(row, pack), Coefficients{*this, state_, pack}, [&](int) { return projection; },
+          Base::bits_of(state_.padding, pack), job);
       if (!K::kGated && job.dsum != nullptr) {
         const auto added = this->template staged<X>(row, 2, pack);
         each_element<V>([&](int e) { dx[e] += added[e]; });
       }
-      this->template store<X>(job.dx, row, pack, narrow<X>(dx));
+      store_pack(this->template address<X>(job.dx, row, pack), dx, valid);
     });
   }
 
@@ -134,7 +139,7 @@ class RowBackward : public RowWorker<K, PerElement, NormBackward> {
     const int capacity = plan.packs * share.pitch;
     A* own = all + team.index() * capacity;
     __syncthreads();
-    Base::each_pack(plan.packs, [&](int pack) {
+    Base::unrolled(plan.packs, [&](int pack) {
       *reinterpret_cast<Pack<A, V>*>(own + pack * share.pitch + team.lane() * V) = sums[pack];
     });
     __syncthreads();
@@ -153,7 +158,8 @@ class RowBackward : public RowWorker<K, PerElement, NormBackward> {
       for (int column = threadIdx.x; column < share.length; column += plan.threads) {
         A total = 0;
 #pragma unroll 4
-        for (int t = 0; t < teams; ++t) total += all[t * capacity + ((first_head + t * share.length) & (V - 1)) + column];
+        for (int t = 0; t < teams; ++t)
+          total += all[t * capacity + ((first_head + t * share.length) & (V - 1)) + column];
         partials.as<T>()[share.bundle * job.width() + column] = convert<T>(total);
       }
     });
@@ -161,7 +167,7 @@ class RowBackward : public RowWorker<K, PerElement, NormBackward> {
   }
 
   typename Base::RowState state_;
-  Stats<A> next_stats_;
+  StatsOf<K> next_stats_;
   typename Base::Columns dweights_, dbiases_;
 };
 

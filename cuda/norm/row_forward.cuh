@@ -30,7 +30,7 @@ class RowForward : public RowWorker<K, PerElement, NormForward> {
 
   NORMA_DEVICE void enter(const Row& row) {
     state_ = this->state_of(row);
-    if (this->launch.phase == Phase::apply) state_.stats = Stats<A>::load(job.stats, row.index, job);
+    if (this->launch.phase == Phase::apply) state_.stats = StatsOf<K>::load(job.stats, row.index, job);
   }
   NORMA_DEVICE void return_to(const Row& row) { enter(row); }
 
@@ -45,31 +45,31 @@ class RowForward : public RowWorker<K, PerElement, NormForward> {
 
   NORMA_DEVICE void apply(const Row& row, const Part& moments) {
     if (this->launch.phase == Phase::both) {
-      state_.stats = Stats<A>::of(moments, job);
+      state_.stats = StatsOf<K>::of(moments, job);
       if (row.active && team.lane() == 0 && share.slice == 0) state_.stats.save(job.stats, row.index, job);
     }
-    Base::each_pack(row.packs, [&](int pack) {
-      const auto y = output_of<K>(this->template staged<X>(row, 0, pack), typename Base::Coefficients{*this, state_, pack},
-                                  Base::bits_of(state_.padding, pack), job);
-      this->template store<Y>(job.y, row, pack, narrow<Y>(y));
+    this->template each_pack<true>(row, [&](int pack, unsigned valid) {
+      const auto y =
+          output_of<K>(this->template staged<X>(row, 0, pack), typename Base::Coefficients{*this, state_, pack},
+                       Base::bits_of(state_.padding, pack), job);
+      store_pack(this->template address<Y>(job.y, row, pack), y, valid);
     });
   }
 
  private:
   /// The rounded sum takes x's place in shared memory.
   NORMA_DEVICE void add_residual(const Row& row) const {
-#pragma unroll 1
-    for (int pack = 0; pack < row.packs; ++pack) {
+    this->each_pack(row, [&](int pack, unsigned valid) {
       const auto x = this->template staged<X>(row, 0, pack);
       const auto residual = this->template staged<X>(row, 1, pack);
       const Raw<X, V> sum = narrow<X>(make_pack<V>([&](int e) { return x[e] + residual[e]; }));
       *reinterpret_cast<Raw<X, V>*>(this->slot(row, 0, pack)) = sum;
-      this->template store<X>(job.sum, row, pack, sum);
-    }
+      store_raw<X, V>(this->template address<X>(job.sum, row, pack), sum, valid);
+    });
   }
 
-  NORMA_DEVICE unsigned left_out(int pack) const {
-    return (share.valid(pack) ^ kAll<V>) | Base::bits_of(state_.padding, pack);
+  NORMA_DEVICE unsigned left_out(int pack, unsigned valid) const {
+    return (valid ^ kAll<V>) | Base::bits_of(state_.padding, pack);
   }
 
   /// The team's slice as a source for measure().
@@ -80,26 +80,30 @@ class RowForward : public RowWorker<K, PerElement, NormForward> {
     NORMA_DEVICE Pair<A> total(A scale) const {
       A sum = 0;
       int count = 0;
-      Base::each_pack(row.packs, [&](int pack) {
+      worker.each_pack(row, [&](int pack, unsigned valid) {
         auto x = worker.template staged<X>(row, 0, pack);
-        clear(x, worker.left_out(pack));
+        clear(x, worker.left_out(pack, valid));
         each_element<V>([&](int e) { sum = fma(x[e], scale, sum); });
-        count += V - __popc(worker.left_out(pack));
+        count += V - __popc(worker.left_out(pack, valid));
       });
-      if constexpr (K::kGated) return worker.team.sum(Pair<A>{sum, A(count)});
-      else return {worker.team.sum(sum), A(worker.share.length)};
+      if constexpr (K::kGated)
+        return worker.team.sum(Pair<A>{sum, A(count)});
+      else
+        return {worker.team.sum(sum), A(worker.share.length)};
     }
 
     NORMA_DEVICE Pair<A> deviations(A scale, A centre) const {
       Pair<A> sums{0, 0};
-      Base::each_pack(row.packs, [&](int pack) {
+      worker.each_pack(row, [&](int pack, unsigned valid) {
         auto d = worker.template staged<X>(row, 0, pack);
         each_element<V>([&](int e) { d[e] = K::kCentred ? fma(d[e], scale, -centre) : d[e] * scale; });
-        clear(d, worker.left_out(pack));
+        clear(d, worker.left_out(pack, valid));
         each_element<V>([&](int e) { sums = {sums.first + d[e], fma(d[e], d[e], sums.second)}; });
       });
-      if constexpr (K::kCentred) return worker.team.sum(sums);
-      else return {0, worker.team.sum(sums.second)};
+      if constexpr (K::kCentred)
+        return worker.team.sum(sums);
+      else
+        return {0, worker.team.sum(sums.second)};
     }
 
     NORMA_DEVICE static bool any(bool flag) { return Team::any(flag); }

@@ -32,13 +32,15 @@ struct Share {
     offset = start + begin + column;
 
     pitch = plan.team * V;
-    packs = length > column ? (length - column + pitch - 1) / pitch : 0;
+    packs = plan.packs;
+    while (packs > 0 && column + (packs - 1) * pitch >= length) --packs;
     first_valid = kAll<V> << max(-column, 0) & kAll<V>;
-    last_valid = kAll<V> >> max(column + (packs - 1) * pitch + V - length, 0);
+    last_valid = kAll<V> >> min(V, max(column + (packs - 1) * pitch + V - length, 0));
+    ragged = Team::any(packs > 0 && (first_valid & last_valid) != kAll<V>);
   }
 
   NORMA_DEVICE unsigned valid(int pack) const {
-    return (pack == 0 ? first_valid : kAll<V>) & (pack == packs - 1 ? last_valid : kAll<V>);
+    return (pack == 0 ? first_valid : kAll<V>)&(pack == packs - 1 ? last_valid : kAll<V>);
   }
 
   int64_t bundle, slice, segment;
@@ -50,6 +52,7 @@ struct Share {
   int64_t offset;        // of that pack in the tensor, in the first row
   int pitch, packs;
   unsigned first_valid, last_valid;
+  bool ragged;  // some pack of this warp hangs over
 
  private:
   NORMA_DEVICE static int steps_from(int64_t row, const Norm& norm, const RowPlan& plan) {
@@ -62,7 +65,7 @@ struct Row {
   int64_t index, offset;
   int packs;
   bool active;
-  uint4* stage;  // this thread's first slot
+  char* stage;  // this thread's first slot
 };
 
 /// The part of a row kernel that does not depend on its direction. K is a Variant.
@@ -74,60 +77,80 @@ class RowWorker {
   static constexpr int V = 16 / sizeof(X);
   static constexpr bool kBackward = std::is_same_v<Job, NormBackward>;
   static constexpr int kPacks =
-      PerElement ? packs_in_registers(register_arrays(kBackward, K::kCentred, K::kGated, K::kFromOutput), sizeof(X)) : 1;
+      PerElement ? packs_in_registers(register_arrays(kBackward, K::kCentred, K::kGated, K::kFromOutput), sizeof(X))
+                 : 1;
   using Columns = Pack<A, V>[kPacks];
 
   NORMA_DEVICE RowWorker(const NormLaunch<Job, RowPlan>& launch, Team& team, const Share<V>& share)
       : launch(launch), job(launch.job), plan(launch.plan), team(team), share(share) {}
 
  protected:
-  /// Values in registers need a pack number that is known at compile time.
+  /// Calls body(pack, valid). A warp with no partial pack runs a copy of the body in which `valid` is a constant.
+  /// Indexed: the body uses values in registers, which need a pack number that is known at compile time.
+  template <bool Indexed = false, class Body>
+  NORMA_DEVICE void each_pack(const Row& row, Body body) const {
+    const auto whole = [&](int pack) { body(pack, kAll<V>); };
+    const auto partial = [&](int pack) { body(pack, share.valid(pack)); };
+    if (!share.ragged) {
+      repeat(row.packs, whole);
+    } else if constexpr (PerElement && Indexed) {
+      unrolled(row.packs, partial);
+    } else {
+#pragma unroll 1
+      for (int pack = 0; pack < row.packs; ++pack) partial(pack);
+    }
+  }
+
   template <class Body>
-  NORMA_DEVICE static void each_pack(int count, Body body) {
+  NORMA_DEVICE static void repeat(int count, Body body) {
     if constexpr (PerElement) {
-#pragma unroll
-      for (int pack = 0; pack < kPacks; ++pack) {
-        if (pack < count) body(pack);
-      }
+      unrolled(count, body);
     } else {
 #pragma unroll 2
       for (int pack = 0; pack < count; ++pack) body(pack);
     }
   }
 
-  NORMA_DEVICE uint4* slot(const Row& row, int tensor, int pack) const {
-    return row.stage + (tensor * plan.packs + pack) * plan.threads;
+  template <int Pack = 0, class Body>
+  NORMA_DEVICE static void unrolled(int count, Body body) {
+    if constexpr (Pack < kPacks) {
+      if (Pack >= count) return;
+      body(Pack);
+      unrolled<Pack + 1>(count, body);
+    }
+  }
+
+  /// A stage is [tensor, warp, pack, lane].
+  NORMA_DEVICE char* slot(const Row& row, int tensor, int pack) const {
+    return row.stage + tensor * plan.tensor_bytes + pack * 512;
   }
   template <class T>
   NORMA_DEVICE Pack<A, V> staged(const Row& row, int tensor, int pack) const {
     return load_pack<A, T, V>(slot(row, tensor, pack));
   }
   template <class T>
-  NORMA_DEVICE void store(void* tensor, const Row& row, int pack, const Raw<T, V>& raw) const {
-    store_raw<T, V>(static_cast<T*>(tensor) + row.offset + pack * share.pitch, raw, share.valid(pack));
+  NORMA_DEVICE T* address(const void* tensor, const Row& row, int pack) const {
+    return static_cast<T*>(const_cast<void*>(tensor)) + row.offset + static_cast<unsigned>(pack * share.pitch);
   }
 
   /// Packs that hang over a row's end are read whole, except at the end of the tensor.
   template <class T>
   NORMA_DEVICE void fetch(const void* tensor, const Row& row, int index) const {
-    const T* source = static_cast<const T*>(tensor) + row.offset;
-    int whole = row.packs;
-    if (share.last_valid != kAll<V> && whole > 0) {
-      const int last = (whole - 1) * share.pitch;
-      const int64_t left = job.rows() * job.width() - row.offset - last;
-      if (left < V) {
-        T* target = reinterpret_cast<T*>(slot(row, index, --whole));
-#pragma unroll 1
-        for (int e = 0; e < left; ++e) target[e] = source[last + e];
-        asm volatile("" ::: "memory");  // the slot is read as another type
-      }
+    const bool may_pass_end = share.ragged && row.offset + row.packs * share.pitch > plan.elements;
+    if (plan.async_copies && !may_pass_end) {
+      repeat(row.packs,
+             [&](int pack) { start_copy<T, V>(slot(row, index, pack), address<T>(tensor, row, pack), true); });
+      return;
     }
-    if (plan.async_copies) {
-      each_pack(whole, [&](int pack) { start_copy<T, V>(slot(row, index, pack), source + pack * share.pitch, true); });
-    } else {
 #pragma unroll 1
-      for (int pack = 0; pack < whole; ++pack) start_copy<T, V>(slot(row, index, pack), source + pack * share.pitch, false);
+    for (int pack = 0; pack < row.packs; ++pack) {
+      const T* source = address<T>(tensor, row, pack);
+      const int64_t left = plan.elements - row.offset - pack * share.pitch;
+      if (left >= V) start_copy<T, V>(slot(row, index, pack), source, false);
+#pragma unroll 1
+      for (int e = 0; left < V && e < left; ++e) reinterpret_cast<T*>(slot(row, index, pack))[e] = source[e];
     }
+    asm volatile("" ::: "memory");  // the slots are read as another type
   }
 
   /// V bits for each of the thread's packs.
@@ -149,25 +172,27 @@ class RowWorker {
 
   /// The parameter of each of the thread's elements, widened once for all its rows.
   NORMA_DEVICE void load_columns(Columns& columns, Array source, A offset, A missing) const {
-    const int64_t first = (job.groups == 1 ? 0 : share.first_row % job.groups * job.width()) + share.begin + share.column;
-    const bool vectors = job.positions == 1 && job.width() % V == 0 && reinterpret_cast<std::uintptr_t>(source.data) % 16 == 0;
+    const int64_t first =
+        (job.groups == 1 ? 0 : share.first_row % job.groups * job.width()) + share.begin + share.column;
+    const bool vectors =
+        job.positions == 1 && job.width() % V == 0 && reinterpret_cast<std::uintptr_t>(source.data) % 16 == 0;
     const auto load_vectors = [&](auto type) {
       using T = decltype(type);
       Raw<T, V> raw[kPacks] = {};
-      each_pack(share.packs, [&](int pack) { raw[pack] = load_raw<T, V>(source.as<T>() + first + pack * share.pitch); });
-      each_pack(kPacks, [&](int pack) {
+      unrolled(share.packs, [&](int pack) { raw[pack] = load_raw<T, V>(source.as<T>() + first + pack * share.pitch); });
+      unrolled(kPacks, [&](int pack) {
         columns[pack] = widen<A, T, V>(raw[pack]);
         each_element<V>([&](int e) { columns[pack][e] += offset; });
       });
     };
     if (!source) {
-      each_pack(kPacks, [&](int pack) { columns[pack] = make_pack<V>([&](int) { return missing; }); });
+      unrolled(kPacks, [&](int pack) { columns[pack] = make_pack<V>([&](int) { return missing; }); });
     } else if (vectors && source.dtype == job.x_dtype) {
       load_vectors(X{});
     } else if (sizeof(X) == 2 && vectors && source.dtype == DType::f32) {
       load_vectors(float{});
     } else {
-      each_pack(kPacks, [&](int pack) {
+      unrolled(kPacks, [&](int pack) {
         columns[pack] = gather_parameters<A, V>(source, offset, first + pack * share.pitch, job.positions,
                                                 pack < share.packs ? share.valid(pack) : 0);
       });
@@ -183,7 +208,7 @@ class RowWorker {
 
   /// What the formulas need of a row, beside the values in registers.
   struct RowState {
-    Stats<A> stats;
+    StatsOf<K> stats;
     A weight = 1, bias = 0;  // of the segment
     std::uint64_t padding = 0;
   };
@@ -204,7 +229,7 @@ class RowWorker {
     const RowState& state;
     int pack;
 
-    NORMA_DEVICE const Stats<A>& stats(int /*e*/) const { return state.stats; }
+    NORMA_DEVICE const StatsOf<K>& stats(int /*e*/) const { return state.stats; }
     NORMA_DEVICE A weight(int e) const { return PerElement ? worker.weights[pack][e] : state.weight; }
     NORMA_DEVICE A bias(int e) const { return PerElement ? worker.biases[pack][e] : state.bias; }
     NORMA_DEVICE A inverse_weight(int e) const { return worker.inverse_weights[pack][e]; }
@@ -230,56 +255,63 @@ NORMA_DEVICE void run_rows(const NormLaunch<Job, RowPlan>& launch) {
   for (int64_t turn = blockIdx.x; turn < plan.items; turn += gridDim.x) {
     const Share<Worker::V> share(launch.job, plan, team, launch.item(turn));
     Worker worker(launch, team, share);
-    const auto row_at = [&](int step, int stage) {
-      const bool active = step < share.own_steps;
-      return Row{share.first_row + step * plan.teams, share.offset + step * plan.step_elements,
-                 active ? share.packs : 0, active,
-                 reinterpret_cast<uint4*>(shared_memory() + stage * plan.stage_bytes) + threadIdx.x};
+    // The loop keeps the place of the row that it applies; the rows that it reduces and fetches are ahead of that.
+    int64_t index = share.first_row, offset = share.offset;
+    int step = -plan.lag, stage = 0;
+    char* const slots = shared_memory() + (threadIdx.x / 32 * plan.packs * 32 + threadIdx.x % 32) * 16;
+    const auto row_at = [&](int ahead, int stage_offset) {
+      const bool active = step + ahead < share.own_steps;
+      return Row{index + ahead * plan.teams, offset + ahead * plan.step_elements, active ? share.packs : 0, active,
+                 slots + stage_offset};
     };
-    const auto next = [&](int stage) { return stage + 1 == plan.stages ? 0 : stage + 1; };
+    const auto after = [&](int offset) {
+      return offset + plan.stage_bytes == plan.staging_bytes ? 0 : offset + plan.stage_bytes;
+    };
+    index -= plan.lag * plan.teams;
+    offset -= plan.lag * plan.step_elements;
 
     wait_for_earlier_kernels();
 #pragma unroll 1
-    for (int step = 0; step < plan.stages; ++step) {
-      if (step < share.steps) worker.fetch_row(row_at(step, step));
+    for (int first = 0; first < plan.stages; ++first) {
+      worker.fetch_row(row_at(plan.lag + first, first * plan.stage_bytes));
       commit_copies();
     }
     worker.begin();
 
-    int reduce_stage = 0, apply_stage = 0;
 #pragma unroll 1
-    for (int step = 0; step < share.steps + plan.lag; ++step) {
+    for (; step < share.steps; ++step, index += plan.teams, offset += plan.step_elements) {
       Part part = {};
-      if (step < share.steps) {
-        const Row row = row_at(step, reduce_stage);
-        reduce_stage = next(reduce_stage);
+      if (step + plan.lag < share.steps) {
+        const Row row = row_at(plan.lag, plan.lag > 0 && step >= 0 ? after(stage) : stage);
         worker.enter(row);
         wait_for_copies(plan.stages - 1 - plan.lag);
         if (launch.phase != Phase::apply) part = worker.reduce(row);
-        if (plan.strategy == Strategy::exchange) mailbox.post(part, static_cast<int>(share.slice), threadIdx.x == 0);
-        if (launch.phase == Phase::reduce && threadIdx.x == 0) {
-          static_cast<Part*>(launch.parts)[row.index * plan.slices + share.slice] = part;
+        if (plan.strategy != Strategy::whole) {
+          if (plan.strategy == Strategy::exchange) mailbox.post(part, static_cast<int>(share.slice), threadIdx.x == 0);
+          if (launch.phase == Phase::reduce && threadIdx.x == 0) {
+            static_cast<Part*>(launch.parts)[row.index * plan.slices + share.slice] = part;
+          }
         }
       }
-      if (step < plan.lag) continue;
-      const Row row = row_at(step - plan.lag, apply_stage);
+      const Row row = row_at(0, stage);
       if (plan.strategy == Strategy::exchange) {
+        if (step < 0) continue;
         if (plan.lag > 0) worker.return_to(row);
         mailbox.collect(traded, static_cast<int>(plan.slices));
         Team warp(32);
         part = worker.merge(traded, warp);
       }
       if (launch.phase != Phase::reduce) worker.apply(row, part);
-      const int ahead = step - plan.lag + plan.stages;
-      if (ahead < share.steps) worker.fetch_row(row_at(ahead, apply_stage));
+      if (step + plan.stages < share.steps) worker.fetch_row(row_at(plan.stages, stage));
       commit_copies();
-      apply_stage = next(apply_stage);
+      stage = after(stage);
     }
     worker.end();
   }
 }
 
 template <class K, bool PerElement>
-inline constexpr int kRowBlocks = resident_row_threads(PerElement, K::kGated || sizeof(typename K::X) == 8) / kMaxThreads;
+inline constexpr int kRowBlocks =
+    resident_row_threads(PerElement, K::kGated || sizeof(typename K::X) == 8) / kMaxThreads;
 
 }  // namespace norma::gpu

@@ -53,8 +53,8 @@ bool moves_in_packs(const Map& job, const Operand& operand, int width) {
 template <class A, int V>
 void map_in_packs(const Queue& queue, const Map& job) {
   const auto fits = [&](const Operand& operand) { return moves_in_packs(job, operand, V); };
-  const bool packs = (job.rank == 1 || job.sizes[0] % V == 0) && fits(job.out) &&
-                     std::all_of(job.in.begin(), job.in.end(), fits);
+  const bool packs =
+      (job.rank == 1 || job.sizes[0] % V == 0) && fits(job.out) && std::all_of(job.in.begin(), job.in.end(), fits);
   // A short tensor with a tail is not worth a second launch.
   const int64_t body = packs && (job.count % V == 0 || job.count > (1 << 16)) ? job.count / V * V : 0;
   if (body > 0) launch(queue, map_kernel<A, V>, grid_for(body / V), job, 0, body);

@@ -72,7 +72,8 @@ void reduce_with(Queue& queue, const Reduce& job) {
   auto* partials = queue.scratch<Accumulator>(chunks > 1 ? merged.outer * chunks * merged.inner : 0);
   grid.blocks *= chunks;
   launch(queue, reduce_elements<Accumulator, A, T>, grid, job, chunks, partials);
-  if (chunks > 1) launch(queue, reduce_partials<Accumulator>, grid_over(merged, sizeof(Accumulator)), job, merged, partials);
+  if (chunks > 1)
+    launch(queue, reduce_partials<Accumulator>, grid_over(merged, sizeof(Accumulator)), job, merged, partials);
 }
 
 }  // namespace

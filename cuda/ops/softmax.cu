@@ -4,7 +4,8 @@ namespace norma::gpu {
 namespace {
 
 template <class T>
-__global__ void __launch_bounds__(512) softmax_kernel(const __grid_constant__ Softmax job, int team_size, Fault* fault) {
+__global__ void __launch_bounds__(512)
+    softmax_kernel(const __grid_constant__ Softmax job, int team_size, Fault* fault) {
   wait_for_earlier_kernels();
   Team team(team_size, shared_memory());
   each_team_task(team, job.rows, [&](int64_t row, bool active) {

@@ -33,7 +33,8 @@ class CudaBackend final : public Backend {
   void download(void* host, const void* device, std::size_t bytes) override {
     const Queue queue(context());
     refuse_in_capture(queue, "a copy to the host");
-    if (bytes > 0) check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, queue.stream()), "copy to the CPU");
+    if (bytes > 0)
+      check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, queue.stream()), "copy to the CPU");
     synchronize();
   }
 

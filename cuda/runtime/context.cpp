@@ -119,9 +119,10 @@ Context::Context(int device)
             .cooperative = properties.cooperativeLaunch != 0};
   if (const cudaError_t status = probe_code_version(facts_.code_version); status != cudaSuccess) {
     cudaGetLastError();
-    fail("cuda:{}: {} (sm_{}{}) cannot run this build's kernels: {}. It needs sm_75 or later, named in "
-         "CMAKE_CUDA_ARCHITECTURES",
-         device, name_, properties.major, properties.minor, cudaGetErrorString(status));
+    fail(
+        "cuda:{}: {} (sm_{}{}) cannot run this build's kernels: {}. It needs sm_75 or later, named in "
+        "CMAKE_CUDA_ARCHITECTURES",
+        device, name_, properties.major, properties.minor, cudaGetErrorString(status));
   }
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
@@ -129,7 +130,8 @@ Context::Context(int device)
 }
 
 StreamLane& Context::lane() const {
-  const auto guard = std::find_if(guards.rbegin(), guards.rend(), [&](const Guarded& g) { return g.device == device_; });
+  const auto guard =
+      std::find_if(guards.rbegin(), guards.rend(), [&](const Guarded& g) { return g.device == device_; });
   return guard == guards.rend() ? *own_lane_ : *guard->lane;
 }
 

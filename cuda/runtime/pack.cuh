@@ -87,7 +87,18 @@ NORMA_DEVICE Pack<A, V> load_pack(const void* address) {
 template <class T, int V>
 NORMA_DEVICE void store_raw(T* address, const Raw<T, V>& raw, unsigned valid = kAll<V>) {
   if (valid == kAll<V>) {
-    *reinterpret_cast<Raw<T, V>*>(address) = raw;
+    // Left to itself, the compiler splits this into one store for each word.
+    if constexpr (sizeof raw == 16) {
+      uint4 v;
+      memcpy(&v, &raw, sizeof v);
+      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+    } else if constexpr (sizeof raw == 8) {
+      uint2 v;
+      memcpy(&v, &raw, sizeof v);
+      asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(v.x), "r"(v.y));
+    } else {
+      *reinterpret_cast<Raw<T, V>*>(address) = raw;
+    }
     return;
   }
   each_element<V>([&](int e) {

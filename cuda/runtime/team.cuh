@@ -50,11 +50,14 @@ class Team {
 
   template <class T, class Combine>
   NORMA_DEVICE T combine(T value, Combine combined) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      if (distance >= size_) return value;
-      value = combined(value, across(value, distance));
+    __syncwarp();
+    if (size_ < 32) {
+#pragma unroll 1
+      for (int distance = 1; distance < size_; distance *= 2) value = combined(value, across(value, distance));
+      return value;
     }
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) value = combined(value, across(value, distance));
     if (size_ == 32) return value;
     set_ ^= kSharedBytes / 2;
     T* warps = reinterpret_cast<T*>(shared_ + set_);

@@ -19,7 +19,8 @@ using Bytes = std::vector<std::uint8_t>;
 /// zlib reads a file that is not gzipped as it is.
 class Reader {
  public:
-  explicit Reader(const std::filesystem::path& path) : name_(path.string()), file_(gzopen(path.c_str(), "rb"), gzclose) {
+  explicit Reader(const std::filesystem::path& path)
+      : name_(path.string()), file_(gzopen(path.c_str(), "rb"), gzclose) {
     if (!file_) refuse(fmt::format("cannot be opened: {}", std::strerror(errno)));
   }
 

@@ -21,9 +21,10 @@ path find_idx(const path& folder, const std::string& stem, int rank) {
   for (const path& candidate : {name('-', ""), name('-', ".gz"), name('.', ""), name('.', ".gz")}) {
     if (exists(candidate, error) && !is_directory(candidate, error)) return candidate;
   }
-  throw Error(fmt::format("{:?} is missing, with or without .gz{}. Name a folder of IDX files with --data, or install "
-                          "the package dataset-fashion-mnist",
-                          name('-', "").string(), is_directory(folder, error) ? "" : ": there is no such folder"));
+  throw Error(
+      fmt::format("{:?} is missing, with or without .gz{}. Name a folder of IDX files with --data, or install "
+                  "the package dataset-fashion-mnist",
+                  name('-', "").string(), is_directory(folder, error) ? "" : ": there is no such folder"));
 }
 
 Images read_part(const path& folder, const std::string& part, const Images* like) {

@@ -12,7 +12,9 @@ namespace example {
 Progress::Progress(int epochs, std::int64_t steps_per_epoch)
     : epochs_(epochs), steps_per_epoch_(steps_per_epoch), on_terminal_(isatty(STDOUT_FILENO) != 0) {}
 
-double Progress::fraction() const { return static_cast<double>(steps_) / static_cast<double>(steps_per_epoch_ * epochs_); }
+double Progress::fraction() const {
+  return static_cast<double>(steps_) / static_cast<double>(steps_per_epoch_ * epochs_);
+}
 
 void Progress::advance(const norma::Tensor& loss) {
   const std::int64_t epoch = steps_ / steps_per_epoch_ + 1;

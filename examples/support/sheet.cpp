@@ -33,7 +33,8 @@ class Canvas {
       float x, y, z;
       std::uint32_t colour;
     };
-    std::replace_if(text.begin(), text.end(), [](char c) { return c < ' ' || c > '~'; }, '?');
+    std::replace_if(
+        text.begin(), text.end(), [](char c) { return c < ' ' || c > '~'; }, '?');
     std::array<std::array<Corner, 4>, 256> boxes{};
     const int count = stb_easy_font_print(0, 0, text.data(), nullptr, boxes.data(), sizeof boxes);
     for (int i = 0; i < count; ++i) {

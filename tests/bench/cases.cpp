@@ -27,7 +27,8 @@ Fields split(const std::string& text, char separator) {
 int whole_number(const std::string& text, const char* what) {
   int value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size()) fail("got {} {:?}, but needs a whole number", what, text);
+  if (error != std::errc() || end != text.data() + text.size())
+    fail("got {} {:?}, but needs a whole number", what, text);
   return value;
 }
 
@@ -57,16 +58,17 @@ void set_option(NormCase& c, const std::string& name) {
 }
 
 NormCase parse(const Fields& fields, const std::string& options) {
-  NormCase c = look_up<NormCase>({{"layer_norm", {Kind::layer}},
-                                  {"rms_norm", {Kind::rms}},
-                                  {"add_layer_norm", {.kind = Kind::layer, .residual = DType::f32}},
-                                  {"add_rms_norm", {.kind = Kind::rms, .residual = DType::f32}},
-                                  {"l2_norm", {Kind::l2, {}, -1}},
-                                  {"weight_norm", {Kind::weight, {}, 0}},
-                                  {"group_norm", {Kind::group}},
-                                  {"group_norm_silu_channels_last", {.kind = Kind::group, .channels_last = true, .silu = true}},
-                                  {"masked_group_norm", {.kind = Kind::group, .masked = true}}},
-                                 fields[0], "op");
+  NormCase c =
+      look_up<NormCase>({{"layer_norm", {Kind::layer}},
+                         {"rms_norm", {Kind::rms}},
+                         {"add_layer_norm", {.kind = Kind::layer, .residual = DType::f32}},
+                         {"add_rms_norm", {.kind = Kind::rms, .residual = DType::f32}},
+                         {"l2_norm", {Kind::l2, {}, -1}},
+                         {"weight_norm", {Kind::weight, {}, 0}},
+                         {"group_norm", {Kind::group}},
+                         {"group_norm_silu_channels_last", {.kind = Kind::group, .channels_last = true, .silu = true}},
+                         {"masked_group_norm", {.kind = Kind::group, .masked = true}}},
+                        fields[0], "op");
   c.dtype = look_up<DType>({{"f64", DType::f64}, {"f32", DType::f32}, {"f16", DType::f16}, {"bf16", DType::bf16}},
                            fields[3], "dtype");
   if (c.residual) c.residual = c.dtype;
@@ -101,7 +103,8 @@ std::vector<Case> read_cases(const std::filesystem::path& path) {
     fields.resize(5);
     const std::string options = has_options ? fields[4] : "";
     try {
-      cases.push_back({fmt::format("{}", fmt::join(fields.begin(), fields.begin() + 4, ",")), options, parse(fields, options)});
+      cases.push_back(
+          {fmt::format("{}", fmt::join(fields.begin(), fields.begin() + 4, ",")), options, parse(fields, options)});
     } catch (const Error& error) {
       fail("{:?}, line {}: {}", path.string(), number, error.what());
     }

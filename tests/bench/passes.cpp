@@ -39,20 +39,23 @@ double Passes::time(const std::function<void()>& prepare,
 }
 
 double Passes::stream(bool two_inputs) {
-  return time([] {}, [&](std::size_t /*index*/, const NormInputs& inputs) {
-    const Tensor out = empty(case_.shape, inputs.x.options());
-    // dy may be narrower than x, so the second input is another set's x.
-    const Tensor& other = inputs.dy.dtype() == case_.dtype ? inputs.dy : (&inputs == sets_.data() ? sets_[1] : sets_[0]).x;
-    clock_.stream(inputs.x, two_inputs ? other : Tensor(), out);
-    return std::vector{out};
-  });
+  return time([] {},
+              [&](std::size_t /*index*/, const NormInputs& inputs) {
+                const Tensor out = empty(case_.shape, inputs.x.options());
+                // dy may be narrower than x, so the second input is another set's x.
+                const Tensor& other =
+                    inputs.dy.dtype() == case_.dtype ? inputs.dy : (&inputs == sets_.data() ? sets_[1] : sets_[0]).x;
+                clock_.stream(inputs.x, two_inputs ? other : Tensor(), out);
+                return std::vector{out};
+              });
 }
 
 double Passes::forward() {
-  return time([] {}, [&](std::size_t /*index*/, const NormInputs& inputs) {
-    const AddNormResult result = apply(case_, inputs);
-    return std::vector{result.out, result.sum};
-  });
+  return time([] {},
+              [&](std::size_t /*index*/, const NormInputs& inputs) {
+                const AddNormResult result = apply(case_, inputs);
+                return std::vector{result.out, result.sum};
+              });
 }
 
 double Passes::backward() {

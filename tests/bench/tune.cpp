@@ -15,7 +15,8 @@ std::vector<Tuning> row_candidates(std::int64_t row_bytes) {
   for (const int packs : {1, 2, 4, 8, 16}) {
     for (const int threads : {128, 256, 512}) {
       if (row_bytes > 32768 && packs * threads < 512) continue;
-      for (const auto& [steps, stages] : {std::pair{1, 1}, {2, 2}, {4, 2}, {8, 3}, {-1, 1}, {-1, 2}, {-1, 3}, {-1, 4}, {-1, 6}}) {
+      for (const auto& [steps, stages] :
+           {std::pair{1, 1}, {2, 2}, {4, 2}, {8, 3}, {-1, 1}, {-1, 2}, {-1, 3}, {-1, 4}, {-1, 6}}) {
         all.push_back({packs, threads, stages, 0, steps});
         if (steps < 0 && stages > 2) all.push_back({packs, threads, stages, std::max(1, 256 / threads), steps});
       }
@@ -61,8 +62,8 @@ void tune(const std::string& key, const checks::NormCase& c, Passes& passes) {
     std::stable_sort(results.begin(), results.end(), [](const auto& a, const auto& b) { return a.first > b.first; });
     results.insert(results.begin(), {ratio_with({}), {}});
     for (const auto& [ratio, t] : results) {
-      fmt::print("{},{},{:.3f},{},{},{},{},{},{},{:d}\n", key, backward ? "bwd" : "fwd", ratio, t.packs, t.threads, t.stages,
-                 t.blocks_per_processor, t.steps, t.tile_bytes, t.two_pass);
+      fmt::print("{},{},{:.3f},{},{},{},{},{},{},{:d}\n", key, backward ? "bwd" : "fwd", ratio, t.packs, t.threads,
+                 t.stages, t.blocks_per_processor, t.steps, t.tile_bytes, t.two_pass);
     }
   }
 }

@@ -17,8 +17,13 @@ struct Trainer {
     return loss;
   }
 
-  nn::Sequential model{nn::WeightNorm(nn::Linear(16, 32)), nn::LayerNorm(32), nn::GELU(),       nn::GroupNorm(4, 32),
-                       nn::L2Norm(),                       nn::RMSNorm(32),   nn::Linear(32, 4)};
+  nn::Sequential model{nn::WeightNorm(nn::Linear(16, 32)),
+                       nn::LayerNorm(32),
+                       nn::GELU(),
+                       nn::GroupNorm(4, 32),
+                       nn::L2Norm(),
+                       nn::RMSNorm(32),
+                       nn::Linear(32, 4)};
   optim::AdamW optimizer{model, {.lr = 0.01}};
   Tensor x, labels;
 };

@@ -43,8 +43,10 @@ DEVICE_TEST("layers: each passes gradcheck") {
   CHECK(gradcheck(randomised(nn::WeightNorm(nn::Linear(6, 3)), device), x));
   CHECK(gradcheck(nn::Sequential(nn::ReLU(), nn::Linear(6, 6), nn::GELU(), nn::SiLU(), norma::tanh), x));
 
-  auto group = randomised(nn::GroupNorm(2, 6, {.zero_padding = true, .channels_last = true, .activation = Activation::silu}), device);
-  CHECK(gradcheck(group, {randn({2, 4, 6}, x.options()), tensor({{0, 0, 1, 0}, {0, 0, 1, 1}}, {DType::boolean, device})},
+  auto group = randomised(
+      nn::GroupNorm(2, 6, {.zero_padding = true, .channels_last = true, .activation = Activation::silu}), device);
+  CHECK(gradcheck(group,
+                  {randn({2, 4, 6}, x.options()), tensor({{0, 0, 1, 0}, {0, 0, 1, 1}}, {DType::boolean, device})},
                   [&](const Tensors& t) { return group(t[0], t[1]); }));
   auto layer = randomised(nn::LayerNorm(6), device);
   CHECK(gradcheck(layer, {x, x * x}, [&](const Tensors& t) { return layer(t[0], t[1]).out; }));

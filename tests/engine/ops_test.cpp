@@ -49,7 +49,9 @@ struct Op {
   Tensor (*call)(const Tensors&);
 };
 
-Tensor indices(std::initializer_list<double> list, const Tensor& like) { return tensor(list, {DType::i64, like.device()}); }
+Tensor indices(std::initializer_list<double> list, const Tensor& like) {
+  return tensor(list, {DType::i64, like.device()});
+}
 
 // clang-format off
 const std::vector<Op> kOps = {
@@ -83,7 +85,8 @@ const std::vector<Op> kOps = {
 // clang-format on
 
 /// The result, and each input's gradient for a dy that is exact in every dtype.
-Tensors with_gradients(const std::function<Tensor(const Tensors&)>& call, Tensors inputs, const TensorOptions& options) {
+Tensors with_gradients(const std::function<Tensor(const Tensors&)>& call, Tensors inputs,
+                       const TensorOptions& options) {
   for (Tensor& input : inputs) input = input.to(options.dtype).to(options.device).detach().set_requires_grad();
   Tape tape;
   Tensors results = {call(inputs)};

@@ -37,7 +37,8 @@ DEVICE_TEST("optimizers: each follows its formula") {
     for (int step = 1; step <= 5; ++step) {
       first = 0.9 * first + 0.1 * std::pow(value, 3);
       second = 0.999 * second + 0.001 * std::pow(value, 6);
-      value = value * 0.98 - 0.1 * first / (1 - std::pow(0.9, step)) / (std::sqrt(second / (1 - std::pow(0.999, step))) + 1e-8);
+      value = value * 0.98 -
+              0.1 * first / (1 - std::pow(0.9, step)) / (std::sqrt(second / (1 - std::pow(0.999, step))) + 1e-8);
     }
     for (const Tensor& p : parameters) CHECK(distance(p, Values(p.numel(), value)) < tolerance);
   }

@@ -53,7 +53,8 @@ class Folder {
   std::string run(const std::string& flags) const {
     const fs::path program = fs::read_symlink("/proc/self/exe").parent_path() / "norma-mlp";
     const int status = std::system(
-        fmt::format("'{0}' --data '{1}' --out '{1}/out' {2} > '{1}/log' 2>&1", program.string(), path.string(), flags).c_str());
+        fmt::format("'{0}' --data '{1}' --out '{1}/out' {2} > '{1}/log' 2>&1", program.string(), path.string(), flags)
+            .c_str());
     return contents(path / "log") + fmt::format("status {}", WIFEXITED(status) ? WEXITSTATUS(status) : -1);
   }
 
@@ -108,24 +109,40 @@ CPU_TEST("norma-mlp: a bad data file gets a message with its name and the cause"
   };
   const std::string zipped = "train-images-idx3-ubyte.gz";
   const std::string plain = "t10k-images-idx3-ubyte";
-  check(zipped, [](std::string& b) { b.resize(b.size() / 2); }, "is cut off");
-  check(zipped, [](std::string& b) { b.resize(b.size() - 4); }, "is cut off");
-  check(zipped, [](std::string& b) { b[b.size() - 6] ^= 1; }, "is damaged");
-  check(plain, [](std::string& b) { b.pop_back(); }, "it has 5999 bytes of values, but needs 6000");
-  check(plain, [](std::string& b) { b.clear(); }, "is cut off");
-  check(plain, [](std::string& b) { b += "x"; }, "more data");
-  check(plain, [](std::string& b) { b = "<html>"; }, "not an IDX file");
-  check(plain, [](std::string& b) { b[2] = 13; }, "needs unsigned bytes");
-  check(plain, [](std::string& b) { b.replace(4, 12, 12, '\xff'); }, "claims shape");
-  check(plain, [](std::string& b) { b = idx(zeros({300, 5, 4})); }, "size of the training images");
-  check("t10k-labels-idx1-ubyte", [](std::string& b) { b = idx(zeros(7)); }, "has 7 labels");
+  check(
+      zipped, [](std::string& b) { b.resize(b.size() / 2); }, "is cut off");
+  check(
+      zipped, [](std::string& b) { b.resize(b.size() - 4); }, "is cut off");
+  check(
+      zipped, [](std::string& b) { b[b.size() - 6] ^= 1; }, "is damaged");
+  check(
+      plain, [](std::string& b) { b.pop_back(); }, "it has 5999 bytes of values, but needs 6000");
+  check(
+      plain, [](std::string& b) { b.clear(); }, "is cut off");
+  check(
+      plain, [](std::string& b) { b += "x"; }, "more data");
+  check(
+      plain, [](std::string& b) { b = "<html>"; }, "not an IDX file");
+  check(
+      plain, [](std::string& b) { b[2] = 13; }, "needs unsigned bytes");
+  check(
+      plain, [](std::string& b) { b.replace(4, 12, 12, '\xff'); }, "claims shape");
+  check(
+      plain,
+      [](std::string& b) {
+        b = idx(zeros({300, 5, 4}));
+      },
+      "size of the training images");
+  check(
+      "t10k-labels-idx1-ubyte", [](std::string& b) { b = idx(zeros(7)); }, "has 7 labels");
   fs::remove(folder.path / plain);
   CHECK(has(folder.run("--device cpu"), plain + "\" is missing"));
 }
 
 CPU_TEST("norma-mlp: a bad flag is refused") {
   const Folder folder;
-  for (const std::string flags : {"--norm batch", "--hidden 8,0", "--epochs -1", "--batch 1.5", "--lr nan", "--seed -1"}) {
+  for (const std::string flags :
+       {"--norm batch", "--hidden 8,0", "--epochs -1", "--batch 1.5", "--lr nan", "--seed -1"}) {
     const std::string output = folder.run(flags);
     CHECK_MESSAGE((has(output, flags.substr(0, flags.find(' '))) && !output.ends_with("status 0")), output);
   }

@@ -38,7 +38,8 @@ DEVICE_TEST("hard input: reported values") {
 
 DEVICE_TEST("hard input: a group of one gives the bias, and no dx or dweight") {
   for (const DType dtype : kFloats) {
-    for (NormCase c : {NormCase{Kind::layer, {7, 1}}, NormCase{Kind::group, {7, 5}, 5}, NormCase{Kind::group, {7, 5, 1}, 5}}) {
+    for (NormCase c :
+         {NormCase{Kind::layer, {7, 1}}, NormCase{Kind::group, {7, 5}, 5}, NormCase{Kind::group, {7, 5, 1}, 5}}) {
       c.dtype = dtype;
       c.mean = dtype == DType::f16 ? 6e4 : 1e6;
       const NormInputs inputs = draw_inputs(c, device);
@@ -197,7 +198,8 @@ DEVICE_TEST("hard input: NaN under the mask") {
 }
 
 DEVICE_TEST("hard input: 65536 rows and more") {
-  for (const NormCase& c : layouts(DType::f32, 6, 65536 + 4099)) CHECK_MESSAGE(verify(c, draw_inputs(c, device)), c.text());
+  for (const NormCase& c : layouts(DType::f32, 6, 65536 + 4099))
+    CHECK_MESSAGE(verify(c, draw_inputs(c, device)), c.text());
 }
 
 DEVICE_TEST("hard input: the same dy in every row does not drift in the sums") {

@@ -23,9 +23,17 @@ void check_many_groups(int64_t elements) {
            {Kind::rms, {samples(131), 131}},
            {Kind::l2, {samples(1 << 20), 1 << 20}, -1},
            {Kind::l2, {samples(1 << 16), 1024, 64}, 1},
-           {.kind = Kind::group, .shape = {samples(64 * 3199), 64, 3199}, .arg = 64, .masked = true},
-           {.kind = Kind::group, .shape = {samples(1 << 20), 32, 1 << 15}, .arg = 4, .masked = true, .zero_padding = true},
-           {.kind = Kind::group, .shape = {samples(1 << 20), 1 << 14, 64}, .arg = 8, .channels_last = true, .masked = true}}) {
+           {.kind = Kind::group, .shape = {samples(int64_t{64} * 3199), 64, 3199}, .arg = 64, .masked = true},
+           {.kind = Kind::group,
+           .shape = {samples(1 << 20), 32, 1 << 15},
+           .arg = 4,
+           .masked = true,
+           .zero_padding = true},
+           {.kind = Kind::group,
+           .shape = {samples(1 << 20), 1 << 14, 64},
+           .arg = 8,
+           .channels_last = true,
+           .masked = true}}) {
     c.dtype = DType::bf16;
     NormInputs inputs = draw_inputs(c, Device::cuda());
     if (c.masked) inputs.mask.slice(0, -1, INT64_MAX).slice(1, 0, 1000).fill(0);
@@ -47,7 +55,8 @@ void check_few_groups(int64_t elements) {
     NormCase whole = c;
     whole.shape = c.shape.with(axis, c.shape[axis] * repeats);
     NormInputs repeated = inputs;
-    for (Tensor* tensor : {&repeated.x, &repeated.dy}) *tensor = tensor->reshape(-1).expand({repeats, -1}).reshape(whole.shape);
+    for (Tensor* tensor : {&repeated.x, &repeated.dy})
+      *tensor = tensor->reshape(-1).expand({repeats, -1}).reshape(whole.shape);
     NormOutputs out = run(whole, repeated);
     const double factor = c.kind == Kind::weight ? std::sqrt(repeats) : 1;
     for (Tensor* tensor : {&out.y, &out.dx}) *tensor = tensor->slice(axis, -c.shape[axis], INT64_MAX) * factor;

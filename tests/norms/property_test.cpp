@@ -87,7 +87,8 @@ DEVICE_TEST("property: any case agrees with the reference, and its layout in mem
   for (int trial = 0; trial < 600; ++trial) {
     const NormCase c = draw.any_case();
     INFO(c.text());
-    const NormInputs views = draw_inputs(c, device).transformed([&](const Tensor& t) { return draw.broadcast(draw.scattered(t)); });
+    const NormInputs views =
+        draw_inputs(c, device).transformed([&](const Tensor& t) { return draw.broadcast(draw.scattered(t)); });
     const NormInputs copies = views.transformed([](const Tensor& t) { return t.clone(); });
     const NormOutputs out = run(c, copies);
     CHECK(compare(c, copies, out));
@@ -152,7 +153,8 @@ DEVICE_TEST("property: a padded batch equals its samples alone") {
     Tensor dweight = zeros(6, inputs.x.options());
     for (int sample = 0; sample < 3; ++sample) {
       const auto own = [&](const Tensor& t) { return t.slice(0, sample, sample + 1).slice(time, 0, lengths[sample]); };
-      const NormOutputs alone = run(c, {.x = own(inputs.x), .weight = inputs.weight, .bias = inputs.bias, .dy = own(inputs.dy)});
+      const NormOutputs alone =
+          run(c, {.x = own(inputs.x), .weight = inputs.weight, .bias = inputs.bias, .dy = own(inputs.dy)});
       CHECK(distance(own(batch.y), alone.y) < 1e-11);
       CHECK(distance(own(batch.dx), alone.dx) < 1e-10);
       dweight = dweight + alone.dweight;
@@ -170,7 +172,8 @@ DEVICE_TEST("property: GroupNorm with one group is LayerNorm") {
     NormInputs inputs = draw_inputs(group, device);
     const NormOutputs as_group = run(group, inputs);
     for (Tensor* parameter : {&inputs.weight, &inputs.bias}) {
-      *parameter = parameter->reshape(group.channels_last ? Shape(1, -1) : Shape(-1, 1)).expand(layer.parameter_shape());
+      *parameter =
+          parameter->reshape(group.channels_last ? Shape(1, -1) : Shape(-1, 1)).expand(layer.parameter_shape());
     }
     const NormOutputs as_layer = run(layer, inputs);
     CHECK(distance(as_group.y, as_layer.y) < 1e-11);

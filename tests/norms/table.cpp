@@ -10,20 +10,21 @@ using Cases = std::vector<NormCase>;
 void add_row_variants(Cases& cases, Kind kind) {
   for (const bool fused : {false, true}) {
     const std::size_t first = cases.size();
-    cases.insert(cases.end(), {{kind, {5, 24}},
-                               {kind, {2, 3, 4, 5}, 2},
-                               {kind, {3, 7}, 2},
-                               {.kind = kind, .shape = {3, 17}, .weight = false},
-                               {.kind = kind, .shape = {3, 17}, .bias = false},
-                               {.kind = kind, .shape = {3, 17}, .weight = false, .bias = false},
-                               {.kind = kind, .shape = {3, 16}, .eps = 0.1, .weight_offset = 1},
-                               {.kind = kind, .shape = {5, 19}, .memory_efficient = true},
-                               {.kind = kind, .shape = {3, 16}, .weight_offset = 1, .memory_efficient = true},
-                               {.kind = kind, .shape = {3, 9}, .weight = false, .bias = false, .memory_efficient = true},
-                               {.kind = kind, .shape = {4, 12}, .frozen = 1},
-                               {.kind = kind, .shape = {4, 12}, .frozen = 2},
-                               {.kind = kind, .shape = {4, 12}, .frozen = 6},
-                               {.kind = kind, .shape = {4, 12}, .frozen = 9}});
+    cases.insert(cases.end(),
+                 {{kind, {5, 24}},
+                  {kind, {2, 3, 4, 5}, 2},
+                  {kind, {3, 7}, 2},
+                  {.kind = kind, .shape = {3, 17}, .weight = false},
+                  {.kind = kind, .shape = {3, 17}, .bias = false},
+                  {.kind = kind, .shape = {3, 17}, .weight = false, .bias = false},
+                  {.kind = kind, .shape = {3, 16}, .eps = 0.1, .weight_offset = 1},
+                  {.kind = kind, .shape = {5, 19}, .memory_efficient = true},
+                  {.kind = kind, .shape = {3, 16}, .weight_offset = 1, .memory_efficient = true},
+                  {.kind = kind, .shape = {3, 9}, .weight = false, .bias = false, .memory_efficient = true},
+                  {.kind = kind, .shape = {4, 12}, .frozen = 1},
+                  {.kind = kind, .shape = {4, 12}, .frozen = 2},
+                  {.kind = kind, .shape = {4, 12}, .frozen = 6},
+                  {.kind = kind, .shape = {4, 12}, .frozen = 9}});
     for (std::size_t i = first; fused && i < cases.size(); ++i) cases[i].residual = DType::f32;
   }
   cases.push_back({.kind = kind, .shape = {4, 12}, .residual = DType::f32, .uses_out = false});

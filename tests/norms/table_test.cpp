@@ -8,11 +8,18 @@
 
 DEVICE_TEST("norms: the table agrees with the reference, between guard bytes") {
   GuardBytes guards(device);
+  std::map<DType, Verdict> worst;
   for (const NormCase& c : table()) {
     INFO(c.text());
-    CHECK(verify(c, draw_inputs(c, device)));
+    const Verdict verdict = verify(c, draw_inputs(c, device));
+    CHECK(verdict);
     CHECK(guards.take_damaged() == 0);
+    if (c.parameter_dtype) continue;
+    for (const auto field : {&Verdict::y, &Verdict::dx, &Verdict::dweight, &Verdict::dbias}) {
+      worst[c.dtype].*field = std::max(worst[c.dtype].*field, verdict.*field);
+    }
   }
+  for (const auto& entry : worst) MESSAGE(fmt::format("{} ", entry.first), entry.second);
 }
 
 DEVICE_TEST("norms: the table passes gradcheck") {

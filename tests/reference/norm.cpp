@@ -76,10 +76,11 @@ void normalise(const Formula& formula, std::vector<Element>& group) {
   for (Element& e : group) {
     const double normal = backward_normal_of(e);
     const Value g{e.dbias.value * e.weight, e.dbias.size * std::abs(e.weight)};
-    const Value inner = e.padded ? g
-                                 : Value{g.value - along_ones - normal * along_normal,
-                                         g.size + (1 + std::abs(normal) / unit) * rms_g};
-    e.dx = s.count == 0 ? Value{} : Value{static_cast<double>(s.r * inner.value), static_cast<double>(s.r * inner.size)};
+    const Value inner =
+        e.padded ? g
+                 : Value{g.value - along_ones - normal * along_normal, g.size + (1 + std::abs(normal) / unit) * rms_g};
+    e.dx =
+        s.count == 0 ? Value{} : Value{static_cast<double>(s.r * inner.value), static_cast<double>(s.r * inner.size)};
   }
 }
 

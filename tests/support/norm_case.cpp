@@ -18,7 +18,8 @@ bool NormCase::has_samples() const {
 
 std::string NormCase::text() const {
   constexpr std::array kNames = {"layer", "rms", "l2", "normalize", "weight", "group"};
-  std::string result = fmt::format("{} {} {} arg {} mean {} spread {}", kNames.at(int(kind)), dtype, shape, arg, mean, spread);
+  std::string result =
+      fmt::format("{} {} {} arg {} mean {} spread {}", kNames.at(int(kind)), dtype, shape, arg, mean, spread);
   const auto add = [&](const char* name, const auto& value) { result += fmt::format(" {} {}", name, value); };
   if (parameter_dtype) add("parameters", *parameter_dtype);
   if (out_dtype) add("out", *out_dtype);
@@ -26,10 +27,15 @@ std::string NormCase::text() const {
   if (eps) add("eps", *eps);
   if (weight_offset != 0) add("offset", weight_offset);
   if (frozen != 0) add("frozen", frozen);
-  for (const auto& [flag, name] :
-       {std::pair{!weight, " no-weight"}, {!bias, " no-bias"}, {memory_efficient, " memory-efficient"},
-        {channels_last, " channels-last"}, {silu, " silu"}, {masked, " masked"}, {zero_padding, " zero-padding"},
-        {!uses_out, " out-unused"}, {!uses_sum, " sum-unused"}}) {
+  for (const auto& [flag, name] : {std::pair{!weight, " no-weight"},
+                                   {!bias, " no-bias"},
+                                   {memory_efficient, " memory-efficient"},
+                                   {channels_last, " channels-last"},
+                                   {silu, " silu"},
+                                   {masked, " masked"},
+                                   {zero_padding, " zero-padding"},
+                                   {!uses_out, " out-unused"},
+                                   {!uses_sum, " sum-unused"}}) {
     if (flag) result += name;
   }
   return result;
@@ -37,7 +43,8 @@ std::string NormCase::text() const {
 
 NormInputs NormInputs::transformed(const std::function<Tensor(const Tensor&)>& change) const {
   NormInputs result = *this;
-  for (Tensor* tensor : {&result.x, &result.weight, &result.bias, &result.residual, &result.mask, &result.dy, &result.dsum}) {
+  for (Tensor* tensor :
+       {&result.x, &result.weight, &result.bias, &result.residual, &result.mask, &result.dy, &result.dsum}) {
     if (tensor->defined()) *tensor = change(*tensor);
   }
   return result;
@@ -95,14 +102,14 @@ AddNormResult apply(const NormCase& c, const NormInputs& in) {
     case Kind::group:
       break;
   }
-  return {group_norm(in.x, c.arg, in.weight, in.bias,
-                     {c.eps.value_or(1e-5), in.mask, c.zero_padding, c.channels_last,
-                      c.silu ? Activation::silu : Activation::none})};
+  return {group_norm(
+      in.x, c.arg, in.weight, in.bias,
+      {c.eps.value_or(1e-5), in.mask, c.zero_padding, c.channels_last, c.silu ? Activation::silu : Activation::none})};
 }
 
 void backward(const NormCase& c, Tape& tape, const AddNormResult& result, const NormInputs& inputs) {
   if (!c.residual) return tape.backward(result.out, inputs.dy);
-  const std::vector grads = {c.uses_out ? inputs.dy : Tensor(), c.uses_sum ? inputs.dsum : Tensor()};
+  std::vector grads = {c.uses_out ? inputs.dy : Tensor(), c.uses_sum ? inputs.dsum : Tensor()};
   const Tensor root = empty(0, inputs.x.options());
   tape.backward(record("both", root, {result.out, result.sum}, [&](const Tensor& /*dy*/) { return grads; }), root);
 }

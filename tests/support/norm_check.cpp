@@ -31,7 +31,8 @@ class Host {
 };
 
 double rounded(double value, DType dtype) {
-  return backend::with_float_type(dtype, [&](auto type) { return backend::convert<double>(backend::convert<decltype(type)>(value)); });
+  return backend::with_float_type(
+      dtype, [&](auto type) { return backend::convert<double>(backend::convert<decltype(type)>(value)); });
 }
 
 /// One unit in the last place for a 16-bit type. For a wider one, only the step between its subnormals.
@@ -49,7 +50,9 @@ struct Grouping {
 
   explicit Grouping(const NormCase& c) {
     const int rank = c.shape.rank();
-    const auto product = [&](int first, int last) { return Shape(c.shape.begin() + first, c.shape.begin() + last).numel(); };
+    const auto product = [&](int first, int last) {
+      return Shape(c.shape.begin() + first, c.shape.begin() + last).numel();
+    };
     if (c.kind == Kind::layer || c.kind == Kind::rms) {
       samples = product(0, rank - c.arg);
       channels = product(rank - c.arg, rank);
@@ -103,13 +106,16 @@ reference::Formula formula_of(const NormCase& c) {
 class Judge {
  public:
   Judge(const char* name, const Tensor& got, const Tensor* other, bool doubles)
-      : name_(name), got_(got), other_(other != nullptr ? *other : Tensor()),
+      : name_(name),
+        got_(got),
+        other_(other != nullptr ? *other : Tensor()),
         relative_(doubles && got_.dtype() == DType::f64 ? 1e-12 : 1e-5) {}
 
   void see(int64_t index, Value expected) {
     if (!got_) return;
     const double got = got_[index];
-    const double tolerance = relative_ * (std::abs(expected.value) + expected.size) + last_place(expected.value, got_.dtype());
+    const double tolerance =
+        relative_ * (std::abs(expected.value) + expected.size) + last_place(expected.value, got_.dtype());
     const double against = other_ ? other_[index] : expected.value;
     double share = std::abs(got - against) / (other_ ? 2 * tolerance : tolerance);
     if (!std::isfinite(got) || !std::isfinite(against)) {
@@ -154,7 +160,9 @@ std::string structure_error(const NormCase& c, const NormInputs& in, const NormO
                          grad_like(in.weight, 2, c.uses_out),
                          grad_like(in.bias, 4, c.uses_out),
                          grad_like(in.residual, 8, any_flow)};
-  const auto describe = [](const Tensor& t) { return t.defined() ? fmt::format("{} {}", t.dtype(), t.shape()) : "undefined"; };
+  const auto describe = [](const Tensor& t) {
+    return t.defined() ? fmt::format("{} {}", t.dtype(), t.shape()) : "undefined";
+  };
   for (std::size_t i = 0; i < like.all().size(); ++i) {
     const std::string got = describe(out.all()[i]);
     if (got != describe(like.all()[i])) return fmt::format("result {} is {}, not {}", i, got, describe(like.all()[i]));
@@ -167,8 +175,8 @@ std::string structure_error(const NormCase& c, const NormInputs& in, const NormO
 double Verdict::worst() const { return std::max({y, sum, dx, dweight, dbias}); }
 
 std::ostream& operator<<(std::ostream& out, const Verdict& v) {
-  return out << fmt::format("shares of tolerance: y {:.2g}, sum {:.2g}, dx {:.2g}, dweight {:.2g}, dbias {:.2g}; {}", v.y,
-                            v.sum, v.dx, v.dweight, v.dbias, v.worst_place);
+  return out << fmt::format("shares of tolerance: y {:.2g}, sum {:.2g}, dx {:.2g}, dweight {:.2g}, dbias {:.2g}; {}",
+                            v.y, v.sum, v.dx, v.dweight, v.dbias, v.worst_place);
 }
 
 Verdict compare(const NormCase& c, const NormInputs& in, const NormOutputs& out, const NormOutputs* other) {
@@ -178,13 +186,16 @@ Verdict compare(const NormCase& c, const NormInputs& in, const NormOutputs& out,
   const Host x(in.x), weight(in.weight), bias(in.bias), residual(in.residual), mask(in.mask), dy(in.dy), dsum(in.dsum);
   const Host rounded_y(c.memory_efficient ? out.y : Tensor());
   const auto judge = [&](const char* name, Tensor NormOutputs::*result) {
-    return Judge(name, out.*result, other != nullptr ? &(other->*result) : nullptr, c.residual.value_or(c.dtype) == DType::f64);
+    return Judge(name, out.*result, other != nullptr ? &(other->*result) : nullptr,
+                 c.residual.value_or(c.dtype) == DType::f64);
   };
   const std::array all_judges = {judge("y", &NormOutputs::y), judge("sum", &NormOutputs::sum),
                                  judge("dx", &NormOutputs::dx), judge("dresidual", &NormOutputs::dresidual)};
   const int64_t parameters = weight || bias ? c.parameter_shape().numel() : 0;
   const int64_t channels_per_parameter = c.kind == Kind::weight ? std::max<int64_t>(grouping.channels, 1) : 1;
-  const auto parameter_of = [&](int64_t channel) { return c.kind == Kind::weight ? channel / channels_per_parameter : channel; };
+  const auto parameter_of = [&](int64_t channel) {
+    return c.kind == Kind::weight ? channel / channels_per_parameter : channel;
+  };
   std::vector<ParameterSum> dweights(parameters), dbiases(parameters);
   Verdict verdict;
 

@@ -11,29 +11,30 @@
 #include "tests/support/norm_check.hpp"
 
 #define CPU_TEST(name) TEST_CASE(name* doctest::test_suite("cpu"))
-#define GPU_TEST_IN(suite, name) TEST_CASE(name* doctest::test_suite(suite) * doctest::skip(norma::gpu::device_count() == 0))
+#define GPU_TEST_IN(suite, name) \
+  TEST_CASE(name* doctest::test_suite(suite) * doctest::skip(norma::gpu::device_count() == 0))
 #define GPU_TEST(name) GPU_TEST_IN("gpu", name)
 
 /// A body that sees `device`, as one test on the CPU and one on a GPU. Each starts from the same seed.
 #define DEVICE_TEST(name) DEVICE_TEST_IN("", name)
 #define DEVICE_TEST_IN(suffix, name) DEVICE_TEST_AS(suffix, name, DOCTEST_ANONYMOUS(device_test_))
-#define DEVICE_TEST_AS(suffix, name, body)               \
-  static void body(norma::Device device);                \
+#define DEVICE_TEST_AS(suffix, name, body)                       \
+  static void body(norma::Device device);                        \
   TEST_CASE(name " [cpu]" * doctest::test_suite("cpu" suffix)) { \
-    norma::manual_seed(1);                               \
-    body(norma::Device::cpu());                          \
-  }                                                      \
-  GPU_TEST_IN("gpu" suffix, name " [gpu]") {             \
-    norma::manual_seed(1);                               \
-    body(norma::Device::cuda());                         \
-  }                                                      \
+    norma::manual_seed(1);                                       \
+    body(norma::Device::cpu());                                  \
+  }                                                              \
+  GPU_TEST_IN("gpu" suffix, name " [gpu]") {                     \
+    norma::manual_seed(1);                                       \
+    body(norma::Device::cuda());                                 \
+  }                                                              \
   static void body(norma::Device device)
 
 /// Checks that `expression`, or the wait after it, throws an Error whose message has `text` in it.
-#define CHECK_ERROR(expression, text)                                         \
-  do {                                                                        \
+#define CHECK_ERROR(expression, text)                                          \
+  do {                                                                         \
     const std::string message = checks::error_of([&] { (void)(expression); }); \
-    CHECK_MESSAGE(message.find(text) != std::string::npos, message);          \
+    CHECK_MESSAGE(message.find(text) != std::string::npos, message);           \
   } while (false)
 
 namespace checks {
@@ -66,7 +67,9 @@ inline double distance(const Values& a, const Values& b) {
   return worst;
 }
 inline double distance(const Tensor& a, const Values& b) { return distance(values(a), b); }
-inline double distance(const Tensor& a, const Tensor& b) { return a.shape() == b.shape() ? distance(a, values(b)) : kInf; }
+inline double distance(const Tensor& a, const Tensor& b) {
+  return a.shape() == b.shape() ? distance(a, values(b)) : kInf;
+}
 
 inline bool identical(const Tensor& a, const Tensor& b) {
   if (!a.defined() || !b.defined()) return a.defined() == b.defined();
@@ -75,7 +78,8 @@ inline bool identical(const Tensor& a, const Tensor& b) {
   return sum(ne(a, other) * (eq(a, a) + eq(other, other))).item<int64_t>() == 0;
 }
 inline bool identical(const Tensors& a, const Tensors& b) {
-  return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](const Tensor& x, const Tensor& y) { return identical(x, y); });
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(),
+                    [](const Tensor& x, const Tensor& y) { return identical(x, y); });
 }
 
 }  // namespace checks

@@ -20,10 +20,10 @@ struct TensorImpl;
 
 /// The C++ type that is laid out as dtype_of<T>().
 template <class T, DType Stored = dtype_of<T>()>
-using StoredAs = std::conditional_t<
-    is_floating(Stored), std::conditional_t<Stored == DType::f32, float, double>,
-    std::conditional_t<Stored == DType::i64, std::int64_t,
-                       std::conditional_t<Stored == DType::i32, std::int32_t, std::uint8_t>>>;
+using StoredAs =
+    std::conditional_t<is_floating(Stored), std::conditional_t<Stored == DType::f32, float, double>,
+                       std::conditional_t<Stored == DType::i64, std::int64_t,
+                                          std::conditional_t<Stored == DType::i32, std::int32_t, std::uint8_t>>>;
 }  // namespace detail
 
 struct TensorOptions {

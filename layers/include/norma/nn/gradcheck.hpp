@@ -14,8 +14,8 @@ GradcheckReport gradcheck(nn::Module& layer, const std::vector<Tensor>& inputs,
 
 /// `subject` is a function of x, or a layer, whose parameters are checked too. Leaves the layer as it was.
 template <class Subject, std::same_as<Tensor> X>
-requires std::invocable<Subject, const X&>
-GradcheckReport gradcheck(Subject&& subject, const X& x, const GradcheckOptions& options = {}) {
+requires std::invocable<Subject, const X&> GradcheckReport gradcheck(Subject&& subject, const X& x,
+                                                                     const GradcheckOptions& options = {}) {
   const auto call = [&](const std::vector<Tensor>& inputs) -> Tensor { return subject(inputs[0]); };
   if constexpr (std::derived_from<std::remove_cvref_t<Subject>, nn::Module>) {
     return gradcheck(const_cast<std::remove_cvref_t<Subject>&>(subject), {x}, call, options);

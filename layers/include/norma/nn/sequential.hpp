@@ -14,8 +14,8 @@ class Sequential : public Module {
  public:
   Sequential() = default;
   template <class... Parts>
-  requires(sizeof...(Parts) > 0 && !(sizeof...(Parts) == 1 && (std::same_as<Parts, Sequential> && ...)))
-  explicit Sequential(Parts... parts) {
+  requires(sizeof...(Parts) > 0 &&
+           !(sizeof...(Parts) == 1 && (std::same_as<Parts, Sequential> && ...))) explicit Sequential(Parts... parts) {
     (add(std::move(parts)), ...);
   }
   // Spelled out, because a vector claims to be copyable whatever it holds.

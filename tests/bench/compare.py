@@ -1,0 +1,121 @@
+"""Times Norma and its peers on this machine, prints the table, and draws the chart.
+
+The times are kept in a CSV file. With --reuse, the table and the chart are made from that file as it is.
+"""
+
+import argparse
+import csv
+import os
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+from statistics import geometric_mean
+
+HERE = Path(__file__).parent
+PASSES = ("forward", "backward")
+# For each case and peer, the microseconds of each pass.
+Times = dict[tuple[str, ...], dict[str, list[float]]]
+
+
+def measure(bench: Path, cases: Path, device: str) -> str:
+    peers = [sys.executable, str(HERE / "peers.py"), str(cases), "--device", device]
+    if device == "cuda":
+        # Compiling takes most of the time, and needs the GPU very little.
+        shards = min(12, os.cpu_count() or 1)
+        commands = [[*peers, "--compile-only", "--shard", f"{i}/{shards}"] for i in range(shards)]
+        for process in [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in commands]:
+            process.wait()
+    ours = subprocess.check_output([bench, cases, "--device", device], text=True)
+    return ours + subprocess.check_output(peers, text=True).split("\n", 1)[1]
+
+
+def read_times(path: Path) -> Times:
+    times: Times = defaultdict(dict)
+    for row in csv.DictReader(path.read_text().splitlines()):
+        if row["fwd_us"]:
+            case = times[row["op"], row["shape"], row["arg"], row["dtype"]]
+            measured = [float(row["fwd_us"]), float(row["bwd_us"])]
+            # Both programs time `stream`. The limit is the faster one.
+            case[row["peer"]] = [*map(min, measured, case.get(row["peer"], measured))]
+    return times
+
+
+def shares(case: dict[str, list[float]], index: int) -> tuple[float, float, str]:
+    """Norma's share of the speed of `stream`, and the best peer's, with its name."""
+    best, name = min((time[index], peer) for peer, time in case.items() if peer not in ("stream", "norma"))
+    return case["stream"][index] / case["norma"][index], case["stream"][index] / best, name
+
+
+def family(op: str, arg: str) -> str:
+    if op == "weight_norm":
+        return "WeightNorm, axis 0" if arg == "0" else "WeightNorm, later axes"
+    names = {
+        "group_norm": "GroupNorm, channels first",
+        "group_norm_silu_channels_last": "GroupNorm + SiLU, channels last",
+        "masked_group_norm": "GroupNorm, masked",
+    }
+    return names.get(op, "LayerNorm, RMSNorm, L2Norm")
+
+
+def family_means(times: Times, index: int) -> dict[str, tuple[float, float]]:
+    members = defaultdict(list)
+    for (op, _, arg, _), case in times.items():
+        members[family(op, arg)].append(shares(case, index))
+    return {
+        name: (geometric_mean(s[0] for s in found), geometric_mean(s[1] for s in found))
+        for name, found in members.items()
+    }
+
+
+def print_table(times: Times) -> None:
+    def cells(ours: float, theirs: float, name: str = "") -> str:
+        mark = "**" if theirs > 1.03 * ours else ""
+        return f"{mark}{ours:.2f}{mark} | {theirs:.2f} {name}".rstrip()
+
+    print("| Case | Forward | Best peer | Backward | Best peer |\n|---|---|---|---|---|")
+    forward, backward = family_means(times, 0), family_means(times, 1)
+    for name in forward:
+        print(f"| {name}: geometric mean | {cells(*forward[name])} | {cells(*backward[name])} |")
+    for key, case in times.items():
+        print(f"| {' '.join(filter(None, key))} | {cells(*shares(case, 0))} | {cells(*shares(case, 1))} |")
+
+
+def draw_chart(times: Times, path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "norma", "font.size": 9})
+    figure, plots = plt.subplots(1, 2, figsize=(8.5, 3), sharey=True, layout="constrained")
+    for index, plot in enumerate(plots):
+        means = family_means(times, index)
+        for side, (label, colour) in enumerate((("Norma", "#1b6ca8"), ("best peer of each case", "#b8b8b8"))):
+            places = [row + 0.4 * side - 0.2 for row in range(len(means))]
+            bars = plot.barh(places, [mean[side] for mean in means.values()], 0.4, label=label, color=colour)
+            plot.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+        plot.set(title=PASSES[index], xlim=(0, 1.15), xlabel="share of the speed of memory")
+        plot.set_yticks(range(len(means)), list(means))
+        plot.spines[["top", "right"]].set_visible(False)
+    plots[0].invert_yaxis()
+    figure.legend(*plots[0].get_legend_handles_labels(), loc="lower left", frameon=False)
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("times", type=Path, help="the CSV file of times; the chart goes beside it, as SVG")
+    parser.add_argument("--reuse", action="store_true")
+    parser.add_argument("--cases", type=Path, default=HERE / "cases.csv")
+    parser.add_argument("--bench", type=Path, default=HERE / "../../build/bin/norma-bench")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
+    args = parser.parse_args()
+    if not args.reuse:
+        beside = args.times.with_suffix(".tmp")
+        beside.write_text(measure(args.bench, args.cases, args.device))
+        beside.replace(args.times)
+    times = read_times(args.times)
+    print_table(times)
+    draw_chart(times, args.times.with_suffix(".svg"))
+
+
+if __name__ == "__main__":
+    main()
