@@ -162,18 +162,15 @@ struct Stats {
     if (is_masked(norm)) fields[3] = count;
   }
 
-  /// Loading and decoding are apart, so that a kernel can load one row ahead with no wait.
-  NORMA_INLINE static Stats load_encoded(const void* stats, int64_t row, const Norm& norm) {
-    const A* fields = static_cast<const A*>(stats) + row * (Centred ? norm.stat_fields : 1);
-    if (!Centred) return {0, 0, fields[0], 1, norm.as<A>().width};
-    return {fields[1], fields[2], fields[0], 1, is_masked(norm) ? fields[3] : norm.as<A>().width};
-  }
-  NORMA_INLINE Stats decoded() const {
-    if (!std::signbit(r)) return *this;
-    return {centre, residue, -r, (to_bits(r) & 1) != 0 ? Rescale<A>::kUp : Rescale<A>::kDown, count};
-  }
   NORMA_INLINE static Stats load(const void* stats, int64_t row, const Norm& norm) {
-    return load_encoded(stats, row, norm).decoded();
+    const A* fields = static_cast<const A*>(stats) + row * (Centred ? norm.stat_fields : 1);
+    Stats loaded{0, 0, fields[0], 1, norm.as<A>().width};
+    if (Centred) loaded = {fields[1], fields[2], loaded.r, 1, is_masked(norm) ? fields[3] : loaded.count};
+    if (std::signbit(loaded.r)) {
+      loaded.scale = (to_bits(loaded.r) & 1) != 0 ? Rescale<A>::kUp : Rescale<A>::kDown;
+      loaded.r = -loaded.r;
+    }
+    return loaded;
   }
 
   /// From {Σg, Σg·x̂}, the two numbers in dx = r·(g - first - x̂·second).

@@ -68,6 +68,11 @@ class RowPlanner {
                               size_of(norm_.x_dtype));
   }
 
+  /// More packs spread the cost of a row's reductions. Short rows would lose more in scattered loads.
+  int64_t usual_packs(int64_t cover) const {
+    return std::clamp<int64_t>(ceil_div(cover, 32), 4, pass_.backward && !norm_.gated() ? 8 : 16);
+  }
+
   void cut_into_slices() {
     // A segment that starts inside a pack is covered by the aligned packs around it.
     const int64_t head = width_ - std::gcd<int64_t>(plan_.segment, width_);
@@ -79,12 +84,13 @@ class RowPlanner {
       const int room = shared_share(facts_, plan_.per_element ? 1 : 2) - kSpareSharedBytes;
       return std::clamp(room / (16 * pass_.staged * threads), 1, most_packs());
     };
-    int packs = std::min(packs_that_fit(), chosen(tuning_.packs, std::clamp<int64_t>(to_fill, 1, 4)));
+    int packs = std::min(packs_that_fit(),
+                         chosen(tuning_.packs, std::clamp<int64_t>(to_fill, cover > 256 ? 2 : 1, usual_packs(cover))));
 
     // One block takes the segment if it can, with more packs for each thread if it must.
     if (cover > int64_t{threads} * (tuning_.packs != 0 ? packs : packs_that_fit())) {
       threads = round_up(std::min(threads, chosen(tuning_.threads, 256)), 32);
-      packs = std::min(packs_that_fit(), chosen(tuning_.packs, 4));
+      packs = std::min(packs_that_fit(), chosen(tuning_.packs, std::clamp<int64_t>(to_fill, 4, usual_packs(cover))));
       plan_.pieces = ceil_div(cover, int64_t{threads} * packs);
     }
     plan_.slices = segments * plan_.pieces;
@@ -94,9 +100,11 @@ class RowPlanner {
     if (needed > 32 || plan_.slices > 1) {
       plan_.threads = plan_.team = static_cast<int>(round_up(needed, 32));
     } else {
-      // Four lanes move 64 bytes together, which is two whole sectors.
-      plan_.team = std::max(pow2_ceil(needed), tuning_.packs != 0 ? 1 : std::min(4, pow2_floor(cover)));
-      plan_.threads = std::min(threads, round_up(chosen(tuning_.threads, sums_columns() ? 256 : 128), 32));
+      // Two lanes move a whole sector of 32 bytes together.
+      plan_.team =
+          std::max(pow2_ceil(needed), tuning_.packs != 0 ? 1 : std::min(pass_.backward ? 4 : 2, pow2_floor(cover)));
+      // Each team stages its statistics too, which the largest blocks would have no room for.
+      plan_.threads = std::min({threads, 256, round_up(chosen(tuning_.threads, sums_columns() ? 256 : 128), 32)});
     }
     plan_.packs = static_cast<int>(ceil_div(slice_packs, plan_.team));
     plan_.pieces = ceil_div(cover, int64_t{plan_.team} * plan_.packs);
@@ -104,21 +112,36 @@ class RowPlanner {
     plan_.mailbox_parts = plan_.slices;
   }
 
-  bool is_persistent() const {
-    if (tuning_.steps != 0) return tuning_.steps < 0;
-    return plan_.per_element || plan_.slices > 1;
+  /// Rows for each team, or -1 for as many as keep every block resident. Short-lived blocks balance themselves, but
+  /// each loads its parameters and writes its partial gradients anew.
+  int steps() const {
+    if (tuning_.steps != 0) return tuning_.steps;
+    if (!plan_.per_element) return plan_.slices > 1 ? -1 : 1;
+    constexpr int kSteps = 4, kLeastWaves = 6;
+    const bool cheap_start =
+        !pass_.backward && plan_.slices == 1 && norm_.positions == 1 && norm_.width() % width_ == 0;
+    const int64_t resident_teams = int64_t{facts_.processors} * (resident_threads() / plan_.team);
+    const bool many = norm_.rows() >= resident_teams * kSteps * kLeastWaves;
+    return cheap_start && many && plan_.team <= (norm_.centred ? 32 : 256) ? kSteps : -1;
   }
 
   void fill_shared_memory() {
     plan_.tensor_bytes = plan_.threads * plan_.packs * 16;
-    const int stage_bytes = plan_.stage_bytes = plan_.tensor_bytes * pass_.staged;
+    plan_.stats_offset = plan_.tensor_bytes * pass_.staged;
+    const int stats_bytes = pass_.backward ? plan_.threads / std::min(plan_.team, 32) * 4 * wide_bytes(norm_) : 0;
+    const int stage_bytes = plan_.stage_bytes = plan_.stats_offset + stats_bytes;
     const int blocks = std::clamp(chosen(tuning_.blocks_per_processor, 32), 1,
                                   std::min(facts_.blocks_per_processor, resident_threads() / plan_.threads));
     const auto try_with = [&](bool trades) {
       const int others = kTeamSharedBytes + (trades ? static_cast<int>(plan_.slices) * part_bytes(norm_) : 0);
-      // About 64 KB of loads in flight on each processor hide the memory's latency.
-      const int ahead = std::clamp(ceil_div(64 << 10, blocks * stage_bytes), 1, 5);
-      const int wanted = std::min(8, chosen(tuning_.stages, is_persistent() ? ahead + (trades ? 2 : 1) : 1));
+      // About 32 KB of loads in flight on each processor hide the memory's latency.
+      const int ahead = std::clamp(ceil_div(32 << 10, blocks * stage_bytes), 1, 5);
+      // Without values in registers, more blocks hide it better than more stages.
+      const int64_t useful = steps() < 0 ? ceil_div(norm_.rows() * plan_.slices * plan_.team,
+                                                    int64_t{facts_.processors} * blocks * plan_.threads)
+                                         : steps();
+      const int usual = plan_.per_element ? static_cast<int>(std::min<int64_t>(useful, ahead + (trades ? 2 : 1))) : 1;
+      const int wanted = std::min(8, chosen(tuning_.stages, usual));
       const int least = trades || tuning_.stages != 0 ? std::min(wanted, 3) : 1;
       const auto fitting = [&](int count) { return (shared_share(facts_, count) - others) / stage_bytes; };
       plan_.stages = std::clamp(std::max(fitting(blocks), std::min(least, fitting(1))), 1, wanted);
@@ -138,13 +161,13 @@ class RowPlanner {
     const int64_t rows = norm_.rows();
     const int64_t period =
         std::lcm<int64_t>(width_ / std::gcd<int64_t>(norm_.width(), width_), plan_.per_element ? norm_.groups : 1);
-    if (is_persistent()) {
+    if (steps() < 0) {
       const int64_t resident_teams = std::max<int64_t>(1, resident_ / plan_.slices) * teams_per_block;
       const int64_t waves = sums_columns() ? ceil_div(rows, resident_teams * kMaxChain) : 1;
       const int64_t most = std::max(period, waves * resident_teams / period * period);
       plan_.teams = ceil_div(rows, ceil_div(rows, most));
     } else {
-      plan_.teams = ceil_div(rows, std::min<int64_t>(kMaxChain, chosen(tuning_.steps, 1)));
+      plan_.teams = ceil_div(rows, std::min<int64_t>(kMaxChain, steps()));
     }
     plan_.teams = std::min(rows, round_up(plan_.teams, period));
     plan_.elements = rows * norm_.width();

@@ -87,8 +87,9 @@ struct RowPlan : Plan {
   int64_t short_steps = 0;    // rows / teams; the first teams take one more
   int64_t step_elements = 0;  // from one of a team's rows to its next
   int64_t elements = 0;
-  int tensor_bytes = 0, stage_bytes = 0;  // of one row in shared memory
-  bool folds = false;                     // a block's teams add up their partial gradients
+  // A stage holds one row of each tensor and then, in backward, its statistics.
+  int tensor_bytes = 0, stats_offset = 0, stage_bytes = 0;
+  bool folds = false;  // a block's teams add up their partial gradients
 };
 RowPlan plan_rows(const Norm& norm, const Pass& pass, const DeviceFacts& facts, const Tuning& tuning);
 

@@ -29,10 +29,15 @@ class RowBackward : public RowWorker<K, PerElement, NormBackward> {
     this->template fetch<Saved>(job.x, row, 0);
     this->template fetch<Y>(job.dy, row, 1);
     if (!K::kGated && job.dsum != nullptr) this->template fetch<X>(job.dsum, row, 2);
+    if (!row.active || team.lane() % 32 != 0) return;
+    const int fields = K::kCentred ? job.stat_fields : 1;
+    const A* stats = static_cast<const A*>(job.stats) + row.index * fields;
+    each_element<K::kCentred ? (K::kGated ? 4 : 3) : 1>([&](int i) {
+      if (i < 3 || i < fields) start_copy<A, 1>(staged_stats(row) + i, stats + i, plan.async_copies);
+    });
   }
 
   NORMA_DEVICE void begin() {
-    if (share.own_steps > 0) next_stats_ = StatsOf<K>::load_encoded(job.stats, share.first_row, job);
     this->load_parameters(K::kCentred && (K::kGated || K::kFromOutput));
     if constexpr (PerElement) {
       Base::unrolled(Base::kPacks, [&](int pack) {
@@ -42,16 +47,11 @@ class RowBackward : public RowWorker<K, PerElement, NormBackward> {
     }
   }
 
-  NORMA_DEVICE void enter(const Row& row) {
-    state_ = this->state_of(row);
-    state_.stats = next_stats_.decoded();
-    const int64_t next = row.index + plan.teams;
-    if (row.active && next < job.rows()) next_stats_ = StatsOf<K>::load_encoded(job.stats, next, job);
-  }
-
-  NORMA_DEVICE void return_to(const Row& row) {
-    state_ = this->state_of(row);
-    state_.stats = StatsOf<K>::load(job.stats, row.index, job);
+  NORMA_DEVICE void enter(const Row& row) { state_ = this->state_of(row); }
+  NORMA_DEVICE void arrived(const Row& row) {
+    __syncwarp();
+    state_.stats = StatsOf<K>::load(staged_stats(row), 0, job);
+    __syncwarp();
   }
 
   NORMA_DEVICE Part reduce(const Row& row) {
@@ -117,6 +117,12 @@ class RowBackward : public RowWorker<K, PerElement, NormBackward> {
   }
 
  private:
+  /// A row's statistics arrive with the row, once for each team or warp.
+  NORMA_DEVICE A* staged_stats(const Row& row) const {
+    const int group = threadIdx.x >> (__ffs(min(plan.team, 32)) - 1);
+    return reinterpret_cast<A*>(shared_memory() + row.stage_offset + plan.stats_offset) + 4 * group;
+  }
+
   NORMA_DEVICE Terms<A, V> terms_at(const Row& row, int pack) const {
     return terms_of<K>(this->template staged<Saved>(row, 0, pack), this->template staged<Y>(row, 1, pack),
                        Coefficients{*this, state_, pack}, Base::bits_of(state_.padding, pack), job);
@@ -167,7 +173,6 @@ class RowBackward : public RowWorker<K, PerElement, NormBackward> {
   }
 
   typename Base::RowState state_;
-  StatsOf<K> next_stats_;
   typename Base::Columns dweights_, dbiases_;
 };
 

@@ -32,7 +32,7 @@ class RowForward : public RowWorker<K, PerElement, NormForward> {
     state_ = this->state_of(row);
     if (this->launch.phase == Phase::apply) state_.stats = StatsOf<K>::load(job.stats, row.index, job);
   }
-  NORMA_DEVICE void return_to(const Row& row) { enter(row); }
+  NORMA_DEVICE void arrived(const Row& /*row*/) {}
 
   NORMA_DEVICE Part reduce(const Row& row) {
     if (!K::kGated && job.residual != nullptr) add_residual(row);

@@ -65,6 +65,7 @@ struct Row {
   int64_t index, offset;
   int packs;
   bool active;
+  int stage_offset;
   char* stage;  // this thread's first slot
 };
 
@@ -261,7 +262,11 @@ NORMA_DEVICE void run_rows(const NormLaunch<Job, RowPlan>& launch) {
     char* const slots = shared_memory() + (threadIdx.x / 32 * plan.packs * 32 + threadIdx.x % 32) * 16;
     const auto row_at = [&](int ahead, int stage_offset) {
       const bool active = step + ahead < share.own_steps;
-      return Row{index + ahead * plan.teams, offset + ahead * plan.step_elements, active ? share.packs : 0, active,
+      return Row{index + ahead * plan.teams,
+                 offset + ahead * plan.step_elements,
+                 active ? share.packs : 0,
+                 active,
+                 stage_offset,
                  slots + stage_offset};
     };
     const auto after = [&](int offset) {
@@ -285,6 +290,7 @@ NORMA_DEVICE void run_rows(const NormLaunch<Job, RowPlan>& launch) {
         const Row row = row_at(plan.lag, plan.lag > 0 && step >= 0 ? after(stage) : stage);
         worker.enter(row);
         wait_for_copies(plan.stages - 1 - plan.lag);
+        worker.arrived(row);
         if (launch.phase != Phase::apply) part = worker.reduce(row);
         if (plan.strategy != Strategy::whole) {
           if (plan.strategy == Strategy::exchange) mailbox.post(part, static_cast<int>(share.slice), threadIdx.x == 0);
@@ -296,7 +302,10 @@ NORMA_DEVICE void run_rows(const NormLaunch<Job, RowPlan>& launch) {
       const Row row = row_at(0, stage);
       if (plan.strategy == Strategy::exchange) {
         if (step < 0) continue;
-        if (plan.lag > 0) worker.return_to(row);
+        if (plan.lag > 0) {
+          worker.enter(row);
+          worker.arrived(row);
+        }
         mailbox.collect(traded, static_cast<int>(plan.slices));
         Team warp(32);
         part = worker.merge(traded, warp);

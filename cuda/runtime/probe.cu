@@ -9,7 +9,6 @@ cudaError_t probe_code_version(int& version) {
   cudaFuncAttributes attributes{};
   const cudaError_t status = cudaFuncGetAttributes(&attributes, probe);
   version = attributes.ptxVersion;
-  if (getenv("NO_PDL")) version = 80;  // TEMP
   return status;
 }
 

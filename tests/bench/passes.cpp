@@ -60,7 +60,7 @@ double Passes::forward() {
 
 double Passes::backward() {
   std::vector<std::unique_ptr<Tape>> tapes(calls_);
-  std::vector<AddNormResult> results(calls_);
+  std::vector<Root> roots(calls_);
   std::vector<Tensor> grads;
   const Tensor leaf = zeros({}).set_requires_grad();
   // The inputs are results of an earlier op, as in a network, and that op only keeps their gradients.
@@ -74,11 +74,12 @@ double Passes::backward() {
   const auto prepare = [&] {
     for (std::size_t index = 0; index < calls_; ++index) {
       tapes[index] = std::make_unique<Tape>();
-      results[index] = apply(case_, sets_[index % sets_.size()].transformed(as_result));
+      const NormInputs& inputs = sets_[index % sets_.size()];
+      roots[index] = root_of(case_, apply(case_, inputs.transformed(as_result)), inputs);
     }
   };
-  return time(prepare, [&](std::size_t index, const NormInputs& inputs) {
-    checks::backward(case_, *tapes[index], results[index], inputs);
+  return time(prepare, [&](std::size_t index, const NormInputs& /*inputs*/) {
+    tapes[index]->backward(roots[index].output, roots[index].grad);
     return std::exchange(grads, {});
   });
 }

@@ -24,7 +24,9 @@ void check_with(const gpu::Tuning& tuning, std::initializer_list<int64_t> widths
 GPU_TEST("strategies: the usual choices") { check_with({}, {5, 96, 1027, 6000, 20000}, 5); }
 GPU_TEST("strategies: several rows for each team") { check_with({.stages = 3, .steps = 4}, {24, 13, 777, 200}, 70); }
 GPU_TEST("strategies: one stage") { check_with({.stages = 1, .steps = 3}, {777, 64, 9}, 26); }
-GPU_TEST("strategies: exchange") { check_with({.packs = 1, .threads = 32, .steps = 6}, {601, 1024, 1999, 300}, 43); }
+GPU_TEST("strategies: exchange between resident blocks") {
+  check_with({.packs = 1, .threads = 32, .steps = 6}, {601, 1024, 1999, 300}, 43);
+}
 GPU_TEST("strategies: exchange in several waves") {
   check_with({.packs = 1, .threads = 64, .stages = 2, .blocks_per_processor = 1, .steps = 2}, {3000, 2049}, 60);
 }

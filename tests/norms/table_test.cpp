@@ -52,6 +52,7 @@ GPU_TEST("norms: the CPU and the GPU agree on the table") {
 CPU_TEST("norms: every vector target agrees with the reference") {
   for (int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
     hwy::SetSupportedTargetsForTest(targets);
+    manual_seed(targets);
     const std::string target = device_name(Device::cpu());
     for (const DType dtype : kFloats) {
       for (const auto& cases : {variants(dtype), layouts(dtype, 2111, 3)}) {
@@ -63,6 +64,7 @@ CPU_TEST("norms: every vector target agrees with the reference") {
 }
 
 CPU_TEST("norms: the bits do not depend on the number of threads") {
+  manual_seed(1);
   const int usual = omp_get_max_threads();
   for (const auto& cases : {layouts(DType::f32, 300, 200), layouts(DType::bf16, 20001, 5)}) {
     for (const NormCase& c : cases) {

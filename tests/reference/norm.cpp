@@ -56,7 +56,9 @@ void normalise(const Formula& formula, std::vector<Element>& group) {
     if (formula.silu) {
       const double sigmoid = 1 / (1 + std::exp(-z));
       e.y.value = z * sigmoid;
-      dy = {e.dy * sigmoid * (1 + z * (1 - sigmoid)), dy.size * sigmoid * (1 + z_size * (1 - sigmoid))};
+      // Below z = -87 the sigmoid is not a normal f32, so its error there is absolute: 1e-5 of this size.
+      const double sigmoid_size = std::max(sigmoid, 0x1p-126 / 1e-5);
+      dy = {e.dy * sigmoid * (1 + z * (1 - sigmoid)), dy.size * sigmoid_size * (1 + z_size * (1 - sigmoid))};
     }
     if (e.padded && formula.zero_padding) e.y = dy = {};
 

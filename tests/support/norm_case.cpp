@@ -107,11 +107,14 @@ AddNormResult apply(const NormCase& c, const NormInputs& in) {
       {c.eps.value_or(1e-5), in.mask, c.zero_padding, c.channels_last, c.silu ? Activation::silu : Activation::none})};
 }
 
-void backward(const NormCase& c, Tape& tape, const AddNormResult& result, const NormInputs& inputs) {
-  if (!c.residual) return tape.backward(result.out, inputs.dy);
-  std::vector grads = {c.uses_out ? inputs.dy : Tensor(), c.uses_sum ? inputs.dsum : Tensor()};
-  const Tensor root = empty(0, inputs.x.options());
-  tape.backward(record("both", root, {result.out, result.sum}, [&](const Tensor& /*dy*/) { return grads; }), root);
+Root root_of(const NormCase& c, const AddNormResult& result, const NormInputs& inputs) {
+  if (!c.residual) return {result.out, inputs.dy};
+  const Tensor nothing = empty(0, inputs.x.options());
+  const auto send = [dy = c.uses_out ? inputs.dy : Tensor(),
+                     dsum = c.uses_sum ? inputs.dsum : Tensor()](const Tensor& /*grad*/) {
+    return std::vector{dy, dsum};
+  };
+  return {record("both", nothing, {result.out, result.sum}, send), nothing};
 }
 
 NormOutputs run(const NormCase& c, const NormInputs& given) {
@@ -123,7 +126,7 @@ NormOutputs run(const NormCase& c, const NormInputs& given) {
   }
   Tape tape;
   const AddNormResult result = apply(c, inputs);
-  if (result.out.requires_grad()) backward(c, tape, result, inputs);
+  if (const Root root = root_of(c, result, inputs); root.output.requires_grad()) tape.backward(root.output, root.grad);
   const auto grad = [](const Tensor& leaf) { return leaf.defined() ? leaf.grad() : leaf; };
   return {result.out, result.sum, grad(inputs.x), grad(inputs.weight), grad(inputs.bias), grad(inputs.residual)};
 }

@@ -57,7 +57,10 @@ NormInputs draw_inputs(const NormCase& c, Device device);
 AddNormResult apply(const NormCase& c, const NormInputs& inputs);
 /// Forward and backward.
 NormOutputs run(const NormCase& c, const NormInputs& inputs);
-/// Sends dy and dsum back through the results that the case uses.
-void backward(const NormCase& c, Tape& tape, const AddNormResult& result, const NormInputs& inputs);
+/// The arguments for Tape::backward that send dy and dsum back through the results that the case uses.
+struct Root {
+  Tensor output, grad;
+};
+Root root_of(const NormCase& c, const AddNormResult& result, const NormInputs& inputs);
 
 }  // namespace checks
