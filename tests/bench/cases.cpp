@@ -72,7 +72,7 @@ NormCase parse(const Fields& fields, const std::string& options) {
   c.dtype = look_up<DType>({{"f64", DType::f64}, {"f32", DType::f32}, {"f16", DType::f16}, {"bf16", DType::bf16}},
                            fields[3], "dtype");
   if (c.residual) c.residual = c.dtype;
-  if (!fields[2].empty()) c.arg = whole_number(fields[2], "arg");
+  if (!fields[2].empty() || c.kind == Kind::group) c.arg = whole_number(fields[2], "arg");
   Fields sizes = split(fields[1], 'x');
   // The file gives [N, C, ...] for either layout, as PyTorch does.
   if (c.channels_last && sizes.size() > 2) std::rotate(sizes.begin() + 1, sizes.begin() + 2, sizes.end());

@@ -43,6 +43,7 @@ class Optimizer {
   void load_state_dict(const StateDict& state);
 
  protected:
+  Optimizer() : Optimizer("Optimizer", {}, 0, 0, {}) {}
   /// `moments` names the tensors that the rule keeps for each parameter, beside its "step".
   Optimizer(const char* name, std::vector<ParamGroup> groups, double lr, double weight_decay,
             std::vector<std::string> moments);
