@@ -117,12 +117,14 @@ class RowPlanner {
   int steps() const {
     if (tuning_.steps != 0) return tuning_.steps;
     if (!plan_.per_element) return plan_.slices > 1 ? -1 : 1;
-    constexpr int kSteps = 4, kLeastWaves = 6;
+    constexpr int kLeastWaves = 6;
+    // A block that widens two 16-bit parameters for one team takes longer to start.
+    const int rows = norm_.centred && width_ == 8 && plan_.team > 32 ? 8 : 4;
     const bool cheap_start =
         !pass_.backward && plan_.slices == 1 && norm_.positions == 1 && norm_.width() % width_ == 0;
     const int64_t resident_teams = int64_t{facts_.processors} * (resident_threads() / plan_.team);
-    const bool many = norm_.rows() >= resident_teams * kSteps * kLeastWaves;
-    return cheap_start && many && plan_.team <= (norm_.centred ? 32 : 256) ? kSteps : -1;
+    const bool many = norm_.rows() >= resident_teams * rows * kLeastWaves;
+    return cheap_start && many && plan_.team <= 256 ? rows : -1;
   }
 
   void fill_shared_memory() {
@@ -140,7 +142,8 @@ class RowPlanner {
       const int64_t useful = steps() < 0 ? ceil_div(norm_.rows() * plan_.slices * plan_.team,
                                                     int64_t{facts_.processors} * blocks * plan_.threads)
                                          : steps();
-      const int usual = plan_.per_element ? static_cast<int>(std::min<int64_t>(useful, ahead + (trades ? 2 : 1))) : 1;
+      const int usual =
+          plan_.per_element ? static_cast<int>(std::min<int64_t>(useful, ahead + (trades || steps() >= 8 ? 2 : 1))) : 1;
       const int wanted = std::min(8, chosen(tuning_.stages, usual));
       const int least = trades || tuning_.stages != 0 ? std::min(wanted, 3) : 1;
       const auto fitting = [&](int count) { return (shared_share(facts_, count) - others) / stage_bytes; };
