@@ -3,34 +3,18 @@
 
 #include <zlib.h>
 
-#include <fstream>
-
 #include "examples/data/dataset.hpp"
+#include "tests/support/folder.hpp"
 #include "tests/support/test.hpp"
 
 namespace data_test {
 
-namespace fs = std::filesystem;
 using namespace example;
 using Strings = std::vector<std::string>;
 
-class Scratch {
- public:
-  Scratch() {
-    std::string pattern = fs::temp_directory_path() / "norma-data-XXXXXX";
-    REQUIRE(mkdtemp(pattern.data()) != nullptr);
-    path = pattern;
-  }
-  ~Scratch() {
-    std::error_code ignored;
-    fs::remove_all(path, ignored);
-  }
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-
+struct Scratch : TemporaryFolder {
   fs::path write(const std::string& name, std::string_view bytes) const {
-    fs::create_directories((path / name).parent_path());
-    std::ofstream(path / name, std::ios::binary) << bytes;
+    checks::write(path / name, bytes);
     return path / name;
   }
 
@@ -45,8 +29,6 @@ class Scratch {
   Dataset table(std::string_view text, std::uint64_t seed = 0) const {
     return read_dataset({.path = write("table.csv", text), .label = "label", .seed = seed});
   }
-
-  fs::path path;
 };
 
 /// line(0), line(1) and so on, each with its line end.

@@ -5,27 +5,18 @@
 #include <fstream>
 #include <future>
 #include <set>
-#include <sstream>
 
+#include "tests/support/folder.hpp"
 #include "tests/support/test.hpp"
 
 namespace {
 
-namespace fs = std::filesystem;
 using Names = std::set<std::string>;
 
-struct Scratch {
-  Scratch() {
-    std::string name = fs::temp_directory_path() / "norma-files-XXXXXX";
-    REQUIRE(mkdtemp(name.data()) != nullptr);
-    folder = name;
-    file = folder / "file";
-  }
-  ~Scratch() { remove_all(folder); }
-
+struct Scratch : TemporaryFolder {
   Names names() const {
     Names found;
-    for (const auto& entry : fs::directory_iterator(folder)) found.insert(entry.path().filename());
+    for (const auto& entry : fs::directory_iterator(path)) found.insert(entry.path().filename());
     return found;
   }
 
@@ -38,10 +29,8 @@ struct Scratch {
     return holding(header, data, header.size());
   }
 
-  fs::path folder, file;
+  fs::path file = path / "file";
 };
-
-std::string contents(const fs::path& path) { return (std::ostringstream() << std::ifstream(path).rdbuf()).str(); }
 
 std::string entry(std::string_view name, std::string_view shape, std::string_view offsets, const char* dtype = "U8") {
   return fmt::format(R"("{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{}]}})", name, dtype, shape, offsets);
@@ -119,8 +108,8 @@ DEVICE_TEST("safetensors: views, ties, special values and tensors of several pie
   CHECK_FALSE(loaded.at("weight").requires_grad());
   CHECK(load_metadata(scratch.file) == metadata);
 
-  save_safetensors(scratch.folder / "again", load_safetensors(scratch.file), metadata);
-  CHECK((contents(scratch.folder / "again") == contents(scratch.file)));
+  save_safetensors(scratch.path / "again", load_safetensors(scratch.file), metadata);
+  CHECK((contents(scratch.path / "again") == contents(scratch.file)));
   save_safetensors(scratch.file, {});
   CHECK(load_safetensors(scratch.file).empty());
   CHECK(load_metadata(scratch.file).empty());
@@ -199,9 +188,9 @@ CPU_TEST("safetensors: a bad header gets its cause") {
 CPU_TEST("safetensors: what is no such file is refused before it is read") {
   const Scratch scratch;
   CHECK_ERROR(load_safetensors(scratch.file), "No such file");
-  CHECK_ERROR(load_safetensors(scratch.folder), "it is a folder");
-  REQUIRE(mkfifo((scratch.folder / "pipe").c_str(), 0600) == 0);
-  CHECK_ERROR(load_safetensors(scratch.folder / "pipe"), "a pipe");
+  CHECK_ERROR(load_safetensors(scratch.path), "it is a folder");
+  REQUIRE(mkfifo((scratch.path / "pipe").c_str(), 0600) == 0);
+  CHECK_ERROR(load_safetensors(scratch.path / "pipe"), "a pipe");
   CHECK_ERROR(load_safetensors(scratch.holding("{}", "", 3)), "claims 3 bytes, but only 2 follow");
   CHECK_ERROR(load_safetensors(scratch.holding("{}", "", 100'000'001)), "the limit is 100000000");
   CHECK_ERROR(load_safetensors(scratch.holding("{}", "", UINT64_MAX)), "the limit is 100000000");
@@ -233,33 +222,33 @@ CPU_TEST("safetensors: a save that fails leaves the old file, and nothing else")
 
 CPU_TEST("write_file: links and modes stay, and a killed writer's draft goes") {
   const Scratch scratch;
-  fs::create_symlink("file", scratch.folder / "near");
-  fs::create_symlink(scratch.folder / "near", scratch.folder / "far");
-  write_file(scratch.folder / "far", "first");
+  fs::create_symlink("file", scratch.path / "near");
+  fs::create_symlink(scratch.path / "near", scratch.path / "far");
+  write_file(scratch.path / "far", "first");
   CHECK(contents(scratch.file) == "first");
 
   permissions(scratch.file, fs::perms{0640});
-  std::ofstream(scratch.folder / ".file.norma-tmp") << "half of a longer file";
-  write_file(scratch.folder / "far", "second");
+  std::ofstream(scratch.path / ".file.norma-tmp") << "half of a longer file";
+  write_file(scratch.path / "far", "second");
   CHECK(contents(scratch.file) == "second");
   CHECK(status(scratch.file).permissions() == fs::perms{0640});
-  CHECK((is_symlink(scratch.folder / "far") && is_symlink(scratch.folder / "near")));
+  CHECK((is_symlink(scratch.path / "far") && is_symlink(scratch.path / "near")));
   CHECK(scratch.names() == Names{"far", "file", "near"});
 
-  write_file(scratch.folder / std::string(255, 'n'), "");
-  CHECK(file_size(scratch.folder / std::string(255, 'n')) == 0);
+  write_file(scratch.path / std::string(255, 'n'), "");
+  CHECK(file_size(scratch.path / std::string(255, 'n')) == 0);
 }
 
 CPU_TEST("write_file: only a file is replaced") {
   const Scratch scratch;
-  CHECK_ERROR(write_file(scratch.folder, ""), "it is a folder");
-  CHECK_ERROR(write_file(scratch.folder / "none" / "file", ""), "No such file");
+  CHECK_ERROR(write_file(scratch.path, ""), "it is a folder");
+  CHECK_ERROR(write_file(scratch.path / "none" / "file", ""), "No such file");
   CHECK_ERROR(write_file("", ""), "No such file");
-  REQUIRE(mkfifo((scratch.folder / "pipe").c_str(), 0600) == 0);
-  CHECK_ERROR(write_file(scratch.folder / "pipe", ""), "a pipe");
-  fs::create_symlink("loop", scratch.folder / "loop");
-  CHECK_ERROR(write_file(scratch.folder / "loop", ""), "symbolic links");
-  fs::create_symlink("elsewhere", scratch.folder / ".file.norma-tmp");
+  REQUIRE(mkfifo((scratch.path / "pipe").c_str(), 0600) == 0);
+  CHECK_ERROR(write_file(scratch.path / "pipe", ""), "a pipe");
+  fs::create_symlink("loop", scratch.path / "loop");
+  CHECK_ERROR(write_file(scratch.path / "loop", ""), "symbolic links");
+  fs::create_symlink("elsewhere", scratch.path / ".file.norma-tmp");
   CHECK_ERROR(write_file(scratch.file, ""), "is in the way");
   CHECK(scratch.names() == Names{".file.norma-tmp", "loop", "pipe"});
 }

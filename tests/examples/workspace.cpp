@@ -6,8 +6,6 @@
 #include <zlib.h>
 
 #include <csignal>
-#include <fstream>
-#include <sstream>
 #include <thread>
 
 namespace trainers {
@@ -20,17 +18,6 @@ void write_zipped(const fs::path& path, const std::string& bytes) {
 }
 
 }  // namespace
-
-std::string contents(const fs::path& path) {
-  std::ostringstream bytes;
-  bytes << std::ifstream(path, std::ios::binary).rdbuf();
-  return bytes.str();
-}
-
-void write(const fs::path& path, const std::string& bytes) {
-  create_directories(path.parent_path());
-  std::ofstream(path, std::ios::binary) << bytes;
-}
 
 std::string idx(const Tensor& data) {
   std::string bytes = {0, 0, 8, static_cast<char>(data.rank())};
@@ -91,16 +78,13 @@ bool appears(const fs::path& path) {
 }
 
 Workspace::Workspace() {
-  std::string pattern = fs::temp_directory_path() / "norma-XXXXXX";
-  REQUIRE(mkdtemp(pattern.data()) != nullptr);
-  path_ = pattern;
-  create_directory(path_ / "images");
+  create_directory(path / "images");
   manual_seed(1);
   for (const std::string part : {"train", "t10k"}) {
     const Tensor labels = (rand(300) * 3).to(DType::u8);
     const Tensor bright = eq(labels.reshape({-1, 1, 1}), arange(4).reshape({4, 1}));
     const auto add = [&](const std::string& name, const Tensor& data) {
-      const fs::path file = path_ / "images" / (part + name);
+      const fs::path file = path / "images" / (part + name);
       part == "train" ? write_zipped(file.string() + ".gz", idx(data)) : write(file, idx(data));
     };
     add("-images-idx3-ubyte", rand({300, 4, 5}) * 100 + bright * 150);
@@ -108,29 +92,24 @@ Workspace::Workspace() {
   }
   std::string text;
   for (int line = 0; line < 40; ++line) text += "one two three four five\n";
-  write(path_ / "text.txt", text);
-}
-
-Workspace::~Workspace() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
+  write(path / "text.txt", text);
 }
 
 std::string Workspace::inside(const std::string& command) const {
   const fs::path programs = fs::read_symlink("/proc/self/exe").parent_path();
-  return fmt::format("cd '{}' && PATH='{}':$PATH && exec {}", path_.string(), programs.string(), command);
+  return fmt::format("cd '{}' && PATH='{}':$PATH && exec {}", path.string(), programs.string(), command);
 }
 
 Outcome Workspace::run(const std::string& command) const {
   const int status = Process(inside(command + " < /dev/null > output 2> errors")).wait();
-  return {contents(path_ / "output"), contents(path_ / "errors"), status};
+  return {contents(path / "output"), contents(path / "errors"), status};
 }
 
 Outcome Workspace::run_to_first_checkpoint(const std::string& command, const std::string& out) const {
-  create_directory(path_ / out);
-  fs::create_symlink("no/such/folder", path_ / out / "metrics.csv");
+  create_directory(path / out);
+  fs::create_symlink("no/such/folder", path / out / "metrics.csv");
   Outcome outcome = run(command + " --out " + out);
-  remove(path_ / out / "metrics.csv");
+  remove(path / out / "metrics.csv");
   return outcome;
 }
 

@@ -2,16 +2,12 @@
 #pragma once
 
 #include <algorithm>
-#include <filesystem>
 
+#include "tests/support/folder.hpp"
 #include "tests/support/test.hpp"
 
 namespace trainers {
 
-namespace fs = std::filesystem;
-
-std::string contents(const fs::path& path);
-void write(const fs::path& path, const std::string& bytes);
 std::string idx(const Tensor& data);
 /// The largest distance between the models of two checkpoints.
 double weights_apart(const fs::path& a, const fs::path& b);
@@ -62,23 +58,17 @@ inline const std::string kGpt =
 
 /// Has `text.txt`, and IDX files in `images`: noise in which the label's row is brighter, in three classes.
 /// The training files are gzipped, and the test files are not.
-class Workspace {
+class Workspace : TemporaryFolder {
  public:
   Workspace();
-  ~Workspace();
-  Workspace(const Workspace&) = delete;
-  Workspace& operator=(const Workspace&) = delete;
 
-  fs::path operator/(const std::string& name) const { return path_ / name; }
-  fs::path checkpoint(const std::string& out = "out") const { return path_ / out / "checkpoint.safetensors"; }
+  fs::path operator/(const std::string& name) const { return path / name; }
+  fs::path checkpoint(const std::string& out = "out") const { return path / out / "checkpoint.safetensors"; }
   /// The same command, but in this folder and with the built programs on the PATH.
   std::string inside(const std::string& command) const;
   Outcome run(const std::string& command) const;
   /// Makes a run in `out` fail between its first checkpoint and the reports, and then lets the next one pass.
   Outcome run_to_first_checkpoint(const std::string& command, const std::string& out = "out") const;
-
- private:
-  fs::path path_;
 };
 
 }  // namespace trainers
