@@ -65,6 +65,11 @@ constexpr T round_up(T a, std::type_identity_t<T> multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
+/// The size of the fewest equal shares of `count` that are at most `limit`, or 1.
+constexpr int64_t even_share(int64_t count, int64_t limit) {
+  return ceil_div(count, ceil_div(count, limit > 1 ? limit : 1));
+}
+
 /// On a GPU, one instruction: exact for a power of two, and else within one unit in the last place.
 template <class A>
 NORMA_INLINE A reciprocal(A x) {

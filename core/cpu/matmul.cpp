@@ -104,8 +104,7 @@ void multiply_range(const Product& job, int64_t first, int64_t last) {
 
 void multiply(const Product& job) {
   // Where the batch has enough for each thread, they take whole products.
-  const int64_t threads = thread_count();
-  const bool shares_batch = job.batch % threads == 0 || job.batch >= 4 * threads;
+  const bool shares_batch = shares_evenly(job.batch);
   const int64_t bytes = job.batch * (job.m * job.k + job.k * job.n + job.m * job.n) * 8;
   with_wide_float_type(job.dtype, [&]<class A>(A /*type*/) {
     parallel_for(job.batch, shares_batch && takes_our_threads<A>() ? bytes : 0,

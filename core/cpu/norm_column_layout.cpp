@@ -10,9 +10,6 @@ constexpr int64_t kTallestBand = 256;  // positions; few enough for a chain of f
 /// Memory is fastest in long runs, but each column of a centred norm has more coefficients for the L1 cache to hold.
 int64_t widest_strip(const Norm& norm) { return norm.centred ? kLongestSpan / 2 : kLongestSpan; }
 
-/// The size of the fewest equal shares of `count` that are at most `limit`.
-int64_t even_share(int64_t count, int64_t limit) { return ceil_div(count, ceil_div(count, limit)); }
-
 }  // namespace
 
 ColumnLayout::ColumnLayout(const Norm& norm, int inputs)

@@ -15,8 +15,7 @@ int64_t moved_bytes(const Cuts& cuts) { return 2 * cuts.blocks * cuts.block_byte
 }  // namespace
 
 void TwoPasses::run(const Cuts& cuts, int64_t workspace_bytes) const {
-  const int64_t threads = thread_count();
-  const bool balanced = chains_of(cuts) % threads == 0 || chains_of(cuts) >= 4 * threads;
+  const bool balanced = shares_evenly(chains_of(cuts));
   workspace_bytes = round_up(workspace_bytes, kCacheLine);
   cuts.tiles == 1 || (balanced && cuts.cached()) ? run_whole_blocks(cuts, workspace_bytes)
                                                  : run_shared_blocks(cuts, workspace_bytes);

@@ -97,13 +97,10 @@ class Convolution {
   template <class Work>
   void each_piece(const TensorOptions& options, Work work) const {
     if (whole_.samples == 0 || outputs_ == 0) return;
-    const auto share = [](int64_t count, int64_t most) {
-      return backend::ceil_div(count, backend::ceil_div(count, std::max<int64_t>(most, 1)));
-    };
     const int64_t most = columns_per_piece(options);
-    const int64_t across = share(whole_.x.count, most);
-    const int64_t down = share(whole_.y.count, most / whole_.x.count);
-    const int64_t samples = share(whole_.samples, most / whole_.x.count / whole_.y.count);
+    const int64_t across = backend::even_share(whole_.x.count, most);
+    const int64_t down = backend::even_share(whole_.y.count, most / whole_.x.count);
+    const int64_t samples = backend::even_share(whole_.samples, most / whole_.x.count / whole_.y.count);
     Piece piece{whole_, 0};
     for (; piece.first_sample < whole_.samples; piece.first_sample += samples) {
       piece.samples = std::min(samples, whole_.samples - piece.first_sample);
