@@ -1,5 +1,4 @@
-// A GPU's channel. NCCL is loaded at its first use, so that programs start quickly, and on a machine without it.
-#include <dlfcn.h>
+// A GPU's channel.
 #include <nccl.h>
 
 #include <algorithm>
@@ -7,6 +6,7 @@
 
 #include "core/backend/fail.hpp"
 #include "cuda/runtime/context.hpp"
+#include "cuda/runtime/library.hpp"
 #include "distributed/channel.hpp"
 #include "distributed/job.hpp"
 
@@ -15,20 +15,12 @@ namespace {
 
 /// The functions that are used, all looked up before any rank starts to wait for another.
 class Nccl {
-  static void* open() {
-    const std::string name = fmt::format("libnccl.so.{}", NCCL_MAJOR);
-    void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
-    if (library == nullptr) library = dlopen((NORMA_NCCL_LIBRARY_DIR "/" + name).c_str(), RTLD_NOW | RTLD_LOCAL);
-    if (library == nullptr) fail("World: GPUs need {}, which is not on the library path: {}", name, dlerror());
-    return library;
-  }
   template <class Function>
-  void find(Function*& function, const char* name) {
-    function = reinterpret_cast<Function*>(dlsym(library_, name));
-    if (function == nullptr) fail("World: needs {}, which this NCCL does not have", name);
+  void find(Function*& function, const char* name) const {
+    function = library_.find<Function>(name);
   }
 
-  void* library_ = open();
+  gpu::Library library_{"World", fmt::format("libnccl.so.{}", NCCL_MAJOR), NORMA_NCCL_LIBRARY_DIR};
   decltype(&ncclGetErrorString) error_string_;
 
  public:

@@ -1,38 +1,28 @@
-// Large matrix products. cuBLASLt is some 500 MB, so it is loaded at the first one and not at the program's start.
+// Large matrix products.
 #include <cublasLt.h>
-#include <dlfcn.h>
 
 #include <map>
 
 #include "core/backend/fail.hpp"
 #include "cuda/runtime/jobs.hpp"
 #include "cuda/runtime/lanes.hpp"
+#include "cuda/runtime/library.hpp"
 
 namespace norma::gpu {
 namespace {
 
 constexpr std::uint64_t kMostWorkspaceBytes = 32 << 20;
 
-void* open_library() {
-  const std::string name = fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR);
-  for (const std::string& path : {name, NORMA_TOOLKIT_LIBRARY_DIR "/" + name}) {
-    if (void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
-  }
-  fail("matmul: a GPU needs {}, which is not on the library path: {}", name, dlerror());
-}
-
-void* find_symbol(const char* name) {
-  static void* const library = open_library();
-  void* symbol = dlsym(library, name);
-  if (symbol == nullptr) fail("matmul: needs {}, which this cuBLAS does not have", name);
-  return symbol;
+const Library& cublas() {
+  static const Library library("matmul", fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR), NORMA_TOOLKIT_LIBRARY_DIR);
+  return library;
 }
 
 /// The function cublasLt<name>, looked up once.
-#define NORMA_LT(name)                                                                                       \
-  ([] {                                                                                                      \
-    static const auto function = reinterpret_cast<decltype(&cublasLt##name)>(find_symbol("cublasLt" #name)); \
-    return function;                                                                                         \
+#define NORMA_LT(name)                                                                      \
+  ([] {                                                                                     \
+    static const auto function = cublas().find<decltype(cublasLt##name)>("cublasLt" #name); \
+    return function;                                                                        \
   }())
 
 void check(cublasStatus_t status) {
