@@ -36,36 +36,50 @@ struct Windows {
   NORMA_INLINE int64_t positions() const { return y.count * x.count; }
 };
 
-/// One of `count` workers along an axis.
-struct Worker {
-  int64_t index = 0, count = 1;
+/// Some windows along an axis.
+struct Reach {
+  int64_t begin, end;
 };
 
-/// A worker's windows in which one tap lies inside the input. An element of the input belongs to the same worker
-/// whichever tap reaches it, so workers add to the image with no atomics, and in the order of the taps.
-struct Reach {
-  int64_t begin, end, origin;
+/// A CPU's worker. own() are the windows that it pools, and reach() those of its windows that have a tap in the input.
+struct AllWindows {
+  NORMA_INLINE static Reach own(const WindowAxis& axis) { return {0, axis.count}; }
 
-  NORMA_INLINE Reach(const WindowAxis& axis, int64_t tap, Worker worker) : origin(axis.origin(tap)) {
+  NORMA_INLINE static Reach reach(const WindowAxis& axis, int64_t tap) {
     const auto windows_below = [&](int64_t limit) {
-      if (limit <= origin) return int64_t{0};
-      return std::min(axis.count, axis.stride == 1 ? limit - origin : ceil_div(limit - origin, axis.stride));
+      const int64_t distance = limit - axis.origin(tap);
+      if (distance <= 0) return int64_t{0};
+      return std::min(axis.count, axis.stride == 1 ? distance : ceil_div(distance, axis.stride));
     };
-    begin = windows_below(0);
-    end = windows_below(axis.input);
-    if (worker.count > 1)
-      begin +=
-          (worker.index + worker.count - (begin + tap * axis.dilation / axis.stride) % worker.count) % worker.count;
+    return {windows_below(0), windows_below(axis.input)};
   }
 };
 
-template <class T>
+/// A GPU's worker. It steps back as its tap moves on, so an element of the input belongs to the same worker whichever
+/// tap reaches it. Workers then add to the image with no atomics, and in the order of the taps.
+struct OneWindow {
+  int64_t index;
+
+  NORMA_INLINE Reach own(const WindowAxis& /*axis*/) const { return {index, index + 1}; }
+
+  /// The usual cases take no division, which costs a GPU more than all the rest.
+  NORMA_INLINE Reach reach(const WindowAxis& axis, int64_t tap) const {
+    int64_t back = tap * axis.dilation;
+    if (axis.stride > 1) back = back < axis.stride ? 0 : back / axis.stride;
+    if (back >= axis.count) back %= axis.count;
+    const int64_t window = index - back + (index < back ? axis.count : 0);
+    const int64_t at = axis.origin(tap) + window * axis.stride;
+    return {window, at >= 0 && at < axis.input ? window + 1 : window};
+  }
+};
+
+template <class T, class Worker = AllWindows>
 class WindowPlane {
   using A = Wide<T>;
 
  public:
   /// Planes are counted channel by channel, as unfold lays them out.
-  NORMA_INLINE WindowPlane(const Windows& job, int64_t index, Worker y, Worker x)
+  NORMA_INLINE WindowPlane(const Windows& job, int64_t index, Worker y = {}, Worker x = {})
       : job_(job), y_(y), x_(x), channel_(index / job.samples), sample_(index % job.samples) {}
 
   NORMA_INLINE void run() const {
@@ -110,19 +124,24 @@ class WindowPlane {
   template <class Visit>
   NORMA_INLINE void each_tap(Visit visit) const {
     for (int64_t ky = 0; ky < job_.y.kernel; ++ky) {
-      const Reach down(job_.y, ky, y_);
+      const Reach down = y_.reach(job_.y, ky);
       for (int64_t kx = 0; kx < job_.x.kernel; ++kx) {
-        const Reach across(job_.x, kx, x_);
-        for (int64_t y = down.begin; y < down.end; y += y_.count) {
-          const int64_t row = (down.origin + y * job_.y.stride) * job_.x.input + across.origin;
-          const auto along = [&](int64_t stride) {
-            NORMA_SIMD()
-            for (int64_t x = across.begin; x < across.end; x += x_.count) {
-              visit(ky * job_.x.kernel + kx, y * job_.x.count + x, row + x * stride);
-            }
-          };
-          // A constant stride lets the compiler use vectors.
-          job_.x.stride == 1 ? along(1) : (job_.x.stride == 2 ? along(2) : along(job_.x.stride));
+        const Reach across = x_.reach(job_.x, kx);
+        const auto visit_at = [&](int64_t y, int64_t x, int64_t stride) {
+          const int64_t row = (job_.y.origin(ky) + y * job_.y.stride) * job_.x.input + job_.x.origin(kx);
+          visit(ky * job_.x.kernel + kx, y * job_.x.count + x, row + x * stride);
+        };
+        if constexpr (std::is_same_v<Worker, OneWindow>) {
+          if (down.begin < down.end && across.begin < across.end) visit_at(down.begin, across.begin, job_.x.stride);
+        } else {
+          for (int64_t y = down.begin; y < down.end; ++y) {
+            const auto along = [&](int64_t stride) {
+              NORMA_SIMD()
+              for (int64_t x = across.begin; x < across.end; ++x) visit_at(y, x, stride);
+            };
+            // A constant stride lets the compiler use vectors.
+            job_.x.stride == 1 ? along(1) : (job_.x.stride == 2 ? along(2) : along(job_.x.stride));
+          }
         }
       }
     }
@@ -131,9 +150,10 @@ class WindowPlane {
   /// Calls finish(window, the accumulator of its taps). Pooling has no dilation, and no window that is all padding.
   template <class Accumulator, class Finish>
   NORMA_INLINE void each_window(const T* image, Finish finish) const {
-    for (int64_t y = y_.index; y < job_.y.count; y += y_.count) {
+    const Reach down = y_.own(job_.y), across = x_.own(job_.x);
+    for (int64_t y = down.begin; y < down.end; ++y) {
       const int64_t top = job_.y.origin(0) + y * job_.y.stride;
-      for (int64_t x = x_.index; x < job_.x.count; x += x_.count) {
+      for (int64_t x = across.begin; x < across.end; ++x) {
         const int64_t left = job_.x.origin(0) + x * job_.x.stride;
         const int64_t first_y = top < 0 ? -top : 0, first_x = left < 0 ? -left : 0;
         Accumulator total;
@@ -157,9 +177,7 @@ class WindowPlane {
 template <class T>
 NORMA_INLINE void slide_as_worker(const Windows& job, int64_t thread) {
   const int64_t window = thread % job.positions();
-  WindowPlane<T>(job, thread / job.positions(), {window / job.x.count, job.y.count},
-                 {window % job.x.count, job.x.count})
-      .run();
+  WindowPlane<T, OneWindow>(job, thread / job.positions(), {window / job.x.count}, {window % job.x.count}).run();
 }
 
 }  // namespace norma::backend

@@ -15,7 +15,7 @@ namespace {
 
 template <class T>
 HWY_FLATTEN void slide_planes(const Windows job, int64_t first, int64_t last) {
-  for (int64_t plane = first; plane < last; ++plane) WindowPlane<T>(job, plane, {}, {}).run();
+  for (int64_t plane = first; plane < last; ++plane) WindowPlane<T>(job, plane).run();
 }
 
 template <class T>

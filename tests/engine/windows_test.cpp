@@ -95,6 +95,19 @@ DEVICE_TEST("windows: a convolution in pieces of samples, of rows and of one row
   check_conv({{1, 4, 2, 40001}, {3, 4, 2, 5}, {.stride = {1, 2}, .padding = {0, 3}}}, {DType::f64, device}, 1e-11);
 }
 
+GPU_TEST("windows: a convolution in a GPU's larger pieces gives what the CPU gives") {
+  for (const auto& [x, weight] : {std::pair<Shape, Shape>{{5, 1, 100, 100}, {2, 1, 25, 25}},
+                                  {{1, 1, 200, 200}, {2, 1, 25, 25}},
+                                  {{1, 1, 1, 40000}, {2, 1, 1, 625}}}) {
+    const Tensors inputs = {randn(x), randn(weight) / 25};
+    const auto call = [](const Tensors& t) { return conv2d(t[0], t[1], {}, {.padding = {0, 3}}); };
+    const Tensors got = with_gradients(call, inputs, {DType::f64, Device::cuda()});
+    const Tensors expected = with_gradients(call, inputs, {DType::f64});
+    CHECK(got[0].numel() / 2 * 625 * 8 > 128 << 20);  // the bytes of the columns
+    for (std::size_t i = 0; i < got.size(); ++i) CHECK(distance(got[i], expected[i]) < 1e-11);
+  }
+}
+
 CPU_TEST("windows: a convolution's scratch is a small part of its columns") {
   const Tensor x = zeros({1, 16, 200000}), weight = zeros({1, 16, 32});
   reset_peak_memory({});
@@ -168,7 +181,7 @@ CPU_TEST("windows: a GPU's workers give the bits of one CPU thread, in any order
       return t;
     };
     const Tensors whole = after([](const Windows& job) {
-      for (int64_t plane = 0; plane < job.planes(); ++plane) WindowPlane<float>(job, plane, {}, {}).run();
+      for (int64_t plane = 0; plane < job.planes(); ++plane) WindowPlane<float>(job, plane).run();
     });
     CHECK(identical(whole, after([&](const Windows& job) {
                       for (const int64_t worker : randperm(count).to_vector<int64_t>())
