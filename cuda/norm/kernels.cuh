@@ -13,7 +13,20 @@ auto with_flag(bool flag, Visit visit) {
   return flag ? visit(std::true_type{}) : visit(std::false_type{});
 }
 
-/// Calls visit(Variant{}). Rare variants have only the kernel for any rows, to keep the build short.
+/// Rare variants have fewer forms, to keep the build short.
+template <class X, class Y, bool Centred, bool FromOutput, class Visit>
+auto with_form(Form form, Visit visit) {
+  if constexpr (!FromOutput && sizeof(X) < 8) {
+    if (form == Form::plain) return visit(Variant<X, Y, Centred, false, false, Form::plain>{});
+    if constexpr (std::is_same_v<X, Y>) {
+      if (form == Form::scalar) return visit(Variant<X, Y, Centred, false, false, Form::scalar>{});
+      if (form == Form::aligned) return visit(Variant<X, Y, Centred, false, false, Form::aligned>{});
+    }
+  }
+  return visit(Variant<X, Y, Centred, false, FromOutput>{});
+}
+
+/// Calls visit(Variant{}).
 template <class X, bool FromOutput, class Visit>
 auto with_row_variant(const Norm& norm, const RowPlan& plan, Visit visit) {
   if constexpr (!FromOutput) {
@@ -26,15 +39,10 @@ auto with_row_variant(const Norm& norm, const RowPlan& plan, Visit visit) {
   return with_flag(norm.centred, [&](auto centred) {
     constexpr bool kCentred = decltype(centred)::value;
     if constexpr (std::is_same_v<X, float>) {
-      if (norm.y_dtype == DType::f16) return visit(Variant<X, F16, kCentred, false, FromOutput>{});
-      if (norm.y_dtype == DType::bf16) return visit(Variant<X, BF16, kCentred, false, FromOutput>{});
+      if (norm.y_dtype == DType::f16) return with_form<X, F16, kCentred, FromOutput>(plan.form(), visit);
+      if (norm.y_dtype == DType::bf16) return with_form<X, BF16, kCentred, FromOutput>(plan.form(), visit);
     }
-    if constexpr (!FromOutput && sizeof(X) < 8) {
-      if (plan.form() == Form::plain) return visit(Variant<X, X, kCentred, false, false, Form::plain>{});
-      if (plan.form() == Form::scalar) return visit(Variant<X, X, kCentred, false, false, Form::scalar>{});
-      if (plan.form() == Form::aligned) return visit(Variant<X, X, kCentred, false, false, Form::aligned>{});
-    }
-    return visit(Variant<X, X, kCentred, false, FromOutput>{});
+    return with_form<X, X, kCentred, FromOutput>(plan.form(), visit);
   });
 }
 
