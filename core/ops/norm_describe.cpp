@@ -119,11 +119,12 @@ NormCall describe_group_norm(std::string_view op, const Tensor& x, int64_t group
   check_beside(op, "weight", weight, x, "the channel count", channels);
   check_beside(op, "bias", bias, x, "the channel count", channels);
   check_padding_mask(op, x, channel_axis, options.padding_mask);
+  const int64_t positions = x.shape().with(0, 1).with(channel_axis, 1).numel();
   const backend::Norm norm{.samples = x.size(0),
                            .groups = groups,
                            .channels = channels / groups,
-                           .positions = x.shape().with(0, 1).with(channel_axis, 1).numel(),
-                           .channels_last = options.channels_last,
+                           .positions = positions,
+                           .channels_last = options.channels_last && positions > 1,  // else the layouts are one
                            .centred = true,
                            .eps = checked_eps(op, options.eps),
                            .zero_padding = options.zero_padding,
