@@ -14,6 +14,7 @@ import torch
 import torch_models
 
 Step = Callable[[], None]
+REPEATS = {"mlp": 10, "cnn": 1, "gpt": 1}
 
 
 def step_us(device: str, step: Step, count: int) -> float:
@@ -76,13 +77,13 @@ def time_on_gpu(name: str, precision: str, compiled: bool) -> None:
     gc.collect()  # else the last trainer may be freed while this one's memory is measured
     before = torch.cuda.memory_allocated()
     step = trainer(name, "cuda", compiled, precision == "bf16")
-    plain = step_us("cuda", step, 200)
+    plain = step_us("cuda", step, 20 * REPEATS[name])
     if not compiled:
         report_peak(precision, step, before)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         step()
-    replayed = step_us("cuda", graph.replay, 500)
+    replayed = step_us("cuda", graph.replay, 50 * REPEATS[name])
     mode = "compile" if compiled else "eager"
     print(f"{precision} {mode}: {plain:.0f} us, as a CUDA graph {replayed:.0f} us", flush=True)
 
@@ -94,7 +95,7 @@ def main() -> None:
     arguments = parser.parse_args()
     name = arguments.model
     if arguments.device == "cpu":
-        print(f"cpu eager f32 {step_us('cpu', trainer(name, 'cpu'), 50 if name == 'mlp' else 5):.0f} us")
+        print(f"cpu eager f32 {step_us('cpu', trainer(name, 'cpu'), 5 * REPEATS[name]):.0f} us")
         return
     torch.cuda.set_stream(torch.cuda.Stream())
     trainer(name, "cuda")()  # makes cuBLAS's workspaces

@@ -78,10 +78,11 @@ void report_peak(std::string_view precision, Device device) {
 }  // namespace
 
 void time_step(std::string_view model, Device device) {
+  const int repeats = model == "mlp" ? 10 : 1;
   if (!device.is_cuda()) {
     Trainer trainer(subject_named(model), device, DType::f32);
     const double eager = step_microseconds(
-        device, [&] { trainer.step(); }, model == "mlp" ? 50 : 5);
+        device, [&] { trainer.step(); }, 5 * repeats);
     fmt::print("cpu eager f32 {:.0f} us\n", eager);
     return report_peak("f32", device);
   }
@@ -90,10 +91,10 @@ void time_step(std::string_view model, Device device) {
     reset_peak_memory(device);
     Trainer trainer(subject_named(model), device, precision == "bf16" ? DType::bf16 : DType::f32);
     const auto step = [&] { trainer.step(); };
-    const double eager = step_microseconds(device, step, 200);
+    const double eager = step_microseconds(device, step, 20 * repeats);
     report_peak(precision, device);
     Graph graph(step);
-    const double replayed = step_microseconds(device, std::ref(graph), 500);
+    const double replayed = step_microseconds(device, std::ref(graph), 50 * repeats);
     fmt::print("{} eager: {:.0f} us, as a CUDA graph {:.0f} us\n", precision, eager, replayed);
   }
 }

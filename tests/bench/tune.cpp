@@ -40,8 +40,8 @@ std::vector<Tuning> loop_candidates(std::int64_t row_bytes) {
 std::vector<Tuning> column_candidates() {
   std::vector<Tuning> all;
   for (const int packs : {8, 12, 16, 24, 32}) {
-    for (const int threads : {128, 256, 512}) {
-      for (const int tile_bytes : {32, 64, 128, 256, 1024}) {
+    for (const int threads : {64, 128, 256, 512}) {
+      for (const int tile_bytes : {32, 64, 128, 256, 1024, 2048}) {
         for (const bool two_pass : {false, true}) {
           all.push_back({.packs = packs, .threads = threads, .tile_bytes = tile_bytes, .two_pass = two_pass});
         }
