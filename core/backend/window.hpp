@@ -10,13 +10,20 @@ namespace norma::backend {
 
 /// Tap t of window w lies at w·stride + t·dilation - padding of the input. A job covers `count` windows from `first`
 /// on.
-struct WindowAxis {
-  int64_t input, kernel, stride, padding, dilation;
-  int64_t first, count;
+template <class Index>
+struct AxisOf {
+  Index input, kernel, stride, padding, dilation;
+  Index first, count;
 
   /// Where a tap of the job's first window lies.
-  NORMA_INLINE int64_t origin(int64_t tap) const { return first * stride + tap * dilation - padding; }
+  NORMA_INLINE Index origin(Index tap) const { return first * stride + tap * dilation - padding; }
+
+  template <class Other>
+  NORMA_INLINE AxisOf<Other> as() const {
+    return {Other(input), Other(kernel), Other(stride), Other(padding), Other(dilation), Other(first), Other(count)};
+  }
 };
+using WindowAxis = AxisOf<int64_t>;
 
 enum class WindowOp { unfold, fold, max, max_grad, mean, mean_grad };
 
@@ -34,115 +41,136 @@ struct Windows {
   NORMA_INLINE int64_t planes() const { return samples * channels; }
   NORMA_INLINE int64_t taps() const { return y.kernel * x.kernel; }
   NORMA_INLINE int64_t positions() const { return y.count * x.count; }
+
+  /// Whether every index fits an int, whose arithmetic is several times as fast on a GPU.
+  bool is_small() const {
+    const auto padded = [](const WindowAxis& axis) { return double(axis.input + 2 * axis.padding); };
+    return double(planes()) * std::max(padded(y) * padded(x), double(positions()) * double(taps())) < 0x1p30;
+  }
 };
 
 /// Some windows along an axis.
+template <class Index>
 struct Reach {
-  int64_t begin, end;
+  Index begin, end;
 };
 
 /// A CPU's worker. own() are the windows that it pools, and reach() those of its windows that have a tap in the input.
 struct AllWindows {
-  NORMA_INLINE static Reach own(const WindowAxis& axis) { return {0, axis.count}; }
+  using Index = int64_t;
 
-  NORMA_INLINE static Reach reach(const WindowAxis& axis, int64_t tap) {
-    const auto windows_below = [&](int64_t limit) {
-      const int64_t distance = limit - axis.origin(tap);
-      if (distance <= 0) return int64_t{0};
+  NORMA_INLINE static Reach<Index> own(const WindowAxis& axis) { return {0, axis.count}; }
+
+  NORMA_INLINE static Reach<Index> reach(const WindowAxis& axis, Index tap) {
+    const auto windows_below = [&](Index limit) {
+      const Index distance = limit - axis.origin(tap);
+      if (distance <= 0) return Index{0};
       return std::min(axis.count, axis.stride == 1 ? distance : ceil_div(distance, axis.stride));
     };
     return {windows_below(0), windows_below(axis.input)};
+  }
+
+  template <class Visit>
+  NORMA_INLINE static void each(Reach<Index> down, Reach<Index> across, Index stride, Visit visit) {
+    for (Index y = down.begin; y < down.end; ++y) {
+      const auto along = [&](Index step) {
+        NORMA_SIMD()
+        for (Index x = across.begin; x < across.end; ++x) visit(y, x, x * step);
+      };
+      // A constant stride lets the compiler use vectors.
+      stride == 1 ? along(1) : (stride == 2 ? along(2) : along(stride));
+    }
   }
 };
 
 /// A GPU's worker. It steps back as its tap moves on, so an element of the input belongs to the same worker whichever
 /// tap reaches it. Workers then add to the image with no atomics, and in the order of the taps.
+template <class IndexType>
 struct OneWindow {
-  int64_t index;
+  using Index = IndexType;
+  Index index;
 
-  NORMA_INLINE Reach own(const WindowAxis& /*axis*/) const { return {index, index + 1}; }
+  NORMA_INLINE Reach<Index> own(const AxisOf<Index>& /*axis*/) const { return {index, index + 1}; }
 
   /// The usual cases take no division, which costs a GPU more than all the rest.
-  NORMA_INLINE Reach reach(const WindowAxis& axis, int64_t tap) const {
-    int64_t back = tap * axis.dilation;
+  NORMA_INLINE Reach<Index> reach(const AxisOf<Index>& axis, Index tap) const {
+    Index back = tap * axis.dilation;
     if (axis.stride > 1) back = back < axis.stride ? 0 : back / axis.stride;
     if (back >= axis.count) back %= axis.count;
-    const int64_t window = index - back + (index < back ? axis.count : 0);
-    const int64_t at = axis.origin(tap) + window * axis.stride;
+    const Index window = index - back + (index < back ? axis.count : 0);
+    const Index at = axis.origin(tap) + window * axis.stride;
     return {window, at >= 0 && at < axis.input ? window + 1 : window};
+  }
+
+  template <class Visit>
+  NORMA_INLINE static void each(Reach<Index> down, Reach<Index> across, Index stride, Visit visit) {
+    if (down.begin < down.end && across.begin < across.end) visit(down.begin, across.begin, across.begin * stride);
   }
 };
 
 template <class T, class Worker = AllWindows>
 class WindowPlane {
   using A = Wide<T>;
+  using Index = typename Worker::Index;
 
  public:
   /// Planes are counted channel by channel, as unfold lays them out.
-  NORMA_INLINE WindowPlane(const Windows& job, int64_t index, Worker y = {}, Worker x = {})
-      : job_(job), y_(y), x_(x), channel_(index / job.samples), sample_(index % job.samples) {}
+  NORMA_INLINE WindowPlane(const Windows& job, Index index, Worker down = {}, Worker across = {})
+      : job_(job),
+        y_(job.y.as<Index>()),
+        x_(job.x.as<Index>()),
+        down_(down),
+        across_(across),
+        channel_(index / Index(job.samples)),
+        sample_(index % Index(job.samples)) {}
 
   NORMA_INLINE void run() const {
-    T* image = job_.image.as<T>() + plane() * job_.y.input * job_.x.input;
+    const Index plane = sample_ * Index(job_.channels) + channel_, positions = y_.count * x_.count;
+    const Index taps = y_.kernel * x_.kernel, columns = Index(job_.samples) * positions;
+    T* image = job_.image.as<T>() + plane * y_.input * x_.input;
     const auto add = [](T& total, A value) { total = convert<T>(convert<A>(total) + value); };
+    T* unfolded = job_.windows.as<T>() + sample_ * positions;
+    const auto column = [&](Index tap, Index window) -> T& {
+      return unfolded[(channel_ * taps + tap) * columns + window];
+    };
     if (job_.op == WindowOp::unfold) {
-      return each_tap([&](int64_t tap, int64_t window, int64_t at) { column(tap)[window] = image[at]; });
+      return each_tap([&](Index tap, Index window, Index at) { column(tap, window) = image[at]; });
     }
     if (job_.op == WindowOp::fold) {
-      return each_tap(
-          [&](int64_t tap, int64_t window, int64_t at) { add(image[at], convert<A>(column(tap)[window])); });
+      return each_tap([&](Index tap, Index window, Index at) { add(image[at], convert<A>(column(tap, window))); });
     }
-    T* pooled = job_.windows.as<T>() + plane() * job_.positions();
+    T* pooled = job_.windows.as<T>() + plane * positions;
     if (job_.op == WindowOp::mean) {
       return each_window<SumOf<A>>(
-          image, [&](int64_t window, SumOf<A> sum) { pooled[window] = convert<T>(sum.total / A(job_.taps())); });
+          image, [&](Index window, SumOf<A> sum) { pooled[window] = convert<T>(sum.total / A(taps)); });
     }
     if (job_.op == WindowOp::mean_grad) {
-      const auto taps = A(job_.taps());
-      return each_tap([&](int64_t, int64_t window, int64_t at) { add(image[at], convert<A>(pooled[window]) / taps); });
+      return each_tap([&](Index, Index window, Index at) { add(image[at], convert<A>(pooled[window]) / A(taps)); });
     }
-    std::int32_t* chosen = job_.chosen + plane() * job_.positions();
+    std::int32_t* chosen = job_.chosen + plane * positions;
     if (job_.op == WindowOp::max) {
-      return each_window<ArgmaxOf<A>>(image, [&](int64_t window, ArgmaxOf<A> largest) {
+      return each_window<ArgmaxOf<A>>(image, [&](Index window, ArgmaxOf<A> largest) {
         pooled[window] = convert<T>(largest.best);
         chosen[window] = static_cast<std::int32_t>(largest.where);
       });
     }
-    each_tap([&](int64_t tap, int64_t window, int64_t at) {
+    each_tap([&](Index tap, Index window, Index at) {
       const A dy = convert<A>(pooled[window]);
       add(image[at], chosen[window] == static_cast<std::int32_t>(tap) ? dy : A{0});
     });
   }
 
  private:
-  NORMA_INLINE int64_t plane() const { return sample_ * job_.channels + channel_; }
-  NORMA_INLINE T* column(int64_t tap) const {
-    return job_.windows.as<T>() + ((channel_ * job_.taps() + tap) * job_.samples + sample_) * job_.positions();
-  }
-
   /// Calls visit(tap, window, element of the plane), tap after tap.
   template <class Visit>
   NORMA_INLINE void each_tap(Visit visit) const {
-    for (int64_t ky = 0; ky < job_.y.kernel; ++ky) {
-      const Reach down = y_.reach(job_.y, ky);
-      for (int64_t kx = 0; kx < job_.x.kernel; ++kx) {
-        const Reach across = x_.reach(job_.x, kx);
-        const auto visit_at = [&](int64_t y, int64_t x, int64_t stride) {
-          const int64_t row = (job_.y.origin(ky) + y * job_.y.stride) * job_.x.input + job_.x.origin(kx);
-          visit(ky * job_.x.kernel + kx, y * job_.x.count + x, row + x * stride);
-        };
-        if constexpr (std::is_same_v<Worker, OneWindow>) {
-          if (down.begin < down.end && across.begin < across.end) visit_at(down.begin, across.begin, job_.x.stride);
-        } else {
-          for (int64_t y = down.begin; y < down.end; ++y) {
-            const auto along = [&](int64_t stride) {
-              NORMA_SIMD()
-              for (int64_t x = across.begin; x < across.end; ++x) visit_at(y, x, stride);
-            };
-            // A constant stride lets the compiler use vectors.
-            job_.x.stride == 1 ? along(1) : (job_.x.stride == 2 ? along(2) : along(job_.x.stride));
-          }
-        }
+    for (Index ky = 0; ky < y_.kernel; ++ky) {
+      const Reach<Index> down = down_.reach(y_, ky);
+      for (Index kx = 0; kx < x_.kernel; ++kx) {
+        Worker::each(down, across_.reach(x_, kx), x_.stride, [&](Index y, Index x, Index moved) {
+          visit(ky * x_.kernel + kx, y * x_.count + x,
+                (y_.origin(ky) + y * y_.stride) * x_.input + x_.origin(kx) + moved);
+        });
       }
     }
   }
@@ -150,34 +178,36 @@ class WindowPlane {
   /// Calls finish(window, the accumulator of its taps). Pooling has no dilation, and no window that is all padding.
   template <class Accumulator, class Finish>
   NORMA_INLINE void each_window(const T* image, Finish finish) const {
-    const Reach down = y_.own(job_.y), across = x_.own(job_.x);
-    for (int64_t y = down.begin; y < down.end; ++y) {
-      const int64_t top = job_.y.origin(0) + y * job_.y.stride;
-      for (int64_t x = across.begin; x < across.end; ++x) {
-        const int64_t left = job_.x.origin(0) + x * job_.x.stride;
-        const int64_t first_y = top < 0 ? -top : 0, first_x = left < 0 ? -left : 0;
+    const Reach<Index> down = down_.own(y_), across = across_.own(x_);
+    for (Index y = down.begin; y < down.end; ++y) {
+      const Index top = y_.origin(0) + y * y_.stride;
+      for (Index x = across.begin; x < across.end; ++x) {
+        const Index left = x_.origin(0) + x * x_.stride;
+        const Index first_y = top < 0 ? -top : 0, first_x = left < 0 ? -left : 0;
         Accumulator total;
-        if constexpr (std::is_same_v<Accumulator, ArgmaxOf<A>>) total.where = first_y * job_.x.kernel + first_x;
-        for (int64_t ky = first_y; ky < std::min(job_.y.kernel, job_.y.input - top); ++ky) {
-          for (int64_t kx = first_x; kx < std::min(job_.x.kernel, job_.x.input - left); ++kx) {
-            total.add(convert<A>(image[(top + ky) * job_.x.input + left + kx]), ky * job_.x.kernel + kx);
+        if constexpr (std::is_same_v<Accumulator, ArgmaxOf<A>>) total.where = first_y * x_.kernel + first_x;
+        for (Index ky = first_y; ky < std::min(y_.kernel, y_.input - top); ++ky) {
+          for (Index kx = first_x; kx < std::min(x_.kernel, x_.input - left); ++kx) {
+            total.add(convert<A>(image[(top + ky) * x_.input + left + kx]), ky * x_.kernel + kx);
           }
         }
-        finish(y * job_.x.count + x, total);
+        finish(y * x_.count + x, total);
       }
     }
   }
 
   const Windows& job_;
-  Worker y_, x_;
-  int64_t channel_, sample_;
+  AxisOf<Index> y_, x_;
+  Worker down_, across_;
+  Index channel_, sample_;
 };
 
 /// The share of a job that a GPU gives to one thread: one worker for each window of each plane.
-template <class T>
-NORMA_INLINE void slide_as_worker(const Windows& job, int64_t thread) {
-  const int64_t window = thread % job.positions();
-  WindowPlane<T, OneWindow>(job, thread / job.positions(), {window / job.x.count}, {window % job.x.count}).run();
+template <class T, class Index>
+NORMA_INLINE void slide_as_worker(const Windows& job, Index thread) {
+  const auto across = Index(job.x.count), positions = Index(job.y.count) * across;
+  const Index window = thread % positions;
+  WindowPlane<T, OneWindow<Index>>(job, thread / positions, {window / across}, {window % across}).run();
 }
 
 }  // namespace norma::backend

@@ -3,18 +3,20 @@
 namespace norma::gpu {
 namespace {
 
-template <class T>
+template <class T, class Index>
 __global__ void slide_kernel(const __grid_constant__ Windows job) {
   wait_for_earlier_kernels();
   const int64_t workers = job.planes() * job.positions();
-  for (int64_t worker = global_thread(); worker < workers; worker += global_threads()) slide_as_worker<T>(job, worker);
+  for (int64_t worker = global_thread(); worker < workers; worker += global_threads())
+    slide_as_worker<T>(job, Index(worker));
 }
 
 }  // namespace
 
 void slide(Queue& queue, const Windows& job) {
-  with_float_type(job.image.dtype, [&](auto type) {
-    launch(queue, slide_kernel<decltype(type)>, grid_for(job.planes() * job.positions()), job);
+  with_float_type(job.image.dtype, [&]<class T>(T /*type*/) {
+    launch(queue, job.is_small() ? slide_kernel<T, int> : slide_kernel<T, int64_t>,
+           grid_for(job.planes() * job.positions()), job);
   });
 }
 
