@@ -6,8 +6,15 @@ namespace norma::gpu {
 namespace {
 
 constexpr int kMaxPacks = 32;  // a thread has a bit of padding for each
+constexpr int kWidestBytes = 2048;
 
-void cut_columns(ColumnPlan& plan, const Norm& norm, int tile_bytes) {
+/// What a plan starts from. Groups that are narrower than `tile_bytes` share a block, and one that is wider than
+/// `piece_bytes` is cut.
+struct BlockShape {
+  int threads, tile_bytes, piece_bytes;
+};
+
+void cut_columns(ColumnPlan& plan, const Norm& norm, int tile_bytes, int piece_bytes) {
   const int element = size_of(norm.x_dtype);
   const int64_t pack = 16 / element;
   const int64_t widest = std::min(plan.threads, 128);  // lanes
@@ -23,7 +30,8 @@ void cut_columns(ColumnPlan& plan, const Norm& norm, int tile_bytes) {
   plan.tile_groups = static_cast<int>(std::min(norm.groups, std::max<int64_t>(1, std::min(wanted, most))));
   plan.tiles = ceil_div(norm.groups, plan.tile_groups);
   const int64_t tile_packs = plan.tile_groups * norm.channels / plan.width;
-  plan.pieces = ceil_div(tile_packs, widest);
+  const int64_t piece = std::clamp<int64_t>(piece_bytes / (plan.width * element), 1, widest);
+  plan.pieces = plan.tile_groups == 1 ? ceil_div(tile_packs, piece) : 1;
   plan.lanes = static_cast<int>(ceil_div(tile_packs, plan.pieces));
   plan.height = static_cast<int>(std::min<int64_t>(norm.positions, plan.threads / plan.lanes));
   plan.bundles = norm.samples * plan.tiles;
@@ -45,13 +53,11 @@ void lay_out_shared_memory(ColumnPlan& plan, const Norm& norm, int traded_bytes,
 }
 
 ColumnPlan plan_tiles(const Norm& norm, const Pass& pass, const DeviceFacts& facts, const Tuning& tuning,
-                      int usual_tile_bytes) {
+                      BlockShape shape) {
   ColumnPlan plan;
-  plan.threads =
-      std::clamp(pow2_floor(chosen(tuning.threads, 256)), 32, facts.shared_per_block > (64 << 10) ? kMaxThreads : 256);
-  // Few positions make a short tile, so it is wider.
-  const int64_t tile_bytes = std::clamp<int64_t>((32 << 10) / norm.positions, usual_tile_bytes, 2048);
-  cut_columns(plan, norm, chosen(tuning.tile_bytes, tile_bytes));
+  plan.threads = std::clamp(pow2_floor(chosen(tuning.threads, shape.threads)), 32,
+                            facts.shared_per_block > (64 << 10) ? kMaxThreads : 256);
+  cut_columns(plan, norm, chosen(tuning.tile_bytes, shape.tile_bytes), chosen(tuning.tile_bytes, shape.piece_bytes));
 
   const int blocks = std::min(kMaxThreads / plan.threads, facts.shared_per_processor >> 15);
   const int pack_bytes = plan.threads * plan.width * size_of(norm.x_dtype) * pass.staged;
@@ -65,6 +71,8 @@ ColumnPlan plan_tiles(const Norm& norm, const Pass& pass, const DeviceFacts& fac
   plan.bands = ceil_div(tile_packs, std::clamp(std::min(room, chosen(tuning.packs, usual)), 1, kMaxPacks));
   plan.packs = static_cast<int>(ceil_div(tile_packs, plan.bands));
   plan.slices = plan.bands * plan.pieces;
+  plan.stride = plan.height * norm.all_channels();
+  plan.tensor_slots = plan.packs * plan.threads;
 
   const int64_t traded = plan.slices * plan.tile_groups;
   const bool trades = traded <= kMaxTradedParts;
@@ -81,24 +89,27 @@ ColumnPlan plan_tiles(const Norm& norm, const Pass& pass, const DeviceFacts& fac
 }  // namespace
 
 ColumnPlan plan_columns(const Norm& norm, const Pass& pass, const DeviceFacts& facts, const Tuning& tuning) {
-  // A narrow tile is smaller, so it is more likely to stay on chip. A wide one is read faster.
-  const ColumnPlan wide = plan_tiles(norm, pass, facts, tuning, 128);
-  if (wide.strategy == Strategy::whole) return wide;
-  const ColumnPlan narrow = plan_tiles(norm, pass, facts, tuning, 64);
-  if (narrow.strategy == Strategy::whole) return narrow;
-  // A block that is alone on its processor is faster than two that wait for others.
-  if (tuning.threads == 0) {
-    Tuning alone = tuning;
-    alone.threads = kMaxThreads;
-    const ColumnPlan large = plan_tiles(norm, pass, facts, alone, 64);
-    if (large.strategy == Strategy::whole && large.blocks >= facts.processors) return large;
+  const auto plan_for = [&](BlockShape shape) { return plan_tiles(norm, pass, facts, tuning, shape); };
+  // A thread's sums cost as much as several packs, and small blocks overlap best. So a tile goes to the smallest block
+  // whose threads have about this many packs, and few positions make it wider.
+  const int packs = 16 / pass.staged;
+  const int tile_bytes = pow2_floor(std::clamp<int64_t>(64 * packs * 16 / norm.positions, 64, kWidestBytes));
+  for (const int threads : {64, 128}) {
+    const ColumnPlan plan = plan_for({threads, tile_bytes, kWidestBytes});
+    if (plan.strategy == Strategy::whole && 4 * plan.packs <= 5 * packs) return plan;
   }
-  if (wide.strategy == Strategy::exchange || tuning.threads != 0 || tuning.packs != 0) return wide;
-  // Blocks that wait for nobody overlap best when they are small.
-  Tuning small = tuning;
-  small.threads = 128;
-  small.packs = 16 / pass.staged;
-  return plan_tiles(norm, pass, facts, small, 128);
+  // Even a block that is alone on its processor is faster than two that wait for others.
+  for (const int threads : {256, kMaxThreads}) {
+    const ColumnPlan plan = plan_for({threads, tile_bytes, kWidestBytes});
+    if (plan.strategy == Strategy::whole && (threads == 256 || plan.blocks >= facts.processors)) return plan;
+  }
+  // Slices are tall, since each has a sum for every column.
+  const int piece_bytes = std::clamp(2 * tile_bytes, 256, kWidestBytes);
+  if (norm.channels * size_of(norm.x_dtype) <= piece_bytes) {
+    const ColumnPlan plan = plan_for({256, tile_bytes, piece_bytes});
+    if (plan.strategy == Strategy::exchange) return plan;
+  }
+  return plan_for({128, piece_bytes / 2, piece_bytes});
 }
 
 }  // namespace norma::gpu

@@ -39,9 +39,12 @@ class ColumnTile {
   /// Starts the copies of a tensor's slice into shared memory. Each thread copies the packs that it will read.
   NORMA_DEVICE void fetch(const void* tensor, int index) const {
     const X* source = pinned(static_cast<const X*>(tensor) + offset());
+    Raw<X, V>* target = first_slot() + index * plan_.tensor_slots;
     const auto copy = [&](bool async) {
 #pragma unroll 4
-      for (int pack = 0; pack < packs_; ++pack) start_copy<X, V>(slot(index, pack), source + pack * stride(), async);
+      for (int pack = 0; pack < packs_; ++pack, source += plan_.stride, target += plan_.threads) {
+        start_copy<X, V>(target, source, async);
+      }
     };
     plan_.async_copies ? copy(true) : copy(false);
   }
@@ -57,20 +60,30 @@ class ColumnTile {
     wait_for_copies(0);
   }
 
-  /// Calls body(pack, padded). Without a mask, that is a copy of the body in which `padded` is a constant.
+  /// Where one of the thread's packs is, in shared memory and in a tensor.
+  struct Place {
+    const Raw<X, V>* slot;
+    int64_t offset;
+  };
+
+  /// Calls body(place, padded). Without a mask, that is a copy of the body in which `padded` is a constant.
   template <class Body>
   NORMA_DEVICE void each_pack(Body body) const {
+    Place place{first_slot(), offset()};
+    const auto advance = [&] { place = {place.slot + plan_.threads, place.offset + plan_.stride}; };
     if (is_masked()) {
 #pragma unroll 1
-      for (int pack = 0; pack < packs_; ++pack) body(pack, (padding_ >> pack & 1) != 0 ? kAll<V> : 0);
+      for (int pack = 0; pack < packs_; ++pack, advance()) body(place, (padding_ >> pack & 1) != 0 ? kAll<V> : 0);
     } else {
 #pragma unroll 2
-      for (int pack = 0; pack < packs_; ++pack) body(pack, 0);
+      for (int pack = 0; pack < packs_; ++pack, advance()) body(place, 0);
     }
   }
-  NORMA_DEVICE Pack<A, V> staged(int index, int pack) const { return load_pack<A, X, V>(slot(index, pack)); }
-  NORMA_DEVICE void store(void* tensor, int pack, const Pack<A, V>& values) const {
-    store_pack(static_cast<X*>(tensor) + offset() + pack * stride(), values);
+  NORMA_DEVICE Pack<A, V> staged(int index, Place place) const {
+    return load_pack<A, X, V>(place.slot + index * plan_.tensor_slots);
+  }
+  NORMA_DEVICE static void store(void* tensor, Place place, const Pack<A, V>& values) {
+    store_pack(static_cast<X*>(tensor) + place.offset, values);
   }
 
   /// The elements of each group that are in this slice, and not padding.
@@ -159,10 +172,8 @@ class ColumnTile {
   NORMA_DEVICE int team_group() const { return min(team.index(), groups_ - 1); }
   NORMA_DEVICE bool is_active() const { return y_ < plan_.height && column_ < columns_; }
   NORMA_DEVICE int64_t offset() const { return first_position_ * job_.all_channels() + first_column + column_; }
-  NORMA_DEVICE int64_t stride() const { return plan_.height * job_.all_channels(); }
-  NORMA_DEVICE Raw<X, V>* slot(int index, int pack) const {
-    auto* slots = reinterpret_cast<Raw<X, V>*>(shared_memory() + plan_.staging_offset);
-    return slots + (index * plan_.packs + pack) * plan_.threads + threadIdx.x;
+  NORMA_DEVICE Raw<X, V>* first_slot() const {
+    return reinterpret_cast<Raw<X, V>*>(shared_memory() + plan_.staging_offset) + threadIdx.x;
   }
 
   const Job& job_;

@@ -20,9 +20,9 @@ struct ColumnSource {
     if (!first_pass) shifts = tile.spread(Pair<A>{scale, centre});
     first_pass = false;
     Pack<Pair<A>, V> sums = {};
-    tile.each_pack([&](int pack, unsigned padded) {
+    tile.each_pack([&](auto place, unsigned padded) {
       if (padded != 0) return;
-      const Pack<A, V> x = tile.staged(0, pack);
+      const Pack<A, V> x = tile.staged(0, place);
       each_element<V>([&](int e) {
         const A d = K::kCentred ? fma(x[e], shifts[e].first, -shifts[e].second) : x[e] * shifts[e].first;
         sums[e] = {K::kCentred ? sums[e].first + d : 0, fma(d, d, sums[e].second)};
@@ -58,8 +58,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       if (tile.leads_group() && item.slice == 0) group.stats.save(job.stats, tile.row(), job);
     }
     coefficients.groups = tile.spread(group);
-    tile.each_pack([&](int pack, unsigned padded) {
-      tile.store(job.y, pack, output_of<K>(tile.staged(0, pack), coefficients, padded, job));
+    tile.each_pack([&](auto place, unsigned padded) {
+      tile.store(job.y, place, output_of<K>(tile.staged(0, place), coefficients, padded, job));
     });
     return true;
   });
@@ -87,14 +87,14 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     const typename Tile::GroupValues group{saved.get(job), weight};
     coefficients.groups = tile.spread(group);
     tile.wait();
-    const auto terms_at = [&](int pack, unsigned padded) {
-      return terms_of<K>(tile.staged(0, pack), tile.staged(1, pack), coefficients, padded, job);
+    const auto terms_at = [&](auto place, unsigned padded) {
+      return terms_of<K>(tile.staged(0, place), tile.staged(1, place), coefficients, padded, job);
     };
 
     if (launch.phase != Phase::apply) {
       Pack<Pair<A>, V> own = {};
-      tile.each_pack([&](int pack, unsigned padded) {
-        const Terms<A, V> terms = terms_at(pack, padded);
+      tile.each_pack([&](auto place, unsigned padded) {
+        const Terms<A, V> terms = terms_at(place, padded);
         each_element<V>([&](int e) {
           own[e] = {K::kCentred ? own[e].first + terms.dy[e] : 0, fma(terms.dy[e], terms.normal[e], own[e].second)};
         });
@@ -114,9 +114,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     if (job.dx == nullptr) return true;
     if (launch.phase == Phase::apply) __syncthreads();
     const Pack<Pair<A>, V> projections = tile.spread(projection);
-    tile.each_pack([&](int pack, unsigned padded) {
+    tile.each_pack([&](auto place, unsigned padded) {
       const auto of_element = [&](int e) { return projections[e]; };
-      tile.store(job.dx, pack, input_grad_of<K>(terms_at(pack, padded), coefficients, of_element, padded, job));
+      tile.store(job.dx, place, input_grad_of<K>(terms_at(place, padded), coefficients, of_element, padded, job));
     });
     return true;
   });

@@ -122,7 +122,8 @@ NORMA_DEVICE Terms<A, V> terms_of(const Pack<A, V>& x, Pack<A, V> dy, const Coef
     if (norm.silu) {
       each_element<V>([&](int e) {
         const A z = fma(normal[e], c.weight(e), c.bias(e));
-        dy[e] *= math::silu_slope(z, quick_sigmoid(z));
+        const A s = quick_sigmoid(z);
+        dy[e] *= fma(z, fma(-s, s, s), s);  // math::silu_slope, in two instructions
       });
     }
   }

@@ -119,6 +119,7 @@ struct RowPlan : Plan {
   // Each warp has `stages` stages and then its gathered results. A stage has each tensor, and then statistics.
   int tensor_bytes = 0, stage_bytes = 0, warp_bytes = 0;
   int stages = 1;
+  int64_t lookahead = 0;  // elements from a span to the one that it has L2 fetch, or 0
 
   bool loops = false;  // backward with per-element parameters: team t takes rows t, t + sweep, ...
   int64_t sweep = 0;
@@ -141,7 +142,9 @@ struct ColumnPlan : Plan {
   int lanes = 0, height = 0;
   int tile_groups = 1;
   int64_t tiles = 1, bands = 1, pieces = 1;
-  int pitch = 0;  // of the block's per-column sums in shared memory
+  int64_t stride = 0;    // elements from one of a thread's packs to the next
+  int tensor_slots = 0;  // the packs of one tensor in shared memory
+  int pitch = 0;         // of the block's per-column sums in shared memory
   int column_team = 1, group_team = 1;
   int totals_offset = 0, values_offset = 0;  // in shared memory: a sum for each column, and a value for each group
 };

@@ -28,7 +28,10 @@ class RowBackward : public RowWorker<K, NormBackward> {
     this->enter_channel();
     coefficients.all_stats = saved.get(job);
   }
-  NORMA_DEVICE void arrived() const {}
+  NORMA_DEVICE void arrived() const {
+    span.template look_ahead<X>(job.x);
+    span.template look_ahead<Y>(job.dy);
+  }
 
   NORMA_DEVICE Part reduce() {
     Part sums{0, 0};

@@ -45,6 +45,7 @@ class RowForward : public RowWorker<K, NormForward> {
 
   /// With a residual, the rounded sum takes x's place in shared memory.
   NORMA_DEVICE void arrived() const {
+    if (!kPerElement) span.template look_ahead<X>(job.x);
     if (K::kGated || job.residual == nullptr) return;
     constexpr int kVector = K::kVector;
     span.each_pack([&](int at, unsigned valid) {

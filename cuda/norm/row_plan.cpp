@@ -96,7 +96,13 @@ class OneShotPlanner : RowPlanner {
     plan_.bundles = ceil_div(norm_.rows(), int64_t{plan_.teams} * plan_.warp_steps);
     const bool trades = can_trade() && !has_huge_parameters();
     lay_out_shared_memory(trades);
-    choose_strategy(plan_, trades ? resident_blocks(facts_, resident_threads(), plan_) : 0, tuning_);
+    const int64_t resident = trades ? resident_blocks(facts_, resident_threads(), plan_) : 0;
+    choose_strategy(plan_, resident, tuning_);
+    // While blocks wait for each other, L2 fetches for those that start a third of a wave later. More would not stay
+    // there, and parameters for each element would queue behind it.
+    if (plan_.strategy == Strategy::exchange && !plan_.per_element) {
+      plan_.lookahead = (resident + plan_.slices) / (3 * plan_.slices) * plan_.width;
+    }
     if (plan_.strategy == Strategy::two_pass) lay_out_shared_memory(false);
     plan_.sums = plan_sums(norm_, norm_.samples, plan_.group_weight ? 1 : plan_.pieces, facts_);
   }

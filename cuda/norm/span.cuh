@@ -70,6 +70,18 @@ struct Span {
     if (at_end && whole + lane() < last) target[whole + lane()] = load_past_l1(source + whole + lane());
   }
 
+  /// Has L2 fetch the same span of a later row.
+  template <class T>
+  NORMA_DEVICE void look_ahead(const void* tensor) const {
+    if (K::kWhole || plan.lookahead == 0) return;
+    constexpr int kLine = kLineBytes / sizeof(T);
+    const int64_t start = base + plan.lookahead;
+    const auto count = static_cast<int>(max(min(int64_t{last}, plan.elements - start), int64_t{0}));
+#pragma unroll 1
+    for (int at = lane() * kLine; at < count; at += 32 * kLine)
+      prefetch_line_to_l2(static_cast<const T*>(tensor) + start + at);
+  }
+
   template <class T>
   NORMA_DEVICE T* area(int index) const {
     return reinterpret_cast<T*>(stage + index * plan.tensor_bytes);
