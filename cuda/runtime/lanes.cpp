@@ -38,7 +38,9 @@ class CaptureLane final : public backend::Lane {
 
 bool is_capturing(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  return cudaStreamIsCapturing(stream, &status) != cudaSuccess || status != cudaStreamCaptureStatusNone;
+  const cudaError_t error = cudaStreamIsCapturing(stream, &status);
+  // Any other error, such as that of a kernel that has crashed, is left for the next call to report.
+  return error == cudaSuccess ? status != cudaStreamCaptureStatusNone : error == cudaErrorStreamCaptureImplicit;
 }
 
 StreamLane::StreamLane(cudaStream_t stream) : stream_(stream) {
