@@ -93,7 +93,8 @@ ColumnPlan plan_columns(const Norm& norm, const Pass& pass, const DeviceFacts& f
   // A thread's sums cost as much as several packs, and small blocks overlap best. So a tile goes to the smallest block
   // whose threads have about this many packs, and few positions make it wider.
   const int packs = 16 / pass.staged;
-  const int tile_bytes = pow2_floor(std::clamp<int64_t>(64 * packs * 16 / norm.positions, 64, kWidestBytes));
+  const int smallest_block_bytes = 64 * packs * 16;
+  const int tile_bytes = pow2_floor(std::clamp<int64_t>(smallest_block_bytes / norm.positions, 64, kWidestBytes));
   for (const int threads : {64, 128}) {
     const ColumnPlan plan = plan_for({threads, tile_bytes, kWidestBytes});
     if (plan.strategy == Strategy::whole && 4 * plan.packs <= 5 * packs) return plan;

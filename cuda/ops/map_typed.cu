@@ -1,4 +1,6 @@
 // Element-wise work on f32, f16 or bf16 inputs of one dtype, with a kernel for each op.
+#include <cfloat>
+
 #include "cuda/ops/map.cuh"
 
 namespace norma::gpu {
@@ -12,6 +14,15 @@ constexpr int inputs_of(MapOp op) {
   if (op == MapOp::where || op == MapOp::pow_grad) return 3;
   if (op == MapOp::copy) return 1;
   return is_arithmetic(op) || compares(op) || op == MapOp::pow || op >= MapOp::abs_grad ? 2 : 1;
+}
+
+/// An exact pow is bound by arithmetic. Through the GPU's logarithm, the error is under a twentieth of a 16-bit step.
+template <MapOp Op, class Out>
+NORMA_DEVICE float evaluate_for(float a, float b, float c) {
+  if constexpr (Op == MapOp::pow && sizeof(Out) == 2) {
+    if (b != 2 && std::abs(b) <= 32 && a >= FLT_MIN && a <= FLT_MAX) return exp2f(b * __log2f(a));
+  }
+  return evaluate<Op>(a, b, c);
 }
 
 /// An input's pack before its conversion, which would wait for the load. Where one value stands for the whole pack,
@@ -57,7 +68,8 @@ struct TypedMap {
   NORMA_DEVICE static void store(const MapRange& range, const Offsets& at, const Loaded& in) {
     const Map& job = range.job;
     const auto a = in.a.values(job.in[0]), b = in.b.values(job.in[1]), c = in.c.values(job.in[2]);
-    store_pack(job.out.array.as<Out>() + at.out, make_pack<V>([&](int e) { return evaluate<Op>(a[e], b[e], c[e]); }));
+    store_pack(job.out.array.as<Out>() + at.out,
+               make_pack<V>([&](int e) { return evaluate_for<Op, Out>(a[e], b[e], c[e]); }));
   }
 };
 

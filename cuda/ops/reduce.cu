@@ -10,7 +10,7 @@ constexpr int kThreads = 256, kLoadsInFlight = 4;
 /// Calls use(load(j), j) for j = first, first + step, ... below `last`, with several loads in flight.
 template <class Load, class Use>
 NORMA_DEVICE void each_loaded(int64_t first, int64_t last, int step, Load load, Use use) {
-  constexpr int kLoads = sizeof(load(0)) <= 4 ? 2 * kLoadsInFlight : kLoadsInFlight;
+  constexpr int kLoads = kLoadsInFlight * (sizeof(load(0)) <= 2 ? 4 : (sizeof(load(0)) <= 4 ? 2 : 1));
   const auto round = [&](auto exists) {
     const auto loaded =
         make_pack<kLoads>([&](int i) { return exists(i) ? load(first + i * step) : decltype(load(0)){}; });

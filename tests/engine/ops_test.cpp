@@ -222,3 +222,17 @@ DEVICE_TEST("ops: misuse throws, and the library goes on working") {
     CHECK(sum(x).item<int>() == 6);
   }
 }
+
+DEVICE_TEST("ops: pow in 16 bits has little more than the error of rounding, over the whole range") {
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    const double reach = dtype == DType::f16 ? 9 : 80, step = dtype == DType::f16 ? 0x1p-10 : 0x1p-7;
+    for (const double exponent : {0.3, -1.0, 1.7, 3.0, -31.5, 40.0}) {
+      const Tensor logs = (rand(4096, {DType::f64}) * 2 - 1) * (reach / std::max(1.0, std::abs(exponent)));
+      const Tensor x = exp(logs).to(dtype);
+      const Tensor ratio = pow(x.to(device), exponent).to(Device::cpu()) / pow(x.to(DType::f64), exponent);
+      CHECK_MESSAGE(max(abs(ratio - 1)).item<double>() < 0.55 * step, dtype, " to the ", exponent);
+    }
+    const Tensor special = tensor({0, -0.0, kInf, kNan, -2, 1, 3, 0x1p-20}, {dtype, device});
+    CHECK(identical(pow(special, 3), pow(special.to(Device::cpu()).to(DType::f64), 3).to(dtype)));
+  }
+}
