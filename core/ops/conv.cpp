@@ -17,15 +17,22 @@ using backend::WindowOp;
 
 namespace {
 
-/// Some samples, or some windows of one.
+/// Some samples, or some windows and groups of one.
 struct Piece : Sliding {
-  int64_t first_sample;
+  int64_t all_groups;
+  int64_t first_sample = 0, first_group = 0, groups = all_groups;
 
   int64_t columns() const { return samples * y.count * x.count; }
-  Tensor samples_of(const Tensor& images) const { return images.slice(0, first_sample, first_sample + samples); }
+  Tensor groups_of(const Tensor& tensor, int axis) const {
+    const int64_t each = tensor.size(axis) / all_groups;
+    return tensor.slice(axis, first_group * each, (first_group + groups) * each);
+  }
+  Tensor planes_of(const Tensor& images) const {
+    return groups_of(images.slice(0, first_sample, first_sample + samples), 1);
+  }
   /// Its part of the result or of dy, in the order of a product's rows and columns.
   Tensor part_of(const Tensor& images) const {
-    return samples_of(images).slice(2, y.first, y.first + y.count).slice(3, x.first, x.first + x.count).transpose(0, 1);
+    return planes_of(images).slice(2, y.first, y.first + y.count).slice(3, x.first, x.first + x.count).transpose(0, 1);
   }
 };
 
@@ -39,9 +46,10 @@ class Convolution {
     Tensor y = empty(whole_.result(outputs_), x.options());
     each_piece(x.options(), [&](const Piece& piece) {
       const Tensor target = piece.part_of(as_results(y));
-      const Tensor sums = product(as_matrices(weight), columns_of(x, piece)).reshape(target.shape());
+      const Tensor sums = product(as_matrices(weight, piece), columns_of(x, piece)).reshape(target.shape());
       if (!bias.defined()) return map_into(target.impl(), MapOp::copy, y.dtype(), {sums});
-      map_into(target.impl(), MapOp::add, y.dtype(), {sums, bias.reshape({outputs_, 1, 1, 1})});
+      map_into(target.impl(), MapOp::add, y.dtype(),
+               {sums, piece.groups_of(bias, 0).reshape({target.size(0), 1, 1, 1})});
     });
     return y;
   }
@@ -50,13 +58,13 @@ class Convolution {
   void backward(const Tensor& dy, const Tensor& x, const Tensor& weight, const Tensor& dx,
                 const Tensor& dweight) const {
     each_piece(dy.options(), [&](const Piece& piece) {
-      const Tensor rows = piece.part_of(as_results(dy)).reshape({groups_, outputs_ / groups_, piece.columns()});
+      const Tensor rows = piece.part_of(as_results(dy)).reshape({piece.groups, outputs_ / groups_, piece.columns()});
       if (dweight.defined()) {
-        const Tensor total = as_matrices(dweight);
+        const Tensor total = as_matrices(dweight, piece);
         map_into(total.impl(), MapOp::add, total.dtype(), {total, product(rows, flip(columns_of(x, piece)))});
       }
       if (dx.defined())
-        piece.run(WindowOp::fold, piece.samples_of(as_images(dx)), product(flip(as_matrices(weight)), rows));
+        piece.run(WindowOp::fold, piece.planes_of(as_images(dx)), product(flip(as_matrices(weight, piece)), rows));
     });
   }
 
@@ -68,8 +76,8 @@ class Convolution {
   Tensor as_images(const Tensor& x) const {
     return x.reshape({whole_.samples, whole_.channels, whole_.y.input, whole_.x.input});
   }
-  Tensor as_matrices(const Tensor& weight) const {
-    return weight.reshape({groups_, outputs_ / groups_, depth_ / groups_});
+  Tensor as_matrices(const Tensor& weight, const Piece& piece) const {
+    return piece.groups_of(weight.reshape({groups_, outputs_ / groups_, depth_ / groups_}), 0);
   }
 
   static Tensor product(const Tensor& a, const Tensor& b) {
@@ -80,35 +88,41 @@ class Convolution {
   }
 
   Tensor columns_of(const Tensor& x, const Piece& piece) const {
-    Tensor columns = empty({groups_, depth_ / groups_, piece.columns()}, x.options());
+    Tensor columns = empty({piece.groups, depth_ / groups_, piece.columns()}, x.options());
     if (piece.y.padding > 0 || piece.x.padding > 0) columns.fill(0);
-    piece.run(WindowOp::unfold, piece.samples_of(as_images(x)), columns);
+    piece.run(WindowOp::unfold, piece.planes_of(as_images(x)), columns);
     return columns;
   }
 
-  /// A CPU's piece stays in its caches, and a GPU's fills the device. A large weight is read again for each piece, so
-  /// there a piece may be up to twice the weight's size.
-  int64_t columns_per_piece(const TensorOptions& options) const {
+  /// The columns of one group that fit a piece. A CPU's piece stays in its caches, and a GPU's fills the device.
+  int64_t room(const TensorOptions& options) const {
     const int64_t bytes = options.device.is_cuda() ? 128 << 20 : 2 << 20;
-    const int64_t fitting = bytes / ((depth_ + outputs_) * size_of(backend::wide_dtype(options.dtype)));
-    return std::max({fitting, std::min<int64_t>(2 * outputs_ / groups_, 1024), int64_t{1}});
+    return bytes / ((depth_ + outputs_) / groups_ * size_of(backend::wide_dtype(options.dtype)));
   }
 
   template <class Work>
   void each_piece(const TensorOptions& options, Work work) const {
     if (whole_.samples == 0 || outputs_ == 0) return;
-    const int64_t most = columns_per_piece(options);
+    // A large weight is read again for each piece, so there a piece has more columns than fit, and fewer groups.
+    constexpr int64_t kFewestGroups = 4;  // for threads to share
+    const int64_t most = std::max(room(options) / groups_, std::min<int64_t>(2 * outputs_ / groups_, 1024));
     const int64_t across = backend::even_share(whole_.x.count, most);
     const int64_t down = backend::even_share(whole_.y.count, most / whole_.x.count);
     const int64_t samples = backend::even_share(whole_.samples, most / whole_.x.count / whole_.y.count);
-    Piece piece{whole_, 0};
+    const int64_t groups =
+        samples > 1 ? groups_ : backend::even_share(groups_, std::max(room(options) / (down * across), kFewestGroups));
+    Piece piece{whole_, groups_};
     for (; piece.first_sample < whole_.samples; piece.first_sample += samples) {
       piece.samples = std::min(samples, whole_.samples - piece.first_sample);
       for (piece.y.first = 0; piece.y.first < whole_.y.count; piece.y.first += down) {
         piece.y.count = std::min(down, whole_.y.count - piece.y.first);
         for (piece.x.first = 0; piece.x.first < whole_.x.count; piece.x.first += across) {
           piece.x.count = std::min(across, whole_.x.count - piece.x.first);
-          work(piece);
+          for (piece.first_group = 0; piece.first_group < groups_; piece.first_group += groups) {
+            piece.groups = std::min(groups, groups_ - piece.first_group);
+            piece.channels = whole_.channels / groups_ * piece.groups;
+            work(piece);
+          }
         }
       }
     }

@@ -88,11 +88,12 @@ DEVICE_TEST("windows: conv2d and its gradients follow the formula, in every dtyp
   hwy::SetSupportedTargetsForTest(0);
 }
 
-DEVICE_TEST("windows: a convolution in pieces of samples, of rows and of one row") {
+DEVICE_TEST("windows: a convolution in pieces of samples, of rows, of one row and of groups") {
   check_conv({{7, 8, 40, 40}, {4, 4, 3, 3}, {.padding = 1, .groups = 2}}, {DType::f64, device}, 1e-11);
   check_conv({{2, 6, 150, 61}, {2, 6, 3, 3}, {.stride = {1, 1}, .padding = 2, .dilation = 2}}, {DType::f64, device},
              1e-11);
   check_conv({{1, 4, 2, 40001}, {3, 4, 2, 5}, {.stride = {1, 2}, .padding = {0, 3}}}, {DType::f64, device}, 1e-11);
+  check_conv({{2, 22, 1, 750}, {264, 2, 1, 700}, {.padding = {0, 2}, .groups = 11}}, {DType::f64, device}, 1e-11);
 }
 
 GPU_TEST("windows: a convolution in a GPU's larger pieces gives what the CPU gives") {
