@@ -5,8 +5,6 @@
 namespace norma::cpu {
 namespace {
 
-constexpr int64_t kTallestBand = 256;  // positions; few enough for a chain of f32 sums
-
 /// Memory is fastest in long runs, but each column of a centred norm has more coefficients for the L1 cache to hold.
 int64_t widest_strip(const Norm& norm) { return norm.centred ? kLongestSpan / 2 : kLongestSpan; }
 

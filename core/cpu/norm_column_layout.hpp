@@ -7,6 +7,8 @@
 
 namespace norma::cpu {
 
+inline constexpr int64_t kTallestBand = 256;  // positions; few enough for a chain of f32 sums
+
 struct Panel {
   int64_t sample, first_group, groups;
 };

@@ -1,6 +1,7 @@
 // Norms whose groups are columns. Vectors run along a tile's columns. Each column of each tile is reduced to a part, a
 // group's parts are merged in order, and the result is applied to each tile.
 #include <algorithm>
+#include <array>
 
 #include "core/cpu/norm_column_layout.hpp"
 
@@ -53,21 +54,42 @@ struct ColumnSums {
 
   /// Adds every `step`-th valid position, and returns how many that is.
   A add_positions(const ColumnTile& tile, Elements<T>& x, int64_t step) {
-    int64_t added = 0;
+    std::array<int64_t, kTallestBand> offsets;
+    int64_t count = 0;
     for (int64_t position = tile.first_position, skip = 0; position < tile.last_position; ++position) {
       if (tile.is_padded(position) || skip-- > 0) continue;
       skip = step - 1;
-      ++added;
-      const T* values = x.read(tile.offset(position), tile.columns);
-      accumulate<T, 1>(tile.columns, upcoming({tile.offset(position) + step * tile.ahead}, x),
-                       [&](auto p, int64_t i, auto fresh, auto& /*first*/, auto& /*second*/) NORMA_IN_LOOP {
-                         const auto deviation =
-                             fresh(Centred ? p.load(values + i) - p.load(&centres[i]) : p.load(values + i));
-                         if constexpr (Centred) (p.load(&sums[i]) + deviation).store(&sums[i]);
-                         mul_add(deviation, deviation, p.load(&squares[i])).store(&squares[i]);
-                       });
+      offsets[count++] = tile.offset(position);
     }
-    return A(added);
+    // A core reads several distant streams faster than one. Input that may need x's one buffer goes singly.
+    constexpr int kStreams = kHalfVectors ? 4 : 1;
+    const int64_t gap = count / kStreams;
+    for (int64_t k = 0; k < gap; ++k) add_together<kStreams>(tile, x, &offsets[k], gap, step);
+    for (int64_t k = gap * kStreams; k < count; ++k) add_together<1>(tile, x, &offsets[k], 0, step);
+    return A(count);
+  }
+
+  /// Adds the positions at offsets[0], offsets[gap], and so on.
+  template <int Count>
+  void add_together(const ColumnTile& tile, Elements<T>& x, const int64_t* offsets, int64_t gap, int64_t step) {
+    std::array<const T*, Count> values;
+    Upcoming<Count> later{{}, x.element_bytes()};
+    for (int k = 0; k < Count; ++k) {
+      values[k] = x.read(offsets[k * gap], tile.columns);
+      later.addresses[k] = x.address(offsets[k * gap] + step * tile.ahead);
+    }
+    accumulate<T, 1>(
+        tile.columns, later, [&](auto p, int64_t i, auto fresh, auto& /*first*/, auto& /*second*/) NORMA_IN_LOOP {
+          auto sum = Centred ? p.load(&sums[i]) : p.all(0), square = p.load(&squares[i]);
+#pragma GCC unroll 4
+          for (const T* from : values) {
+            const auto deviation = fresh(Centred ? p.load(from + i) - p.load(&centres[i]) : p.load(from + i));
+            sum = sum + deviation;
+            square = mul_add(deviation, deviation, square);
+          }
+          if constexpr (Centred) sum.store(&sums[i]);
+          square.store(&squares[i]);
+        });
   }
 
   Buffer<A> centres, sums, squares;
