@@ -24,7 +24,7 @@ struct ColumnSums {
 
   ColumnSums(const ColumnTile& tile, Elements<T>& x) {
     for (int64_t position = tile.first_position; position < tile.last_position; ++position) {
-      positions += tile.is_padded(position) ? 0 : 1;
+      if (!tile.is_padded(position)) offsets[positions++] = tile.offset(position);
     }
     std::fill_n(squares.data(), tile.columns, 0);
     if constexpr (Centred) {
@@ -54,29 +54,24 @@ struct ColumnSums {
 
   /// Adds every `step`-th valid position, and returns how many that is.
   A add_positions(const ColumnTile& tile, Elements<T>& x, int64_t step) {
-    std::array<int64_t, kTallestBand> offsets;
-    int64_t count = 0;
-    for (int64_t position = tile.first_position, skip = 0; position < tile.last_position; ++position) {
-      if (tile.is_padded(position) || skip-- > 0) continue;
-      skip = step - 1;
-      offsets[count++] = tile.offset(position);
-    }
+    const int64_t count = ceil_div(positions, step);
     // A core reads several distant streams faster than one. Input that may need x's one buffer goes singly.
     constexpr int kStreams = kHalfVectors ? 4 : 1;
     const int64_t gap = count / kStreams;
-    for (int64_t k = 0; k < gap; ++k) add_together<kStreams>(tile, x, &offsets[k], gap, step);
-    for (int64_t k = gap * kStreams; k < count; ++k) add_together<1>(tile, x, &offsets[k], 0, step);
+    for (int64_t k = 0; k < gap; ++k) add_together<kStreams>(tile, x, k, gap, step);
+    for (int64_t k = gap * kStreams; k < count; ++k) add_together<1>(tile, x, k, 0, step);
     return A(count);
   }
 
-  /// Adds the positions at offsets[0], offsets[gap], and so on.
+  /// Of every `step`-th valid position, adds number `start`, number `start + gap`, and so on.
   template <int Count>
-  void add_together(const ColumnTile& tile, Elements<T>& x, const int64_t* offsets, int64_t gap, int64_t step) {
+  void add_together(const ColumnTile& tile, Elements<T>& x, int64_t start, int64_t gap, int64_t step) {
     std::array<const T*, Count> values;
     Upcoming<Count> later{{}, x.element_bytes()};
     for (int k = 0; k < Count; ++k) {
-      values[k] = x.read(offsets[k * gap], tile.columns);
-      later.addresses[k] = x.address(offsets[k * gap] + step * tile.ahead);
+      const int64_t offset = offsets[(start + k * gap) * step];
+      values[k] = x.read(offset, tile.columns);
+      later.addresses[k] = x.address(offset + step * tile.ahead);
     }
     accumulate<T, 1>(
         tile.columns, later, [&](auto p, int64_t i, auto fresh, auto& /*first*/, auto& /*second*/) NORMA_IN_LOOP {
@@ -93,8 +88,9 @@ struct ColumnSums {
   }
 
   Buffer<A> centres, sums, squares;
-  Buffer<A> totals;       // an estimate for each group
-  int64_t positions = 0;  // that are valid
+  Buffer<A> totals;                           // an estimate for each group
+  int64_t positions = 0;                      // that are valid
+  std::array<int64_t, kTallestBand> offsets;  // of those positions
 };
 
 /// Σd and Σd² of a group's part of a tile, element by element.
