@@ -42,7 +42,7 @@ set_source_files_properties(core/cpu/elementwise.cpp core/cpu/planes.cpp PROPERT
 target_compile_definitions(norma PRIVATE HWY_DISABLED_TARGETS=HWY_SSSE3)
 if(NORMA_SANITIZE)
   # With these checks, each inlined vector stays in memory, and the norms take gigabytes and many minutes to compile.
-  set_source_files_properties(core/cpu/norm_rows.cpp core/cpu/norm_columns.cpp PROPERTIES COMPILE_OPTIONS
+  set_source_files_properties(core/cpu/norm/rows.cpp core/cpu/norm/columns.cpp PROPERTIES COMPILE_OPTIONS
     "-fno-sanitize-address-use-after-scope;-fno-sanitize=null,alignment,pointer-overflow,object-size,vptr,bounds")
 endif()
 

@@ -7,7 +7,7 @@
 #include "core/tensor/tensor_impl.hpp"
 #include "distributed/bucket.hpp"
 #include "distributed/job.hpp"
-#include "layers/inventory.hpp"
+#include "layers/flat_module.hpp"
 
 namespace norma::distributed {
 namespace {

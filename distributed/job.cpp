@@ -12,7 +12,7 @@
 #include <numeric>
 #include <thread>
 
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 
 namespace norma::distributed {
 namespace {

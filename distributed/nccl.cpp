@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <map>
 
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 #include "cuda/runtime/context.hpp"
 #include "cuda/runtime/library.hpp"
 #include "distributed/channel.hpp"

@@ -1,5 +1,5 @@
 // Takes the place of nccl.cpp in a build without CUDA or without NCCL's header.
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 #include "distributed/channel.hpp"
 
 namespace norma::distributed {

@@ -3,7 +3,7 @@
 #include <exception>
 #include <norma/distributed.hpp>
 
-#include "core/backend/trace.hpp"
+#include "core/base/trace.hpp"
 #include "core/tensor/tensor_impl.hpp"
 #include "distributed/channel.hpp"
 #include "distributed/job.hpp"

@@ -1,30 +1,5 @@
-find_path(NORMA_CLI11_INCLUDE CLI/CLI.hpp REQUIRED)
-
-add_subdirectory(data)
-add_subdirectory(models)
-
-file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
-add_library(norma_example_support STATIC ${support_sources})
-norma_set_options(norma_example_support)
-target_include_directories(norma_example_support SYSTEM PUBLIC ${NORMA_CLI11_INCLUDE})
-target_link_libraries(norma_example_support PUBLIC norma_example_data norma_example_models)
-if(TARGET norma::distributed)
-  target_link_libraries(norma_example_support PUBLIC norma::distributed)
-  target_compile_definitions(norma_example_support PUBLIC NORMA_HAS_DISTRIBUTED)
-endif()
-# Both take long to optimise, and run for a moment.
-set_source_files_properties(support/flags.cpp support/checkpoint.cpp PROPERTIES COMPILE_OPTIONS -O0)
-
-set(programs)
-foreach(trainer mlp cnn gpt)
-  file(GLOB sources CONFIGURE_DEPENDS ${trainer}/*.cpp)
-  norma_add_program(norma-${trainer} ${sources})
-  target_link_libraries(norma-${trainer} PRIVATE norma_example_support)
-  install(TARGETS norma-${trainer})
-  list(APPEND programs norma-${trainer})
-endforeach()
-add_subdirectory(transcribe)
-set(NORMA_PROGRAMS ${programs} norma-transcribe PARENT_SCOPE)
+add_subdirectory(apps)
+set(NORMA_PROGRAMS ${NORMA_PROGRAMS} PARENT_SCOPE)
 
 if(NORMA_HAS_CUDA)
   add_library(norma_kernels_example OBJECT kernels/main.cu)

@@ -1,7 +1,7 @@
 #include <norma/format.hpp>
 #include <norma/nn/attention.hpp>
 
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 #include "layers/initial.hpp"
 
 namespace norma::nn {

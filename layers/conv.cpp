@@ -1,6 +1,6 @@
 #include <norma/nn/conv.hpp>
 
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 #include "layers/initial.hpp"
 
 namespace norma::nn {

@@ -2,7 +2,7 @@
 #include <norma/nn/embedding.hpp>
 #include <norma/ops.hpp>
 
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 
 namespace norma::nn {
 

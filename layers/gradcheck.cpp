@@ -2,7 +2,7 @@
 #include <norma/nn/gradcheck.hpp>
 
 #include "core/tensor/tensor_impl.hpp"
-#include "layers/inventory.hpp"
+#include "layers/flat_module.hpp"
 
 namespace norma {
 namespace {

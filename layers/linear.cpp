@@ -1,7 +1,7 @@
 #include <norma/nn/linear.hpp>
 #include <norma/ops.hpp>
 
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 #include "layers/initial.hpp"
 
 namespace norma::nn {

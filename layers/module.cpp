@@ -1,9 +1,8 @@
 #include <norma/nn/module.hpp>
-#include <norma/optim.hpp>
 #include <set>
 
 #include "core/tensor/tensor_impl.hpp"
-#include "layers/inventory.hpp"
+#include "layers/flat_module.hpp"
 
 namespace norma {
 
@@ -93,11 +92,5 @@ void Module::zero_grad() {
 }
 
 }  // namespace nn
-
-// The optimizers know only lists of tensors; these constructors are here because they know Module.
-optim::SGD::SGD(nn::Module& model, const SGDConfig& config)
-    : SGD(std::vector{ParamGroup{model.named_parameters()}}, config) {}
-optim::AdamW::AdamW(nn::Module& model, const AdamWConfig& config)
-    : AdamW(std::vector{ParamGroup{model.named_parameters()}}, config) {}
 
 }  // namespace norma

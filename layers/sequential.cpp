@@ -1,7 +1,7 @@
 #include <norma/nn/sequential.hpp>
 #include <string>
 
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 
 namespace norma::nn {
 

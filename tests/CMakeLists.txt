@@ -11,7 +11,7 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS engine/*.cpp norms/*.cpp)
 if(NORMA_HAS_CUDA)
-  file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/*.cpp)
+  file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/*.cpp plan/*.cpp)
 endif()
 norma_add_program(norma-tests support/main.cpp support/guards.cpp support/kernel_call.cpp ${sources} ${gpu_sources})
 target_link_libraries(norma-tests PRIVATE norma_checks doctest::doctest hwy::hwy)
@@ -21,7 +21,7 @@ target_compile_definitions(norma-tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS
 if(NORMA_EXAMPLES)
   file(GLOB example_sources CONFIGURE_DEPENDS data/*.cpp examples/*.cpp)
   target_sources(norma-tests PRIVATE ${example_sources})
-  target_link_libraries(norma-tests PRIVATE norma_example_support norma_speech)
+  target_link_libraries(norma-tests PRIVATE norma_example_trainer norma_speech)
   add_dependencies(norma-tests ${NORMA_PROGRAMS})
 endif()
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/autograd/tape.hpp"
-#include "core/tensor/footprint.hpp"
+#include "core/tensor/capture_record.hpp"
 
 namespace norma {
 namespace {

@@ -4,8 +4,8 @@
 #include <bit>
 #include <cstdlib>
 
-#include "core/backend/fail.hpp"
 #include "core/backend/scalar.hpp"
+#include "core/base/fail.hpp"
 
 namespace norma::backend {
 namespace {

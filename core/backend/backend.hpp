@@ -6,11 +6,11 @@
 #include <string>
 
 #include "core/backend/allocator.hpp"
+#include "core/backend/gemm.hpp"
 #include "core/backend/generate.hpp"
 #include "core/backend/index.hpp"
 #include "core/backend/map.hpp"
 #include "core/backend/norm.hpp"
-#include "core/backend/product.hpp"
 #include "core/backend/reduce.hpp"
 #include "core/backend/softmax.hpp"
 #include "core/backend/update.hpp"

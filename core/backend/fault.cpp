@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 
 namespace norma::backend {
 

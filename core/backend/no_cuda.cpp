@@ -1,7 +1,7 @@
 // Takes the place of cuda/ in a build without CUDA.
 #include "core/backend/backend.hpp"
-#include "core/backend/fail.hpp"
-#include "core/backend/trace.hpp"
+#include "core/base/fail.hpp"
+#include "core/base/trace.hpp"
 
 namespace norma {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 #include "core/cpu/kernels.hpp"
 
 namespace norma::cpu {

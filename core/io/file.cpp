@@ -10,7 +10,7 @@
 #include <norma/files.hpp>
 #include <system_error>
 
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 
 namespace norma {
 namespace io {

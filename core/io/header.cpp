@@ -6,7 +6,7 @@
 #include <norma/format.hpp>
 #include <unordered_set>
 
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 #include "core/io/file.hpp"
 
 namespace norma::io {

@@ -5,8 +5,8 @@
 #include <norma/ops.hpp>
 
 #include "core/autograd/tape.hpp"
-#include "core/backend/trace.hpp"
-#include "core/ops/products.hpp"
+#include "core/base/trace.hpp"
+#include "core/ops/gemm.hpp"
 #include "core/ops/sliding.hpp"
 #include "core/tensor/map.hpp"
 

@@ -3,7 +3,7 @@
 #include <norma/ops.hpp>
 
 #include "core/autograd/tape.hpp"
-#include "core/backend/trace.hpp"
+#include "core/base/trace.hpp"
 #include "core/ops/broadcast.hpp"
 #include "core/tensor/map.hpp"
 

@@ -2,7 +2,7 @@
 #include <norma/ops.hpp>
 
 #include "core/autograd/tape.hpp"
-#include "core/backend/trace.hpp"
+#include "core/base/trace.hpp"
 
 namespace norma {
 

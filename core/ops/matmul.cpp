@@ -4,9 +4,9 @@
 #include <norma/ops.hpp>
 
 #include "core/autograd/tape.hpp"
-#include "core/backend/trace.hpp"
+#include "core/base/trace.hpp"
 #include "core/ops/broadcast.hpp"
-#include "core/ops/products.hpp"
+#include "core/ops/gemm.hpp"
 
 namespace norma {
 

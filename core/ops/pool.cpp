@@ -1,7 +1,7 @@
 #include <norma/create.hpp>
 
 #include "core/autograd/tape.hpp"
-#include "core/backend/trace.hpp"
+#include "core/base/trace.hpp"
 #include "core/ops/sliding.hpp"
 
 namespace norma {

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/autograd/tape.hpp"
-#include "core/backend/trace.hpp"
+#include "core/base/trace.hpp"
 
 namespace norma {
 

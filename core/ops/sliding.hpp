@@ -1,6 +1,6 @@
 #pragma once
 
-#include <norma/windows.hpp>
+#include <norma/conv.hpp>
 
 #include "core/tensor/tensor_impl.hpp"
 

@@ -1,11 +1,10 @@
-// Softmax and the losses.
+#include "core/ops/softmax.hpp"
+
 #include <norma/create.hpp>
 #include <norma/ops.hpp>
 
 #include "core/autograd/tape.hpp"
-#include "core/backend/trace.hpp"
-#include "core/ops/autocast.hpp"
-#include "core/ops/broadcast.hpp"
+#include "core/base/trace.hpp"
 
 namespace norma {
 
@@ -14,31 +13,11 @@ using backend::SoftmaxOp;
 
 namespace {
 
-backend::Softmax on_rows(SoftmaxOp op, const Tensor& x, const Tensor& out, const Tensor& dy) {
-  return {op, x.shape().with(-1, 1).numel(), x.size(-1), array_of(x), array_of(out), array_of(dy)};
-}
-
 Tensor run_on_rows(SoftmaxOp op, const Tensor& x, const Tensor& dy = {}) {
   Tensor out = empty(x.shape(), x.options());
-  if (out.numel() > 0) backend_of(x).softmax(on_rows(op, x, out, dy));
+  if (out.numel() > 0) backend_of(x).softmax(softmax_job(op, x, out, dy));
   return out;
 }
-
-/// What both passes of cross_entropy work from.
-struct Classified {
-  Saved logits, labels;
-  int64_t ignore_index;
-  Tensor counted;
-
-  void run(SoftmaxOp op, const Tensor& out, const Tensor& dy, const Tensor& one = {}) const {
-    backend::Softmax job = on_rows(op, logits.get(), out, dy);
-    job.labels = array_of(labels.get());
-    job.ignore_index = ignore_index;
-    job.counted = array_of(counted).as<double>();
-    job.one = array_of(one);
-    backend_of(out).softmax(job);
-  }
-};
 
 Tensor along_axis(std::string_view name, SoftmaxOp op, SoftmaxOp grad_op, const Tensor& x, int axis) {
   require_floating(name, "x", x);
@@ -59,42 +38,6 @@ Tensor softmax(const Tensor& x, int axis) {
 
 Tensor log_softmax(const Tensor& x, int axis) {
   return along_axis("log_softmax", SoftmaxOp::log_softmax, SoftmaxOp::log_softmax_grad, x, axis);
-}
-
-Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntropyOptions& options) {
-  const backend::Trace trace("cross_entropy");
-  require_floating("cross_entropy", "logits", logits);
-  require_same_device("cross_entropy", "labels", labels, logits);
-  if (is_floating(labels.dtype())) fail("cross_entropy: labels is {}, but needs class indices", labels.dtype());
-  const Shape shape = logits.shape();
-  if (shape.rank() == 0 || labels.shape() != Shape(shape.begin(), shape.end() - 1)) {
-    fail("cross_entropy: logits has shape {} and labels {}, but they need [..., classes] and [...]", shape,
-         labels.shape());
-  }
-  const Classified rows{save(packed(logits)), save(packed(labels)), options.ignore_index,
-                        empty({}, {DType::f64, logits.device()})};
-  Tensor loss = empty({}, {loss_dtype(logits.dtype()), logits.device()});
-  if (labels.numel() > 0) {
-    if (is_recorded(logits)) loss.impl().unit_grad = empty({}, loss.options());
-    rows.run(SoftmaxOp::cross_entropy, loss, {}, loss.impl().unit_grad);
-  } else {
-    loss.fill(std::numeric_limits<double>::quiet_NaN());
-  }
-  return record("cross_entropy", std::move(loss), {logits}, [rows, shape, like = logits.options()](const Tensor& dy) {
-    const Tensor dx = empty(shape, like);
-    if (dx.numel() > 0) rows.run(SoftmaxOp::cross_entropy_grad, dx, dy);
-    return std::vector{dx};
-  });
-}
-
-Tensor mse_loss(const Tensor& prediction, const Tensor& target) {
-  const backend::Trace trace("mse_loss");
-  require_floating("mse_loss", "the prediction", prediction);
-  require_same_device("mse_loss", "the target", target, prediction);
-  broadcast_shapes("mse_loss", prediction.shape(), target.shape());
-  // The square of a difference above 256 overflows f16.
-  const DType dtype = promote(prediction.dtype(), target.dtype());
-  return mean(pow(prediction.to(backend::wide_dtype(dtype)) - target, 2)).to(loss_dtype(dtype));
 }
 
 }  // namespace norma

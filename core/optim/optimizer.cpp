@@ -4,8 +4,8 @@
 #include <norma/optim.hpp>
 #include <set>
 
-#include "core/backend/trace.hpp"
-#include "core/tensor/footprint.hpp"
+#include "core/base/trace.hpp"
+#include "core/tensor/capture_record.hpp"
 
 namespace norma::optim {
 

@@ -6,7 +6,7 @@
 #include <norma/optim.hpp>
 #include <set>
 
-#include "core/backend/trace.hpp"
+#include "core/base/trace.hpp"
 #include "core/tensor/map.hpp"
 
 namespace norma::optim {

@@ -1,7 +1,7 @@
 // Copies between layouts, dtypes and devices, and changes in place.
 #include <norma/create.hpp>
 
-#include "core/backend/trace.hpp"
+#include "core/base/trace.hpp"
 #include "core/tensor/map.hpp"
 
 namespace norma {

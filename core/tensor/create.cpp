@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <norma/create.hpp>
 
-#include "core/backend/trace.hpp"
-#include "core/tensor/footprint.hpp"
+#include "core/base/trace.hpp"
+#include "core/tensor/capture_record.hpp"
 
 namespace norma {
 

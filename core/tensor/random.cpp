@@ -3,7 +3,7 @@
 #include <mutex>
 #include <norma/create.hpp>
 
-#include "core/backend/trace.hpp"
+#include "core/base/trace.hpp"
 #include "core/tensor/tensor_impl.hpp"
 
 namespace norma {

@@ -1,6 +1,6 @@
 #include <norma/create.hpp>
 
-#include "core/tensor/footprint.hpp"
+#include "core/tensor/capture_record.hpp"
 
 namespace norma {
 

@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "core/backend/backend.hpp"
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 
 namespace norma::detail {
 

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "core/backend/math.hpp"
-#include "cuda/norm/plan.hpp"
-#include "cuda/runtime/pack.cuh"
-#include "cuda/runtime/team.cuh"
+#include "cuda/norm/plan/plan.hpp"
+#include "cuda/primitives/pack.cuh"
+#include "cuda/primitives/thread_group.cuh"
 
 namespace norma::gpu {
 

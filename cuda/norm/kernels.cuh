@@ -1,10 +1,10 @@
 // The list of compiled variants, and the choice among them.
 #pragma once
 
-#include "cuda/norm/columns.cuh"
-#include "cuda/norm/row_backward.cuh"
-#include "cuda/norm/row_backward_loop.cuh"
-#include "cuda/norm/row_forward.cuh"
+#include "cuda/norm/columns/kernels.cuh"
+#include "cuda/norm/rows/backward.cuh"
+#include "cuda/norm/rows/backward_persistent.cuh"
+#include "cuda/norm/rows/forward.cuh"
 
 namespace norma::gpu {
 

@@ -2,8 +2,8 @@
 // block sends, so a reader that sees anything else has the word: no fence, no atomic.
 #pragma once
 
-#include "cuda/runtime/pack.cuh"
-#include "cuda/runtime/team.cuh"
+#include "cuda/primitives/pack.cuh"
+#include "cuda/primitives/thread_group.cuh"
 
 namespace norma::gpu {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/backend/statistics.hpp"
-#include "cuda/runtime/pack.cuh"
+#include "cuda/primitives/pack.cuh"
 
 namespace norma::gpu {
 

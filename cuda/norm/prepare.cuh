@@ -1,8 +1,8 @@
 // The small kernel that goes before a norm's main one, if there is anything for it to do.
 #pragma once
 
-#include "cuda/norm/launch.cuh"
 #include "cuda/norm/mailbox.cuh"
+#include "cuda/norm/params.cuh"
 
 namespace norma::gpu {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/norm/formulas.cuh"
-#include "cuda/norm/launch.cuh"
 #include "cuda/norm/mailbox.cuh"
+#include "cuda/norm/params.cuh"
 
 namespace norma::gpu {
 

@@ -1,4 +1,4 @@
-#include "cuda/runtime/team.cuh"
+#include "cuda/primitives/thread_group.cuh"
 
 namespace norma::gpu {
 namespace {

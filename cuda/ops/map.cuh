@@ -1,7 +1,7 @@
 // The one element-wise kernel. A policy says whether its op and its dtypes are fixed, or chosen at run time.
 #pragma once
 
-#include "cuda/runtime/pack.cuh"
+#include "cuda/primitives/pack.cuh"
 
 namespace norma::gpu {
 

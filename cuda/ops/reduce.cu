@@ -1,6 +1,6 @@
 // Sums and maxima over one axis, in a fixed order. A long axis is cut into chunks, which a second launch merges.
-#include "cuda/runtime/pack.cuh"
-#include "cuda/runtime/team.cuh"
+#include "cuda/primitives/pack.cuh"
+#include "cuda/primitives/thread_group.cuh"
 
 namespace norma::gpu {
 namespace {

@@ -1,6 +1,6 @@
 // An optimizer step for many parameters in one launch. Their descriptions travel as the kernel's arguments.
-#include "cuda/runtime/pack.cuh"
-#include "cuda/runtime/team.cuh"
+#include "cuda/primitives/pack.cuh"
+#include "cuda/primitives/thread_group.cuh"
 
 namespace norma::gpu {
 namespace {

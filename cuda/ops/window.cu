@@ -1,4 +1,4 @@
-#include "cuda/runtime/launch.cuh"
+#include "cuda/primitives/launch.cuh"
 
 namespace norma::gpu {
 namespace {

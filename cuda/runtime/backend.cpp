@@ -1,7 +1,7 @@
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 #include "cuda/runtime/capture.hpp"
 #include "cuda/runtime/jobs.hpp"
-#include "cuda/runtime/lanes.hpp"
+#include "cuda/runtime/timeline.hpp"
 
 namespace norma::gpu {
 namespace {

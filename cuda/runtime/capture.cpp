@@ -2,7 +2,7 @@
 
 #include <exception>
 
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 
 namespace norma::gpu {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <atomic>
 
-#include "core/backend/fail.hpp"
-#include "cuda/runtime/lanes.hpp"
+#include "core/base/fail.hpp"
+#include "cuda/runtime/timeline.hpp"
 
 namespace norma::gpu {
 namespace {

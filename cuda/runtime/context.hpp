@@ -5,7 +5,7 @@
 #include <string>
 
 #include "core/backend/backend.hpp"
-#include "cuda/runtime/facts.hpp"
+#include "cuda/runtime/device_properties.hpp"
 
 namespace norma::gpu {
 

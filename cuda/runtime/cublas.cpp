@@ -3,10 +3,10 @@
 
 #include <map>
 
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 #include "cuda/runtime/jobs.hpp"
-#include "cuda/runtime/lanes.hpp"
 #include "cuda/runtime/library.hpp"
+#include "cuda/runtime/timeline.hpp"
 
 namespace norma::gpu {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <string>
 
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 
 namespace norma::gpu {
 

@@ -1,4 +1,4 @@
-#include "core/backend/trace.hpp"
+#include "core/base/trace.hpp"
 
 #include <nvtx3/nvToolsExt.h>
 

@@ -1,7 +1,7 @@
 find_path(NORMA_CLI11_INCLUDE CLI/CLI.hpp REQUIRED)
 
 if(NOT TARGET norma_example_models)
-  add_subdirectory(${PROJECT_SOURCE_DIR}/examples/models models)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/examples/apps/models models)
 endif()
 
 norma_add_program(norma-bench main.cpp cases.cpp passes.cpp cpu_clock.cpp ops.cpp step.cpp)

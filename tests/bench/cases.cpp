@@ -6,7 +6,7 @@
 #include <norma/format.hpp>
 #include <sstream>
 
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 
 namespace bench {
 namespace {

@@ -1,9 +1,9 @@
 // Checks and times the cases of a CSV file, beside `stream`; or a training step, or the other operations.
-// docs/benchmarks.md and docs/training.md have the methods.
+// docs/benchmarks.md and docs/guide/training.md have the methods.
 #include <CLI/CLI.hpp>
 #include <norma/format.hpp>
 
-#include "core/backend/fail.hpp"
+#include "core/base/fail.hpp"
 #include "tests/bench/cases.hpp"
 #include "tests/bench/ops.hpp"
 #include "tests/bench/passes.hpp"

@@ -6,9 +6,9 @@
 #include <norma/format.hpp>
 #include <norma/norma.hpp>
 
-#include "examples/models/cnn.hpp"
-#include "examples/models/gpt.hpp"
-#include "examples/models/mlp.hpp"
+#include "examples/apps/models/cnn.hpp"
+#include "examples/apps/models/gpt.hpp"
+#include "examples/apps/models/mlp.hpp"
 
 namespace bench {
 namespace {

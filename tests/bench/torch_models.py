@@ -1,4 +1,4 @@
-"""PyTorch twins of examples/models, with the same parameter names."""
+"""PyTorch twins of examples/apps/models, with the same parameter names."""
 
 import math
 

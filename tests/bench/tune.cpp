@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cuda/norm/plan.hpp"
+#include "cuda/norm/plan/plan.hpp"
 #include "tests/bench/passes.hpp"
 
 namespace bench {

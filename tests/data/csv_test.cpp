@@ -1,8 +1,8 @@
 // From the bytes of a CSV file to its cells and numbers.
 #include <sys/stat.h>
 
-#include "examples/data/number.hpp"
-#include "examples/data/text.hpp"
+#include "examples/apps/data/number.hpp"
+#include "examples/apps/data/text.hpp"
 #include "tests/data/scratch.hpp"
 
 using namespace data_test;

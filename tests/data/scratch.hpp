@@ -3,7 +3,7 @@
 
 #include <zlib.h>
 
-#include "examples/data/dataset.hpp"
+#include "examples/apps/data/dataset.hpp"
 #include "tests/support/folder.hpp"
 #include "tests/support/test.hpp"
 

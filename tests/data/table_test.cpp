@@ -1,5 +1,5 @@
 // From the cells of a table to its classes, its split and its features.
-#include "examples/data/split.hpp"
+#include "examples/apps/data/split.hpp"
 #include "tests/data/scratch.hpp"
 
 using namespace data_test;

@@ -28,7 +28,7 @@ function(add_docs_program name text)
 endfunction()
 
 set(fragments "#include \"tests/docs/context.hpp\"\n\nvoid fragments() {\n")
-file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/*.md)
+file(GLOB_RECURSE pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/*.md)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${pages})
 foreach(page IN LISTS pages)
   cmake_path(GET page STEM stem)

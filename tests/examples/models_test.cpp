@@ -1,7 +1,7 @@
 // The example models against PyTorch's, as tests/bench/parity.py has recorded them.
-#include "examples/models/cnn.hpp"
-#include "examples/models/gpt.hpp"
-#include "examples/models/mlp.hpp"
+#include "examples/apps/models/cnn.hpp"
+#include "examples/apps/models/gpt.hpp"
+#include "examples/apps/models/mlp.hpp"
 #include "tests/support/test.hpp"
 
 using namespace example;

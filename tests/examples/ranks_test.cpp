@@ -1,5 +1,5 @@
 // The trainers under a real mpirun, on this machine alone.
-#include "examples/support/ranks.hpp"
+#include "examples/apps/trainer/ranks.hpp"
 
 #include <csignal>
 

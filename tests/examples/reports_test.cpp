@@ -1,8 +1,8 @@
-#include "examples/support/reports.hpp"
+#include "examples/apps/trainer/reports.hpp"
 
 #include <numeric>
 
-#include "examples/support/escape.hpp"
+#include "examples/apps/trainer/escape.hpp"
 #include "tests/support/test.hpp"
 
 using namespace example;

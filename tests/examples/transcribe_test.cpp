@@ -3,8 +3,8 @@
 
 #include <numbers>
 
-#include "examples/transcribe/audio.hpp"
-#include "examples/transcribe/transcriber.hpp"
+#include "examples/apps/transcribe/audio.hpp"
+#include "examples/apps/transcribe/transcriber.hpp"
 #include "tests/examples/workspace.hpp"
 
 using namespace example;

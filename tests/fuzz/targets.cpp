@@ -8,9 +8,9 @@
 #include <norma/files.hpp>
 #include <set>
 
-#include "examples/data/dataset.hpp"
-#include "examples/data/idx.hpp"
-#include "examples/data/text.hpp"
+#include "examples/apps/data/dataset.hpp"
+#include "examples/apps/data/idx.hpp"
+#include "examples/apps/data/text.hpp"
 
 namespace fuzz {
 namespace {

@@ -1,5 +1,5 @@
 // Each path of the norm kernels, forced on small input. These are also the tests to run under compute-sanitizer.
-#include "cuda/norm/plan.hpp"
+#include "cuda/norm/plan/plan.hpp"
 #include "cuda/runtime/context.hpp"
 #include "tests/norms/table.hpp"
 #include "tests/support/guards.hpp"

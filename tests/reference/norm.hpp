@@ -1,4 +1,4 @@
-// The norms for one group, as plain loops that read like docs/norms.md. It shares no code with the library.
+// The norms for one group, as plain loops that read like docs/guide/norms.md. It shares no code with the library.
 #pragma once
 
 #include <vector>

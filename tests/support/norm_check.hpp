@@ -16,7 +16,7 @@ struct Verdict {
 };
 std::ostream& operator<<(std::ostream& out, const Verdict& verdict);
 
-/// Compares every result with the reference, at the tolerance of docs/norms.md. A result that is missing, or has
+/// Compares every result with the reference, at the tolerance of docs/guide/norms.md. A result that is missing, or has
 /// the wrong shape or dtype, fails. With `other`, compares the two sets of results, each within its tolerance.
 Verdict compare(const NormCase& c, const NormInputs& inputs, const NormOutputs& outputs,
                 const NormOutputs* other = nullptr);

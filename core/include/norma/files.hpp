@@ -1,4 +1,4 @@
-// Tensors in safetensors files. docs/formats.md has the format and its limits.
+// Tensors in safetensors files. docs/guide/formats.md has the format and its limits.
 #pragma once
 
 #include <filesystem>

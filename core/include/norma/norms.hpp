@@ -1,4 +1,4 @@
-// The five norms. docs/norms.md has their formulas and limits.
+// The five norms. docs/guide/norms.md has their formulas and limits.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Data-parallel training in several processes. Link norma::distributed. docs/distributed.md has the rules.
+// Data-parallel training in several processes. Link norma::distributed. docs/guide/distributed.md has the rules.
 #pragma once
 
 #include <cstdint>

@@ -22,6 +22,7 @@
 // The engine.
 #include <norma/autocast.hpp>
 #include <norma/autograd.hpp>
+#include <norma/conv.hpp>
 #include <norma/create.hpp>
 #include <norma/files.hpp>
 #include <norma/gradcheck.hpp>

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <norma/conv.hpp>
 #include <norma/nn/module.hpp>
-#include <norma/windows.hpp>
 
 namespace norma::nn {
 

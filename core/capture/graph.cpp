@@ -1,0 +1,88 @@
+// A Graph's first call runs the body as it is, which shows its device and creates any state that is made at its first
+// use. On a GPU, the second call captures the body, and later ones replay it.
+#include <algorithm>
+#include <norma/autograd.hpp>
+#include <norma/graph.hpp>
+#include <optional>
+#include <utility>
+
+#include "core/tensor/capture_record.hpp"
+
+namespace norma {
+
+class detail::GraphImpl {
+ public:
+  explicit GraphImpl(std::function<void()> body) : body_(std::move(body)) {}
+
+  void call() {
+    const NoGrad hidden;  // a replay could not tell an outer tape
+    // Inside another graph, the body is a part of that one.
+    if (Footprint::current() != nullptr || (gpu_ && backend::backend_of(*gpu_).is_capturing())) return body_();
+    if (!gpu_) return find_device();
+    replay_ ? replay() : capture();
+  }
+
+ private:
+  void run_noted_in(Footprint& footprint) const {
+    const Footprint::Watch watch(footprint);
+    body_();
+  }
+
+  void find_device() {
+    Footprint footprint;
+    run_noted_in(footprint);
+    for (const Device device : footprint.devices()) {
+      if (device.is_cuda()) gpu_ = device;
+    }
+  }
+
+  void capture() {
+    Footprint footprint;
+    std::function<void()> replay = backend::backend_of(*gpu_).capture([&] { run_noted_in(footprint); });
+    footprint.finish();
+    for (const Device device : footprint.devices()) {
+      if (device == *gpu_) continue;
+      fail("Graph: the body works on {}, but a replay needs all its tensors on {}", device, *gpu_);
+    }
+    if (footprint.dropped_an_input()) {
+      fail(
+          "Graph: the body replaces a tensor that it reads, as `total = total + x` does, but a replay needs the same "
+          "tensors each time; use total.copy_from(total + x)");
+    }
+    replay_ = std::move(replay);
+    footprint_ = std::move(footprint);
+  }
+
+  void replay() const {
+    if (footprint_.is_stale()) {
+      fail(
+          "Graph: a tensor of the body has a new buffer, as after Module::to, but a replay needs the captured one; "
+          "make a new Graph");
+    }
+    // A first gradient is stored and a later one is added, so the captured work is right only from the same start.
+    if (!footprint_.finds_its_grads()) return body_();
+    replay_();
+    footprint_.repeat_effects();
+  }
+
+  std::function<void()> body_;
+  std::optional<Device> gpu_;
+  std::function<void()> replay_;
+  Footprint footprint_;
+};
+
+Graph::Graph(std::function<void()> body) {
+  if (!body) fail("Graph: got an empty function, but needs a body");
+  impl_ = std::make_unique<detail::GraphImpl>(std::move(body));
+}
+
+Graph::Graph(Graph&&) noexcept = default;
+Graph& Graph::operator=(Graph&&) noexcept = default;
+Graph::~Graph() = default;
+
+void Graph::operator()() {
+  if (!impl_) fail("Graph: got one that has been moved from, but needs one with a body");
+  impl_->call();
+}
+
+}  // namespace norma

@@ -1,0 +1,344 @@
+// Norms whose groups are columns. Vectors run along a tile's columns. Each column of each tile is reduced to a part, a
+// group's parts are merged in order, and the result is applied to each tile.
+#include <algorithm>
+#include <array>
+
+#include "core/cpu/norm/column_layout.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "core/cpu/norm/columns.cpp"
+#include <hwy/foreach_target.h>
+
+#include "core/cpu/norm/elements-inl.hpp"
+#include "core/cpu/norm/strip-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace norma::cpu::HWY_NAMESPACE {
+namespace {
+
+/// Σd and Σd² of each column of a tile, for d = x - centre. A group's centre is its mean over a sample of the
+/// positions.
+template <class T, bool Centred>
+struct ColumnSums {
+  using A = Wide<T>;
+
+  ColumnSums(const ColumnTile& tile, Elements<T>& x) {
+    for (int64_t position = tile.first_position; position < tile.last_position; ++position) {
+      if (!tile.is_padded(position)) offsets[positions++] = tile.offset(position);
+    }
+    std::fill_n(squares.data(), tile.columns, 0);
+    if constexpr (Centred) {
+      for (Buffer<A>* buffer : {&centres, &sums}) std::fill_n(buffer->data(), tile.columns, 0);
+      // The step is odd, so that the sample of an image is not all in one of its columns.
+      const A factor = A(positions) / std::max<A>(add_positions(tile, x, positions / 32 | 1), 1);
+      const A share = positions > 0 ? reciprocal(A(positions * tile.group_columns)) : 0;
+      for (int64_t member = 0; member < tile.panel.groups; ++member) {
+        totals[member] = of_group(tile, member).first * factor;
+        // As measure() will find it.
+        std::fill_n(&centres[member * tile.group_columns], tile.group_columns, totals[member] * share);
+      }
+      for (Buffer<A>* buffer : {&sums, &squares}) std::fill_n(buffer->data(), tile.columns, 0);
+    }
+    add_positions(tile, x, 1);
+  }
+
+  Pair<A> of_group(const ColumnTile& tile, int64_t member) const {
+    const int64_t first = member * tile.group_columns;
+    return accumulate<A, kPacked>(tile.group_columns, Upcoming<0>{},
+                                  [&](auto p, int64_t i, auto fresh, [[maybe_unused]] auto& sum, auto& square)
+                                      NORMA_IN_LOOP {
+                                        if constexpr (Centred) add_to(sum, fresh(p.load(&sums[first + i])));
+                                        add_to(square, fresh(p.load(&squares[first + i])));
+                                      });
+  }
+
+  /// Adds every `step`-th valid position, and returns how many that is.
+  A add_positions(const ColumnTile& tile, Elements<T>& x, int64_t step) {
+    const int64_t count = ceil_div(positions, step);
+    // A core reads several distant streams faster than one. Input that may need x's one buffer goes singly.
+    constexpr int kStreams = kHalfVectors ? 4 : 1;
+    const int64_t gap = count / kStreams;
+    for (int64_t k = 0; k < gap; ++k) add_together<kStreams>(tile, x, k, gap, step);
+    for (int64_t k = gap * kStreams; k < count; ++k) add_together<1>(tile, x, k, 0, step);
+    return A(count);
+  }
+
+  /// Of every `step`-th valid position, adds number `start`, number `start + gap`, and so on.
+  template <int Count>
+  void add_together(const ColumnTile& tile, Elements<T>& x, int64_t start, int64_t gap, int64_t step) {
+    std::array<const T*, Count> values;
+    Upcoming<Count> later{{}, x.element_bytes()};
+    for (int k = 0; k < Count; ++k) {
+      const int64_t offset = offsets[(start + k * gap) * step];
+      values[k] = x.read(offset, tile.columns);
+      later.addresses[k] = x.address(offset + step * tile.ahead);
+    }
+    accumulate<T, 1>(
+        tile.columns, later, [&](auto p, int64_t i, auto fresh, auto& /*first*/, auto& /*second*/) NORMA_IN_LOOP {
+          auto sum = Centred ? p.load(&sums[i]) : p.all(0), square = p.load(&squares[i]);
+#pragma GCC unroll 4
+          for (const T* from : values) {
+            const auto deviation = fresh(Centred ? p.load(from + i) - p.load(&centres[i]) : p.load(from + i));
+            sum = sum + deviation;
+            square = mul_add(deviation, deviation, square);
+          }
+          if constexpr (Centred) sum.store(&sums[i]);
+          square.store(&squares[i]);
+        });
+  }
+
+  Buffer<A> centres, sums, squares;
+  Buffer<A> totals;                           // an estimate for each group
+  int64_t positions = 0;                      // that are valid
+  std::array<int64_t, kTallestBand> offsets;  // of those positions
+};
+
+/// Σd and Σd² of a group's part of a tile, element by element.
+template <class A>
+HWY_NOINLINE Pair<A> read_again(const ColumnTile& tile, const void* x, int64_t member, A scale, A centre) {
+  const Array elements{const_cast<void*>(x), tile.norm.x_dtype};
+  Pair<double> sums{0, 0};
+  for (int64_t position = tile.first_position; position < tile.last_position; ++position) {
+    if (tile.is_padded(position)) continue;
+    const int64_t first = tile.offset(position) + member * tile.group_columns;
+    for (int64_t i = first; i < first + tile.group_columns; ++i) {
+      const A deviation = elements.load_float<A>(i) * scale - centre;
+      sums = {sums.first + deviation, sums.second + deviation * deviation};
+    }
+  }
+  return {A(sums.first), A(sums.second)};
+}
+
+/// A group's part of a tile as a source for measure(). The vector loops have answered the usual questions already;
+/// hard input is read again.
+template <class T, bool Centred>
+struct ColumnSource {
+  using A = Wide<T>;
+
+  const ColumnTile& tile;
+  const void* x;
+  const ColumnSums<T, Centred>& usual;
+  int64_t member;
+
+  Pair<A> total(A scale) const {
+    return {scale == 1 ? usual.totals[member] : read_again<A>(tile, x, member, scale, 0).first,
+            A(usual.positions * tile.group_columns)};
+  }
+  Pair<A> deviations(A scale, A centre) const {
+    const bool answered = scale == 1 && (!Centred || centre == usual.centres[member * tile.group_columns]);
+    return answered ? usual.of_group(tile, member) : read_again(tile, x, member, scale, centre);
+  }
+  static bool any(bool flag) { return flag; }
+};
+
+/// The statistics and parameters of a tile's columns.
+template <class T, bool Centred, bool Plain>
+class Coefficients {
+  using A = Wide<T>;
+
+ public:
+  Coefficients(const ColumnLayout& layout, const ColumnTile& tile, const void* stats,
+               const WideParameters<A>& parameters)
+      : tile_(tile),
+        weight_(parameters.weight() + tile.column),
+        bias_(Centred ? parameters.bias() + tile.column : nullptr) {
+    if (tile.norm.padding != nullptr) std::fill_n(all_padded_.data(), tile.columns, 1);
+    for (int64_t member = 0; member < tile.panel.groups; ++member) {
+      const auto group = Stats<A, Centred>::load(stats, layout.row(tile.panel, member), tile.norm);
+      const Normaliser<A> normaliser = normaliser_of(group);
+      for (int64_t i = member * tile.group_columns; i < (member + 1) * tile.group_columns; ++i) {
+        scale_[i] = normaliser.scale;
+        minus_centre_[i] = normaliser.minus_centre;
+        r_[i] = normaliser.r;
+        shift_[i] = normaliser.shift;
+      }
+      empty_sample_ = group.count == 0;
+    }
+  }
+
+  Span<T, Centred, Plain, const A*, const A*> span(int64_t position) const {
+    return {tile_.columns,
+            {scale_.data(), minus_centre_.data(), r_.data(), shift_.data()},
+            weight_,
+            bias_,
+            {tile_.is_padded(position) ? all_padded_.data() : nullptr, tile_.norm.zero_padding, empty_sample_,
+             tile_.norm.silu}};
+  }
+
+ private:
+  Buffer<A> scale_, minus_centre_, r_, shift_;
+  Buffer<std::uint8_t> all_padded_;
+  const ColumnTile& tile_;
+  const A *weight_, *bias_;
+  bool empty_sample_ = false;
+};
+
+/// The columns that share one parameter.
+int64_t columns_per_parameter(const Norm& norm) { return norm.weight_per_group ? norm.channels : 1; }
+
+template <class A>
+WideParameters<A> column_parameters(const Norm& norm) {
+  return {norm, norm.all_channels() / columns_per_parameter(norm), columns_per_parameter(norm)};
+}
+
+/// A block's workspace holds its parts as [group, tile].
+template <class T, bool Centred, bool Plain>
+class Forward final : TwoPasses {
+  using A = Wide<T>;
+
+ public:
+  explicit Forward(const NormForward& job) : job_(job), layout_(job, 1), parameters_(column_parameters<A>(job)) {}
+
+  void operator()() const { run(layout_.cuts(), layout_.cuts().groups * group_parts() * sizeof(Moments<A>)); }
+
+ private:
+  int64_t group_parts() const { return layout_.cuts().tiles; }
+
+  HWY_FLATTEN void reduce(BlockTask block, int64_t index) const override {
+    const ColumnTile tile = layout_.tile(block, index);
+    Elements<T> x(job_.x, job_.x_dtype);
+    const ColumnSums<T, Centred> sums(tile, x);
+    auto* parts = static_cast<Moments<A>*>(block.workspace);
+    for (int64_t member = 0; member < tile.panel.groups; ++member) {
+      parts[member * group_parts() + index] =
+          measure<A, Centred>(ColumnSource<T, Centred>{tile, job_.x, sums, member}, job_);
+    }
+  }
+
+  void merge(BlockTask block, int64_t first, int64_t last) const override {
+    const Panel panel = layout_.panel(block);
+    for (int64_t member = first; member < std::min(last, panel.groups); ++member) {
+      merge_parts<A, Centred>(static_cast<Moments<A>*>(block.workspace) + member * group_parts(), group_parts(), job_)
+          .save(job_.stats, layout_.row(panel, member), job_);
+    }
+  }
+
+  HWY_FLATTEN void apply(BlockTask block, int64_t index) const override {
+    const ColumnTile tile = layout_.tile(block, index);
+    const Coefficients<T, Centred, Plain> coefficients(layout_, tile, job_.stats, parameters_);
+    Elements<T> x(job_.x, job_.x_dtype), y(job_.y, job_.y_dtype, bypasses_cache(job_));
+    for (int64_t position = tile.first_position; position < tile.last_position; ++position) {
+      const int64_t offset = tile.offset(position);
+      y.write(offset, tile.columns, tile.columns, [&](Target<T> target) NORMA_IN_LOOP {
+        coefficients.span(position).forward(x.read(offset, tile.columns), target, upcoming({offset + tile.ahead}, x));
+      });
+    }
+  }
+
+  const NormForward& job_;
+  ColumnLayout layout_;
+  WideParameters<A> parameters_;
+};
+
+/// The parts are Σdy·x̂ and Σdy, as [sample, band, column]. They make the parameters' gradients, and with the weight,
+/// the groups' corrections, which a block's workspace holds.
+template <class T, bool Centred, bool Plain>
+class Backward final : TwoPasses {
+  using A = Wide<T>;
+
+ public:
+  explicit Backward(const NormBackward& job)
+      : job_(job),
+        layout_(job, 2),
+        parameters_(column_parameters<A>(job)),
+        weighted_(parts_for(job.dweight, true)),
+        plain_(parts_for(job.dbias, Centred)) {}
+
+  void operator()() const {
+    run(layout_.cuts(), layout_.cuts().groups * sizeof(Pair<A>));
+    weighted_.finish();
+    plain_.finish();
+  }
+
+ private:
+  PartialGradient<A> parts_for(Array gradient, bool needed) const {
+    const int64_t columns = columns_per_parameter(job_);
+    return {gradient, job_.samples * layout_.bands(), job_.all_channels() / columns, columns, needed};
+  }
+  int64_t first_part(const Panel& panel, int64_t band) const {
+    return (panel.sample * layout_.bands() + band) * job_.all_channels();
+  }
+
+  HWY_FLATTEN void reduce(BlockTask block, int64_t index) const override {
+    const ColumnTile tile = layout_.tile(block, index);
+    const Coefficients<T, Centred, Plain> coefficients(layout_, tile, job_.stats, parameters_);
+    Elements<T> x(job_.x, job_.x_dtype), dy(job_.dy, job_.y_dtype);
+    A* weighted = weighted_.cleared(first_part(tile.panel, tile.band) + tile.column, tile.columns);
+    A* plain = plain_.cleared(first_part(tile.panel, tile.band) + tile.column, tile.columns);
+    for (int64_t position = tile.first_position; position < tile.last_position; ++position) {
+      const int64_t offset = tile.offset(position);
+      coefficients.span(position).sums(x.read(offset, tile.columns), dy.read(offset, tile.columns), weighted, plain,
+                                       upcoming({offset + tile.ahead}, x, dy));
+    }
+  }
+
+  void merge(BlockTask block, int64_t first, int64_t last) const override {
+    const Panel panel = layout_.panel(block);
+    for (int64_t member = first; member < std::min(last, panel.groups); ++member) {
+      const int64_t column = (panel.first_group + member) * job_.channels;
+      Pair<double> sums{0, 0};
+      for (int64_t band = 0; band < layout_.bands(); ++band) {
+        for (int64_t i = column; i < column + job_.channels; ++i) {
+          if constexpr (Centred) sums.first += *plain_.at(first_part(panel, band) + i) * parameters_.weight()[i];
+          sums.second += *weighted_.at(first_part(panel, band) + i) * parameters_.weight()[i];
+        }
+      }
+      static_cast<Pair<A>*>(block.workspace)[member] =
+          correction_of<A, Centred>(sums, job_, layout_.row(panel, member));
+    }
+  }
+
+  HWY_FLATTEN void apply(BlockTask block, int64_t index) const override {
+    if (job_.dx == nullptr) return;
+    const ColumnTile tile = layout_.tile(block, index);
+    const Coefficients<T, Centred, Plain> coefficients(layout_, tile, job_.stats, parameters_);
+    Pair<Buffer<A>> corrections;
+    for (int64_t member = 0; member < tile.panel.groups; ++member) {
+      const Pair<A> correction = static_cast<Pair<A>*>(block.workspace)[member];
+      std::fill_n(&corrections.first[member * tile.group_columns], tile.group_columns, correction.first);
+      std::fill_n(&corrections.second[member * tile.group_columns], tile.group_columns, correction.second);
+    }
+    Elements<T> x(job_.x, job_.x_dtype), dy(job_.dy, job_.y_dtype), dx(job_.dx, job_.x_dtype, bypasses_cache(job_));
+    for (int64_t position = tile.first_position; position < tile.last_position; ++position) {
+      const int64_t offset = tile.offset(position);
+      dx.write(offset, tile.columns, tile.columns, [&](Target<T> target) NORMA_IN_LOOP {
+        coefficients.span(position).backward(x.read(offset, tile.columns), dy.read(offset, tile.columns),
+                                             {corrections.first.data(), corrections.second.data()}, nullptr, target,
+                                             upcoming({offset + tile.ahead}, x, dy));
+      });
+    }
+  }
+
+  const NormBackward& job_;
+  ColumnLayout layout_;
+  WideParameters<A> parameters_;
+  PartialGradient<A> weighted_, plain_;
+};
+
+template <template <class, bool, bool> class Kernel, class Job>
+void run_kernel(const Job& job) {
+  with_variant(job, !job.gated(), [&]<class T>(T /*type*/, auto centred, auto plain) {
+    // Only a centred norm has extras here.
+    Kernel<T, centred(), plain() || !centred()>{job}();
+  });
+}
+
+}  // namespace
+
+void forward_columns(const NormForward& job) { run_kernel<Forward>(job); }
+void backward_columns(const NormBackward& job) { run_kernel<Backward>(job); }
+
+}  // namespace norma::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace norma::cpu {
+
+HWY_EXPORT(forward_columns);
+HWY_EXPORT(backward_columns);
+
+void forward_columns(const NormForward& job) { HWY_DYNAMIC_DISPATCH(forward_columns)(job); }
+void backward_columns(const NormBackward& job) { HWY_DYNAMIC_DISPATCH(backward_columns)(job); }
+
+}  // namespace norma::cpu
+#endif

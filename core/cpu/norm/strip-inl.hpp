@@ -1,0 +1,203 @@
+// The norms' arithmetic on a span: a run of neighbouring elements. Highway includes this once for each target.
+#if defined(NORMA_CPU_NORM_STRIP_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef NORMA_CPU_NORM_STRIP_INL
+#undef NORMA_CPU_NORM_STRIP_INL
+#else
+#define NORMA_CPU_NORM_STRIP_INL
+#endif
+
+#include "core/cpu/norm/loops-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace norma::cpu::HWY_NAMESPACE {
+
+// A coefficient is one value for the whole span, or a pointer to one for each element.
+template <class P, std::floating_point A>
+HWY_INLINE P load(P /*pack*/, A value, int64_t /*i*/) {
+  return P::all(value);
+}
+template <class P, class T>
+HWY_INLINE P load(P /*pack*/, const T* values, int64_t i) {
+  return P::load(values + i);
+}
+
+/// A span's valid values as a source for measure().
+template <class T, bool Centred>
+struct SpanSource {
+  using A = Wide<T>;
+
+  const T* x;
+  int64_t count;
+  Padding padding;
+  Upcoming<1> upcoming;
+
+  /// An estimate from the first few values saves a pass. It costs at most one bit of the variance: measure() repeats
+  /// if the centre is a standard deviation off.
+  Pair<A> total(A scale) const {
+    constexpr int64_t kSample = 16;
+    if (padding.mask != nullptr || count < kSample || scale != 1) {
+      return {sums_of_any(x, count, padding.mask, scale, 0).first, A(count - padding.count)};
+    }
+    return {Vectors<T, kSample / Vectors<T, 1>::kLanes>::load(x).total() * (A(count) / kSample), A(count)};
+  }
+  Pair<A> deviations(A scale, A centre) const {
+    if (padding.mask != nullptr || scale != 1) return sums_of_any(x, count, padding.mask, scale, centre);
+    return sums(x, count, upcoming, [&](auto values, int64_t /*i*/) NORMA_IN_LOOP {
+      return Centred ? values - values.all(centre) : values;
+    });
+  }
+  static bool any(bool flag) { return flag; }
+
+  HWY_NOINLINE static Pair<A> sums_of_any(const T* x, int64_t count, const std::uint8_t* mask, A scale, A centre) {
+    return sums(x, count, Upcoming<0>{}, [&](auto values, int64_t i) NORMA_IN_LOOP {
+      const auto deviation = mul_add(values, values.all(scale), values.all(-centre));
+      return mask != nullptr ? select(mask + i, values.all(0), deviation) : deviation;
+    });
+  }
+
+  template <int Fetched, class Deviation>
+  HWY_INLINE static Pair<A> sums(const T* x, int64_t count, Upcoming<Fetched> upcoming, Deviation deviation_of) {
+    return accumulate<T, kPacked>(
+        count, upcoming, [&](auto p, int64_t i, auto fresh, [[maybe_unused]] auto& sum, auto& squares) NORMA_IN_LOOP {
+          const auto deviation = fresh(deviation_of(p.load(x + i), i));
+          if constexpr (Centred) add_to(sum, deviation);
+          add_product_to(squares, deviation, deviation);
+        });
+  }
+};
+
+/// Stats as coefficients: x̂ = (x·scale - centre)·r + shift.
+template <class C>
+struct Normaliser {
+  C scale, minus_centre, r, shift;
+};
+
+template <class A, bool Centred>
+HWY_INLINE Normaliser<A> normaliser_of(const Stats<A, Centred>& stats) {
+  return {stats.scale, -stats.centre, stats.r, -stats.residue * stats.r};
+}
+
+/// What a span may need beyond the plain formulas.
+struct Extras {
+  const std::uint8_t* padded;  // null if no element is
+  bool zero_padding;
+  bool all_padding;  // of its sample
+  bool silu;
+  bool from_output = false;
+};
+
+/// One span of the problem. S is the coefficient type of its statistics, and W that of its parameters. A plain span
+/// has no extras: even a branch around them would take registers from its loops.
+template <class T, bool Centred, bool Plain, class S, class W>
+struct Span {
+  using A = Wide<T>;
+
+  int64_t count;
+  Normaliser<S> normaliser;
+  W weight, bias;
+  Extras extras;
+
+  HWY_INLINE void forward(const T* x, Target<T> y, Upcoming<1> upcoming) const {
+    transform(count, y, upcoming, [&](auto p, int64_t i) NORMA_IN_LOOP {
+      auto z = affine(normal_at(p, x, i), i);
+      if (silu()) z = z * sigmoid(z);
+      return clear_padding(extras.zero_padding, z, i);
+    });
+  }
+
+  /// With one weight: {Σdy, Σdy·x̂}. With one for each element: {Σg, Σg·x̂}, where g = dy·weight, and it adds
+  /// dy·x̂ and dy to `dweight` and `dbias`, unless they are null.
+  HWY_INLINE Pair<A> sums(const T* x, const T* dy, A* dweight, A* dbias, Upcoming<2> upcoming) const {
+    return accumulate<T, 2>(
+        count, upcoming, [&](auto p, int64_t i, auto fresh, [[maybe_unused]] auto& sum, auto& weighted) NORMA_IN_LOOP {
+          const auto normal = backward_normal_at(p, x, i);
+          auto g = fresh(inner_dy_at(dy, normal, i));
+          if constexpr (std::is_pointer_v<W>) {
+            if (dweight != nullptr) mul_add(g, normal, p.load(dweight + i)).store(dweight + i);
+            if (Centred && dbias != nullptr) (g + p.load(dbias + i)).store(dbias + i);
+            g = g * load(p, weight, i);
+          }
+          if constexpr (Centred) add_to(sum, g);
+          add_product_to(weighted, g, normal);
+        });
+  }
+
+  /// dx = r·(g + correction.first + x̂·correction.second), plus `dsum` unless that is null.
+  HWY_INLINE void backward(const T* x, const T* dy, Pair<S> correction, const T* dsum, Target<T> dx,
+                           Upcoming<2> upcoming) const {
+    transform(count, dx, upcoming, [&](auto p, int64_t i) NORMA_IN_LOOP {
+      const auto normal = backward_normal_at(p, x, i);
+      const auto g = inner_dy_at(dy, normal, i) * load(p, weight, i);
+      auto result = mul_add(normal, load(p, correction.second, i), Centred ? g + load(p, correction.first, i) : g);
+      // A padded element has no part in the statistics.
+      if (has_padding()) result = select(extras.padded + i, g, result);
+      result = result * load(p, normaliser.r, i) * load(p, normaliser.scale, i);
+      if (dsum != nullptr) result = result + load(p, dsum, i);
+      return clear_padding(extras.zero_padding || extras.all_padding, result, i);
+    });
+  }
+
+ private:
+  HWY_INLINE bool silu() const { return !Plain && Centred && extras.silu; }
+  HWY_INLINE bool has_padding() const { return !Plain && Centred && extras.padded != nullptr; }
+
+  template <class P>
+  HWY_INLINE P clear_padding(bool clear, P values, int64_t i) const {
+    if (!has_padding() || !clear) return values;
+    return select(extras.padded + i, P::all(0), values);
+  }
+
+  template <class P>
+  HWY_INLINE P affine(P normal, int64_t i) const {
+    return Centred ? mul_add(normal, load(P{}, weight, i), load(P{}, bias, i)) : normal * load(P{}, weight, i);
+  }
+
+  template <class P>
+  HWY_INLINE P normal_at(P p, const T* x, int64_t i) const {
+    if constexpr (!Centred) return load(p, x, i) * load(p, normaliser.scale, i) * load(p, normaliser.r, i);
+    const P deviation = mul_add(load(p, x, i), load(p, normaliser.scale, i), load(p, normaliser.minus_centre, i));
+    const P normal = mul_add(deviation, load(p, normaliser.r, i), load(p, normaliser.shift, i));
+    return clear_padding(extras.zero_padding || extras.all_padding, normal, i);
+  }
+
+  template <class P>
+  HWY_INLINE P backward_normal_at(P p, const T* saved, int64_t i) const {
+    if (Plain || !extras.from_output) return normal_at(p, saved, i);
+    return (Centred ? load(p, saved, i) - load(p, bias, i) : load(p, saved, i)) / load(p, weight, i);
+  }
+
+  /// The dy that reaches the affine part.
+  template <class P>
+  HWY_INLINE P inner_dy_at(const T* dy, P normal, int64_t i) const {
+    if (!silu()) return clear_padding(extras.zero_padding, P::load(dy + i), i);
+    const P z = affine(normal, i);
+    const P gate = sigmoid(z);
+    const P slope = mul_add(z * gate, P::all(1) - gate, gate);
+    return clear_padding(extras.zero_padding, P::load(dy + i) * slope, i);
+  }
+};
+
+/// Calls visit(T{}, std::bool_constant<Centred>{}, std::bool_constant<Plain>{}), where T is the type that the loops
+/// load and store. Loops for the 16-bit types and for plain spans are compiled only where speed matters most.
+template <class Visit>
+void with_variant(const Norm& norm, bool plain, Visit visit) {
+  const auto with_flags = [&]<class T>(T type) {
+    const auto with_centring = [&](auto is_plain) {
+      norm.centred ? visit(type, std::true_type{}, is_plain) : visit(type, std::false_type{}, is_plain);
+    };
+    if constexpr (kHalfVectors && !std::is_same_v<T, double>) {
+      if (plain) return with_centring(std::true_type{});
+    }
+    with_centring(std::false_type{});
+  };
+  if constexpr (kHalfVectors) {
+    with_float_type(norm.x_dtype, with_flags);
+  } else {
+    with_wide_float_type(norm.x_dtype, with_flags);
+  }
+}
+
+}  // namespace norma::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,80 @@
+#include "core/cpu/norm/support.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "core/cpu/kernels.hpp"
+
+namespace norma::cpu {
+namespace {
+
+template <class A>
+const A* wide_values(Array source, double added, int64_t count, int64_t repeat, Scratch<A>& copy) {
+  if (source && source.dtype == dtype_of<A>() && added == 0 && repeat == 1) return source.as<A>();
+  copy = Scratch<A>(count * repeat);
+  Map job{.op = MapOp::add, .compute = dtype_of<A>(), .rank = 2, .sizes = {repeat, count}, .count = count * repeat};
+  job.out = {{copy.data(), dtype_of<A>()}, {1, repeat}};
+  job.in = {{{source, {0, 1}}, {.value = added}}};
+  if (repeat == 1) {
+    job.sizes = {count, 1};
+    job.in[0].strides = {1, 0};
+  }
+  map(job);
+  return copy.data();
+}
+
+}  // namespace
+
+bool bypasses_cache(const Norm& norm) { return norm.rows() * norm.width() * size_of(norm.x_dtype) >= 16 << 20; }
+
+template <class A>
+WideParameters<A>::WideParameters(const Norm& norm, int64_t count, int64_t repeat)
+    : weight_(wide_values(norm.weight, norm.weight ? norm.weight_offset : 1, count, repeat, weight_copy_)) {
+  if (norm.centred) bias_ = wide_values(norm.bias, 0, count, repeat, bias_copy_);
+}
+
+template <class A>
+PartialGradient<A>::PartialGradient(Array gradient, int64_t rows, int64_t count, int64_t run, bool needed)
+    : gradient_(gradient), rows_(rows), count_(count), run_(run), values_(gradient.as<A>()) {
+  // A single term is the gradient itself.
+  if (gradient ? rows * run == 1 && gradient.dtype == dtype_of<A>() : !needed) return;
+  scratch_ = Scratch<A>(rows * count * run);
+  values_ = scratch_.data();
+}
+
+template <class A>
+void PartialGradient<A>::finish() const {
+  if (!gradient_ || values_ == gradient_.data) return;
+  constexpr int64_t kBlock = 256;
+  parallel_for(ceil_div(count_, kBlock), rows_ * count_ * run_ * 4, [&](int64_t first, int64_t last) {
+    for (int64_t start = first * kBlock; start < std::min(count_, last * kBlock); start += kBlock) {
+      const int64_t size = std::min(kBlock, count_ - start);
+      std::array<double, kBlock> totals = {};
+      for (int64_t row = 0; row < rows_; ++row) {
+        const A* values = values_ + (row * count_ + start) * run_;
+        for (int64_t k = 0; k < run_; ++k) {
+          for (int64_t c = 0; c < size; ++c) totals[c] += values[c * run_ + k];
+        }
+      }
+      with_float_type(gradient_.dtype, [&]<class T>(T /*type*/) {
+        for (int64_t c = 0; c < size; ++c) gradient_.as<T>()[start + c] = convert<T>(totals[c]);
+      });
+    }
+  });
+}
+
+template <class A>
+void require_invertible(const A* weight, int64_t count) {
+  const int64_t zero = std::find(weight, weight + count, A{0}) - weight;
+  Fault fault{zero < count ? Fault::Kind::zero_weight : Fault::Kind::none, zero};
+  throw_if_noted(fault);
+}
+
+template class WideParameters<float>;
+template class WideParameters<double>;
+template class PartialGradient<float>;
+template class PartialGradient<double>;
+template void require_invertible(const float*, int64_t);
+template void require_invertible(const double*, int64_t);
+
+}  // namespace norma::cpu

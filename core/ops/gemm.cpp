@@ -1,0 +1,88 @@
+#include "core/ops/gemm.hpp"
+
+#include <climits>
+#include <norma/create.hpp>
+
+#include "core/ops/autocast.hpp"
+#include "core/ops/broadcast.hpp"
+
+namespace norma::detail {
+namespace {
+
+/// Describes a [batch, rows, columns] or [rows, columns] tensor to BLAS, which takes a transposed one as it is.
+/// Any other layout is replaced by a copy.
+backend::Matrix as_matrix(Tensor& x) {
+  const int64_t rows = x.size(-2);
+  const int64_t columns = x.size(-1);
+  const int64_t batch_stride = x.rank() == 3 && x.size(0) > 1 ? x.stride(0) : 0;
+  const int64_t row_pitch = rows == 1 ? columns : x.stride(-2);
+  const int64_t column_pitch = columns == 1 ? rows : x.stride(-1);
+  if ((columns == 1 || x.stride(-1) == 1) && row_pitch >= columns && row_pitch <= INT_MAX) {
+    return {array_of(x), false, row_pitch, batch_stride};
+  }
+  if ((rows == 1 || x.stride(-2) == 1) && column_pitch >= rows && column_pitch <= INT_MAX) {
+    return {array_of(x), true, column_pitch, batch_stride};
+  }
+  x = copy_of(x, x.options());
+  return as_matrix(x);
+}
+
+}  // namespace
+
+Tensor flip(const Tensor& x) {
+  View view = x.impl();
+  view.shape = view.shape.with(-1, x.size(-2)).with(-2, x.size(-1));
+  std::swap(view.strides[x.rank() - 1], view.strides[x.rank() - 2]);
+  return make_tensor(std::move(view));
+}
+
+backend::ProductSizes sizes_of(const Tensor& a, const Tensor& b) {
+  return {a.rank() == 3 ? a.size(0) : 1, a.size(-2), b.size(-1), a.size(-1)};
+}
+
+DType common_dtype(std::string_view op, std::string_view name, const Tensor& other, const Tensor& first) {
+  require_floating(op, "the first input", first);
+  require_floating(op, name, other);
+  require_same_device(op, name, other, first);
+  return product_dtype(promote(first.dtype(), other.dtype()));
+}
+
+void check_bias(std::string_view op, const Tensor& bias, const Tensor& weight, const Tensor& x) {
+  if (!bias.defined()) return;
+  common_dtype(op, "bias", bias, x);
+  if (bias.shape() != Shape(weight.size(0))) {
+    fail("{}: bias has shape {}, but weight {} needs [{}]", op, bias.shape(), weight.shape(), weight.size(0));
+  }
+}
+
+Tensor Products::add(Tensor a, Tensor b, const Tensor& bias, DType wanted) {
+  const backend::ProductSizes sizes = sizes_of(a, b);
+  const bool widens = size_of(dtype_) == 2 && wanted == DType::f32;
+  Tensor out = empty(a.shape().with(-1, sizes.n), {widens ? wanted : dtype_, device_});
+  last_is_queued_ = out.numel() > 0 && sizes.k > 0;
+  if (last_is_queued_) {
+    Tensor shift = packed(bias);
+    jobs_[count_] = {sizes, dtype_, as_matrix(a), as_matrix(b), array_of(out), array_of(shift)};
+    operands_[count_++] = {std::move(a), std::move(b), std::move(shift)};
+  } else if (bias.defined()) {
+    out.copy_from(bias);
+  } else {
+    out.fill(0);
+  }
+  return out;
+}
+
+Tensor Products::add_row_sums(DType dtype) {
+  if (!last_is_queued_) return {};
+  backend::Product& job = jobs_[count_ - 1];
+  if (!job.a.transposed || job.a.pitch != job.m) return {};
+  Tensor sums = empty(job.m, {dtype, device_});
+  job.row_sums = array_of(sums);
+  return sums;
+}
+
+void Products::run() const {
+  if (count_ > 0) backend::backend_of(device_).multiply(std::span(jobs_).first(count_));
+}
+
+}  // namespace norma::detail

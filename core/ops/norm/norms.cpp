@@ -1,0 +1,48 @@
+#include "core/ops/norm/describe.hpp"
+
+namespace norma {
+
+using namespace detail;
+using backend::Divisor;
+
+Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
+                  const RowNormOptions& options) {
+  return run_norm(describe_row_norm("layer_norm", true, x, {}, normalized_shape, weight, bias, options)).out;
+}
+
+Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const RowNormOptions& options) {
+  return run_norm(describe_row_norm("rms_norm", false, x, {}, normalized_shape, weight, {}, options)).out;
+}
+
+AddNormResult add_layer_norm(const Tensor& x, const Tensor& residual, const Shape& normalized_shape,
+                             const Tensor& weight, const Tensor& bias, const RowNormOptions& options) {
+  require_defined("add_layer_norm", "residual", residual);
+  return run_norm(describe_row_norm("add_layer_norm", true, x, residual, normalized_shape, weight, bias, options));
+}
+
+AddNormResult add_rms_norm(const Tensor& x, const Tensor& residual, const Shape& normalized_shape, const Tensor& weight,
+                           const RowNormOptions& options) {
+  require_defined("add_rms_norm", "residual", residual);
+  return run_norm(describe_row_norm("add_rms_norm", false, x, residual, normalized_shape, weight, {}, options));
+}
+
+Tensor l2_norm(const Tensor& x, const L2NormOptions& options) {
+  return run_norm(describe_l2_norm("l2_norm", Divisor::length, x, options)).out;
+}
+
+Tensor normalize(const Tensor& x, const L2NormOptions& options) {
+  return run_norm(describe_l2_norm("normalize", Divisor::clamped_length, x, options)).out;
+}
+
+Tensor weight_norm(const Tensor& v, const Tensor& g, const WeightNormOptions& options) {
+  require_defined("weight_norm", "v", v);
+  require_defined("weight_norm", "g", g);
+  return run_norm(describe_weight_norm("weight_norm", v, g, options)).out;
+}
+
+Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias,
+                  const GroupNormOptions& options) {
+  return run_norm(describe_group_norm("group_norm", x, groups, weight, bias, options)).out;
+}
+
+}  // namespace norma

@@ -1,0 +1,136 @@
+#include "core/ops/norm/run.hpp"
+
+#include <norma/create.hpp>
+#include <utility>
+
+#include "core/autograd/tape.hpp"
+#include "core/base/trace.hpp"
+#include "core/ops/broadcast.hpp"
+#include "core/tensor/map.hpp"
+
+namespace norma::detail {
+namespace {
+
+/// The kernels move 16 bytes at a time, from the start of a tensor.
+Tensor aligned(const Tensor& tensor, DType dtype) {
+  Tensor result = packed(tensor, dtype);
+  const auto address = reinterpret_cast<std::uintptr_t>(array_of(result).data);
+  return address % 16 == 0 ? result : copy_of(result, result.options());
+}
+
+/// Restates the problem in the simplest sizes that mean the same, so that the kernels see fewer cases.
+void simplify(backend::Norm& norm, const NormCall& call) {
+  const bool one_scale_per_group = norm.weight_per_group || (!call.weight.defined() && !call.bias.defined());
+  const bool masked = call.padding_mask.defined();
+  if (norm.positions == 1 || norm.all_channels() == 1) norm.channels_last = false;
+  if (norm.groups == 1 && one_scale_per_group && !masked) norm.channels_last = false;
+  if (!norm.channels_last && one_scale_per_group && !masked) {
+    norm.positions *= std::exchange(norm.channels, 1);
+    norm.weight_per_group = false;
+  }
+}
+
+/// The kernels take one dtype, or f32 rows with a 16-bit result. Other mixes run in a dtype that holds both,
+/// so that each result is still rounded once.
+void choose_dtypes(backend::Norm& norm, DType in, DType out) {
+  norm.x_dtype = promote(in, out);
+  norm.y_dtype = norm.x_dtype == DType::f32 && !norm.channels_last ? out : norm.x_dtype;
+}
+
+struct NormGradient {
+  backend::Norm norm;
+  bool from_output;
+  Saved source, weight, bias, mask;
+  Tensor stats;
+
+  /// Takes the gradients of {out, sum}, and gives those of {x, weight, bias, residual}.
+  std::vector<Tensor> operator()(const BackwardContext& context) const {
+    const Tensor dsum = context.grads.size() > 1 ? context.grads[1] : Tensor();
+    if (!context.grads[0].defined()) return {dsum, {}, {}, dsum};
+
+    backend::NormBackward job{norm};
+    const Tensor x = aligned(source.get(), from_output ? norm.y_dtype : norm.x_dtype);
+    const Tensor dy = aligned(context.grads[0], norm.y_dtype);
+    const Tensor added = aligned(dsum, norm.x_dtype);
+    const bool needs_dx = context.needs(0) || context.needs(3);
+    const Tensor dx = needs_dx ? empty(x.shape(), {norm.x_dtype, x.device()}) : Tensor();
+    const auto parameter_grad = [&](int input, const Saved& parameter) {
+      if (!context.needs(input)) return Tensor();
+      const Tensor like = parameter.get();
+      return x.numel() > 0 ? empty(like.shape(), like.options()) : zeros(like.shape(), like.options());
+    };
+    const Tensor dweight = parameter_grad(1, weight);
+    const Tensor dbias = parameter_grad(2, bias);
+    if (x.numel() > 0) {
+      point_to(job, weight.get(), bias.get(), mask.get());
+      job.x = x.data_ptr();
+      job.from_output = from_output;
+      job.dy = dy.data_ptr();
+      job.stats = stats.data_ptr();
+      job.dsum = array_of(added).data;
+      job.dx = array_of(dx).data;
+      job.dweight = array_of(dweight);
+      job.dbias = array_of(dbias);
+      backend_of(x).norm_backward(job, {});
+    }
+    // A leaf takes its gradient without a copy only if there is no second handle to it.
+    return {context.needs(0) ? dx : Tensor(), dweight, dbias, context.needs(3) ? dx : Tensor()};
+  }
+};
+
+}  // namespace
+
+backend::Norm plan_norm(const NormCall& call, DType in) {
+  backend::Norm norm = call.norm;
+  simplify(norm, call);
+  choose_dtypes(norm, in, call.out_dtype);
+  return norm;
+}
+
+void point_to(backend::Norm& norm, const Tensor& weight, const Tensor& bias, const Tensor& mask) {
+  norm.weight = array_of(weight);
+  norm.bias = array_of(bias);
+  norm.padding = array_of(mask).as<std::uint8_t>();
+  norm.derive();
+}
+
+AddNormResult run_norm(const NormCall& call) {
+  const backend::Trace trace(call.name);
+  const bool adds = call.residual.defined();
+  const DType in_dtype = adds ? call.residual.dtype() : call.x.dtype();
+  backend::NormForward job{plan_norm(call, promote(call.x.dtype(), in_dtype))};
+
+  // The kernels add a residual of their own dtype. A narrower sum is rounded first, and normalised as it is.
+  const bool fuses_add = adds && job.x_dtype == in_dtype;
+  Tensor sum = adds ? empty(call.x.shape(), call.residual.options()) : Tensor();
+  if (adds && !fuses_add) map_into(sum.impl(), MapOp::add, DType::f64, {call.x, call.residual});
+
+  const Tensor x = aligned(adds && !fuses_add ? sum : call.x, job.x_dtype);
+  const Tensor residual = fuses_add ? aligned(call.residual, job.x_dtype) : Tensor();
+  const Tensor weight = packed(call.weight);
+  const Tensor bias = packed(call.bias);
+  const Tensor mask = packed(call.padding_mask);
+  point_to(job, weight, bias, mask);
+  Tensor y = empty(x.shape(), {job.y_dtype, x.device()});
+  Tensor stats;
+  if (x.numel() > 0) {
+    stats = empty({job.rows(), job.stat_fields}, {backend::wide_dtype(job.x_dtype), x.device()});
+    job.x = x.data_ptr();
+    job.y = y.data_ptr();
+    job.stats = stats.data_ptr();
+    job.residual = array_of(residual).data;
+    job.sum = fuses_add ? sum.data_ptr() : nullptr;
+    backend_of(x).norm_forward(job, {});
+  }
+  y = packed(y, call.out_dtype);
+  if (!is_recorded(call.x, call.weight, call.bias, call.residual)) return {y, sum};
+
+  const Tensor& source = call.memory_efficient ? y : (adds ? sum : call.x);
+  NormGradient gradient{job, call.memory_efficient, save(source), save(weight), save(bias), save(mask), stats};
+  std::vector<Tensor> results = {y};
+  if (adds) results.push_back(sum);
+  results = record(call.name, std::move(results), {call.x, call.weight, call.bias, call.residual}, std::move(gradient));
+  return {results[0], adds ? results[1] : Tensor()};
+}
+
+}  // namespace norma::detail

@@ -1,0 +1,299 @@
+// norma::kernels. Where the recorded norms would copy an argument, these refuse it.
+#include <algorithm>
+#include <norma/kernels.hpp>
+
+#include "core/base/trace.hpp"
+#include "core/ops/norm/describe.hpp"
+
+// NOLINTBEGIN(performance-unnecessary-value-param): the API takes the tensors that it writes to by value.
+namespace norma::kernels {
+
+using namespace detail;
+using backend::Array;
+using backend::NormBackward;
+using backend::NormForward;
+
+namespace {
+
+constexpr int kAlignment = 16;
+
+/// The job's sizes and dtypes, which must be the call's own.
+backend::Norm direct_norm(const NormCall& call) {
+  const backend::Norm norm = plan_norm(call, call.x.dtype());
+  if (norm.x_dtype != call.x.dtype() || norm.y_dtype != call.out_dtype) {
+    fail("{}: got x of {} and out_dtype {}, but needs one dtype, or rows of f32 with a 16-bit result", call.name,
+         call.x.dtype(), call.out_dtype);
+  }
+  return norm;
+}
+
+int64_t stats_bytes(const NormCall& call, const backend::Norm& norm) {
+  return call.x.numel() == 0 ? 0 : norm.rows() * norm.stat_fields * size_of(backend::wide_dtype(norm.x_dtype));
+}
+
+/// Inference keeps its statistics at the start of the workspace.
+int64_t room_for_stats(int64_t stats) { return backend::round_up(stats, 256); }
+
+/// Checks the tensors of one call, each on its own and against those before it.
+class Arguments {
+ public:
+  explicit Arguments(const NormCall& call) : call_(call) {
+    if (call.weight.defined() && call.bias.defined() && call.bias.dtype() != call.weight.dtype()) {
+      fail("{}: bias is {}, but needs its weight's {}", call.name, call.bias.dtype(), call.weight.dtype());
+    }
+    add("x", call.x, kAlignment, false);
+    add("weight", call.weight, 1, false);
+    add("bias", call.bias, 1, false);
+    add("padding_mask", call.padding_mask, 1, false);
+  }
+
+  void* like_x(std::string_view name, const Tensor& tensor, DType dtype, bool written) {
+    require_like(name, tensor, call_.x.shape(), dtype);
+    return add(name, tensor, kAlignment, written);
+  }
+
+  Array gradient(std::string_view name, const Tensor& grad, const Tensor& parameter) {
+    if (!grad.defined()) return {};
+    if (!parameter.defined()) fail("{}: got {}, but that needs its parameter, which is undefined", call_.name, name);
+    require_like(name, grad, parameter.shape(), parameter.dtype());
+    return {add(name, grad, 1, true), grad.dtype()};
+  }
+
+  std::span<std::byte> bytes(std::string_view name, const Tensor& tensor, int64_t needed, bool written) {
+    if (!tensor.defined() && needed == 0) return {};
+    if (!tensor.defined()) fail("{}: {} is undefined, but needs {} bytes", call_.name, name, needed);
+    if (tensor.dtype() != DType::u8 || tensor.numel() < needed) {
+      fail("{}: {} is {} {}, but needs {} or more of u8", call_.name, name, tensor.dtype(), tensor.shape(), needed);
+    }
+    return {static_cast<std::byte*>(add(name, tensor, kAlignment, written)), static_cast<std::size_t>(needed)};
+  }
+
+  void count_changes() const {
+    for (const Known& known : std::span(known_).first(count_)) {
+      if (known.written) ++known.tensor->impl().storage->version;
+    }
+  }
+
+ private:
+  struct Known {
+    std::string_view name;
+    const Tensor* tensor;
+    bool written;
+  };
+
+  void require_like(std::string_view name, const Tensor& tensor, const Shape& shape, DType dtype) const {
+    require_defined(call_.name, name, tensor);
+    if (tensor.shape() != shape || tensor.dtype() != dtype) {
+      fail("{}: {} is {} {}, but needs to be {} {}", call_.name, name, tensor.dtype(), tensor.shape(), dtype, shape);
+    }
+  }
+
+  void* add(std::string_view name, const Tensor& tensor, int alignment, bool written) {
+    if (!tensor.defined()) return nullptr;
+    require_same_device(call_.name, name, tensor, call_.x);
+    if (tensor.numel() == 0) return nullptr;
+    if (!tensor.is_contiguous()) fail("{}: {} is strided, but needs to be contiguous", call_.name, name);
+    void* data = tensor.data_ptr();
+    if (reinterpret_cast<std::uintptr_t>(data) % alignment != 0) {
+      fail("{}: {} is at address {}, but needs a multiple of {}", call_.name, name, data, alignment);
+    }
+    for (const Known& other : std::span(known_).first(count_)) {
+      if ((written || other.written) && may_overlap(tensor.impl(), other.tensor->impl())) {
+        fail("{}: {} overlaps {}, but a result needs memory of its own", call_.name, name, other.name);
+      }
+    }
+    known_.at(count_++) = {name, &tensor, written};
+    return data;
+  }
+
+  const NormCall& call_;
+  std::array<Known, 10> known_ = {};
+  std::size_t count_ = 0;
+};
+
+void forward(const NormCall& call, const Tensor& y, const Tensor& stats, const Tensor& workspace) {
+  const backend::Trace trace(call.name);
+  NormForward job{direct_norm(call)};
+  Arguments arguments(call);
+  job.y = arguments.like_x("y", y, job.y_dtype, true);
+  if (call.x.numel() == 0) return;
+  point_to(job, call.weight, call.bias, call.padding_mask);
+  job.x = call.x.data_ptr();
+  const int64_t stats_size = stats_bytes(call, job);
+  // Until the workspace has been checked, any address will do for inference.
+  job.stats = stats.defined() ? arguments.bytes("stats", stats, stats_size, true).data() : job.y;
+
+  backend::Backend& device = backend_of(call.x);
+  const int64_t reserved = stats.defined() ? 0 : room_for_stats(stats_size);
+  const std::span<std::byte> memory =
+      arguments.bytes("workspace", workspace, reserved + device.workspace_bytes(job), true);
+  if (!stats.defined()) job.stats = memory.data();
+  arguments.count_changes();
+  device.norm_forward(job, memory.subspan(reserved));
+}
+
+/// Under memory_efficient, call.x is y.
+void backward(const NormCall& call, const Tensor& dy, const Tensor& stats, const RowNormGrads& grads,
+              const Tensor& workspace) {
+  const backend::Trace trace(call.name);
+  NormBackward job{direct_norm(call)};
+  job.from_output = call.memory_efficient;
+  if (job.from_output && grads.dx.defined() && grads.dx.dtype() == DType::f32 && size_of(job.y_dtype) == 2) {
+    job.x_dtype = DType::f32;
+  }
+  Arguments arguments(call);
+  job.dy = arguments.like_x("dy", dy, job.y_dtype, false);
+  if (grads.dx.defined()) job.dx = arguments.like_x("dx", grads.dx, job.x_dtype, true);
+  job.dweight = arguments.gradient("dweight", grads.dweight, call.weight);
+  job.dbias = arguments.gradient("dbias", grads.dbias, call.bias);
+  if (call.x.numel() == 0) {
+    for (Tensor grad : {grads.dweight, grads.dbias}) {
+      if (grad.defined()) grad.fill(0);
+    }
+  }
+  if (call.x.numel() == 0 || (job.dx == nullptr && !job.dweight && !job.dbias)) return;
+  point_to(job, call.weight, call.bias, call.padding_mask);
+  job.x = call.x.data_ptr();
+  job.stats = arguments.bytes("stats", stats, stats_bytes(call, job), false).data();
+
+  backend::Backend& device = backend_of(call.x);
+  const std::span<std::byte> memory = arguments.bytes("workspace", workspace, device.workspace_bytes(job), true);
+  arguments.count_changes();
+  device.norm_backward(job, memory);
+}
+
+/// The largest workspace of the forward pass and of each backward pass, for one choice of parameters.
+int64_t largest_workspace(NormCall call, Array weight, Array bias, void* somewhere) {
+  // plan_norm asks only whether they are there.
+  call.weight = weight ? call.x : Tensor();
+  call.bias = bias ? call.x : Tensor();
+  backend::Norm norm = direct_norm(call);
+  norm.weight = weight;
+  norm.bias = bias;
+  norm.padding = call.padding_mask.defined() ? static_cast<std::uint8_t*>(somewhere) : nullptr;
+  norm.derive();
+
+  backend::Backend& device = backend_of(call.x);
+  int64_t largest = room_for_stats(stats_bytes(call, norm)) +
+                    device.workspace_bytes(NormForward{norm, somewhere, somewhere, somewhere});
+  enum Wanted { dx = 1, dweight = 2, dbias = 4 };
+  for (int wanted = 1; wanted <= (dx | dweight | dbias); ++wanted) {
+    if (((wanted & dweight) != 0 && !weight) || ((wanted & dbias) != 0 && !bias)) continue;
+    NormBackward job{norm, somewhere, call.memory_efficient, somewhere, somewhere};
+    if ((wanted & dx) != 0) job.dx = somewhere;
+    if ((wanted & dweight) != 0) job.dweight = weight;
+    if ((wanted & dbias) != 0) job.dbias = bias;
+    if (job.from_output && job.dx == nullptr) job.x_dtype = job.y_dtype;
+    largest = std::max(largest, device.workspace_bytes(job));
+  }
+  return largest;
+}
+
+enum class Weight { never, optional, always };
+
+BufferSizes sizes(const NormCall& call, Weight takes_weight) {
+  backend::Norm norm = direct_norm(call);
+  if (call.x.numel() == 0) return {0, 0};
+  alignas(256) static std::array<std::uint8_t, 16> never_read;
+  void* somewhere = never_read.data();
+  norm.padding = call.padding_mask.defined() ? never_read.data() : nullptr;
+  norm.derive();
+
+  BufferSizes result{stats_bytes(call, norm), 0};
+  const auto consider = [&](Array weight, Array bias) {
+    result.workspace = std::max(result.workspace, largest_workspace(call, weight, bias, somewhere));
+  };
+  if (takes_weight != Weight::always) consider({}, {});
+  if (takes_weight == Weight::never) return result;
+  for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
+    const Array aligned{somewhere, dtype};
+    for (const Array parameter : {aligned, aligned + 1}) {
+      consider(parameter, {});
+      if (norm.centred) consider(parameter, parameter), consider({}, parameter);
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+BufferSizes layer_norm_sizes(const Tensor& x, const Shape& normalized_shape, const RowNormOptions& options) {
+  return sizes(describe_row_norm("layer_norm_sizes", true, x, {}, normalized_shape, {}, {}, options), Weight::optional);
+}
+
+void layer_norm_forward(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
+                        Tensor y, Tensor stats, Tensor workspace, const RowNormOptions& options) {
+  forward(describe_row_norm("layer_norm_forward", true, x, {}, normalized_shape, weight, bias, options), y, stats,
+          workspace);
+}
+
+void layer_norm_backward(const Tensor& dy, const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
+                         const Tensor& bias, const Tensor& stats, const RowNormGrads& grads, Tensor workspace,
+                         const RowNormOptions& options) {
+  backward(describe_row_norm("layer_norm_backward", true, x, {}, normalized_shape, weight, bias, options), dy, stats,
+           grads, workspace);
+}
+
+BufferSizes rms_norm_sizes(const Tensor& x, const Shape& normalized_shape, const RowNormOptions& options) {
+  return sizes(describe_row_norm("rms_norm_sizes", false, x, {}, normalized_shape, {}, {}, options), Weight::optional);
+}
+
+void rms_norm_forward(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, Tensor y, Tensor stats,
+                      Tensor workspace, const RowNormOptions& options) {
+  forward(describe_row_norm("rms_norm_forward", false, x, {}, normalized_shape, weight, {}, options), y, stats,
+          workspace);
+}
+
+void rms_norm_backward(const Tensor& dy, const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
+                       const Tensor& stats, const RowNormGrads& grads, Tensor workspace,
+                       const RowNormOptions& options) {
+  backward(describe_row_norm("rms_norm_backward", false, x, {}, normalized_shape, weight, {}, options), dy, stats,
+           grads, workspace);
+}
+
+BufferSizes l2_norm_sizes(const Tensor& x, const L2NormOptions& options) {
+  return sizes(describe_l2_norm("l2_norm_sizes", backend::Divisor::length, x, options), Weight::never);
+}
+
+void l2_norm_forward(const Tensor& x, Tensor y, Tensor stats, Tensor workspace, const L2NormOptions& options) {
+  forward(describe_l2_norm("l2_norm_forward", backend::Divisor::length, x, options), y, stats, workspace);
+}
+
+void l2_norm_backward(const Tensor& dy, const Tensor& x, const Tensor& stats, Tensor dx, Tensor workspace,
+                      const L2NormOptions& options) {
+  backward(describe_l2_norm("l2_norm_backward", backend::Divisor::length, x, options), dy, stats, {dx}, workspace);
+}
+
+BufferSizes weight_norm_sizes(const Tensor& v, const WeightNormOptions& options) {
+  return sizes(describe_weight_norm("weight_norm_sizes", v, {}, options), Weight::always);
+}
+
+void weight_norm_forward(const Tensor& v, const Tensor& g, Tensor w, Tensor stats, Tensor workspace,
+                         const WeightNormOptions& options) {
+  require_defined("weight_norm_forward", "g", g);
+  forward(describe_weight_norm("weight_norm_forward", v, g, options), w, stats, workspace);
+}
+
+void weight_norm_backward(const Tensor& dw, const Tensor& v, const Tensor& g, const Tensor& stats,
+                          const WeightNormGrads& grads, Tensor workspace, const WeightNormOptions& options) {
+  require_defined("weight_norm_backward", "g", g);
+  backward(describe_weight_norm("weight_norm_backward", v, g, options), dw, stats, {grads.dv, grads.dg}, workspace);
+}
+
+BufferSizes group_norm_sizes(const Tensor& x, int64_t groups, const GroupNormOptions& options) {
+  return sizes(describe_group_norm("group_norm_sizes", x, groups, {}, {}, options), Weight::optional);
+}
+
+void group_norm_forward(const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias, Tensor y,
+                        Tensor stats, Tensor workspace, const GroupNormOptions& options) {
+  forward(describe_group_norm("group_norm_forward", x, groups, weight, bias, options), y, stats, workspace);
+}
+
+void group_norm_backward(const Tensor& dy, const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias,
+                         const Tensor& stats, const GroupNormGrads& grads, Tensor workspace,
+                         const GroupNormOptions& options) {
+  backward(describe_group_norm("group_norm_backward", x, groups, weight, bias, options), dy, stats, grads, workspace);
+}
+
+}  // namespace norma::kernels
+// NOLINTEND(performance-unnecessary-value-param)

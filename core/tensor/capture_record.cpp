@@ -1,0 +1,94 @@
+#include "core/tensor/capture_record.hpp"
+
+#include <algorithm>
+#include <unordered_set>
+
+namespace norma::detail {
+namespace {
+thread_local Footprint* watched = nullptr;
+std::mutex stale_flags_mutex;
+}  // namespace
+
+Footprint::Watch::Watch(Footprint& footprint) { watched = &footprint; }
+Footprint::Watch::~Watch() { watched = nullptr; }
+Footprint* Footprint::current() { return watched; }
+
+Footprint::Identity::Identity(const Tensor& tensor) {
+  if (!tensor.defined()) return;
+  const View& view = tensor.impl();
+  address = view.storage.get();
+  keeps_address = view.storage;
+  offset = view.offset;
+  strides = view.strides;
+}
+
+bool Footprint::Identity::is(const Tensor& tensor) const {
+  const Identity other(tensor);
+  return address == other.address && offset == other.offset && strides == other.strides;
+}
+
+void Footprint::note(const std::shared_ptr<Storage>& storage, bool is_new) {
+  if (buffers_.contains(storage.get())) return;
+  buffers_[storage.get()] = {storage, storage->version, is_new, storage->block == nullptr};
+  if (std::find(devices_.begin(), devices_.end(), storage->device) == devices_.end()) {
+    devices_.push_back(storage->device);
+  }
+}
+
+void Footprint::note_new(const std::shared_ptr<Storage>& storage) { note(storage, true); }
+void Footprint::note_use(const std::shared_ptr<Storage>& storage) { note(storage, false); }
+
+void Footprint::note_grad(const Tensor& leaf, bool reads) {
+  if (!grads_.contains(&leaf.impl())) grads_.emplace(&leaf.impl(), Grad{leaf, reads, Identity(leaf.impl().grad)});
+}
+
+void Footprint::finish() {
+  std::unordered_set<const Storage*> old_grads;
+  for (auto& [impl, grad] : grads_) {
+    grad.after = impl->grad;
+    old_grads.insert(grad.before.address);
+  }
+  for (auto& [address, buffer] : buffers_) {
+    if (const auto storage = buffer.storage.lock()) {
+      buffer.changed = buffer.is_new || storage->version != buffer.version;
+      const std::lock_guard lock(stale_flags_mutex);
+      std::erase_if(storage->stale_flags, [](const auto& flag) { return flag.expired(); });
+      storage->stale_flags.push_back(stale_);
+    } else if (!buffer.is_new && !buffer.is_borrowed && !old_grads.contains(address)) {
+      dropped_an_input_ = true;
+    }
+  }
+  std::erase_if(buffers_, [](const auto& entry) { return entry.second.storage.expired(); });
+}
+
+bool Footprint::finds_its_grads() const {
+  return std::all_of(grads_.begin(), grads_.end(), [](const auto& entry) {
+    return !entry.second.was_read || entry.second.before.is(entry.first->grad);
+  });
+}
+
+void Footprint::repeat_effects() const {
+  for (const auto& [address, buffer] : buffers_) {
+    if (const auto storage = buffer.storage.lock(); storage && buffer.changed) ++storage->version;
+  }
+  for (const auto& [impl, grad] : grads_) grad.leaf.impl().grad = grad.after;
+}
+
+void abandon_buffer(const Tensor& tensor) {
+  const std::lock_guard lock(stale_flags_mutex);
+  for (const auto& weak : tensor.impl().storage->stale_flags) {
+    if (const auto flag = weak.lock()) *flag = true;
+  }
+}
+
+Tensor& grad_to_read(const Tensor& leaf) {
+  if (watched != nullptr) watched->note_grad(leaf, true);
+  return leaf.impl().grad;
+}
+
+Tensor& grad_to_replace(const Tensor& leaf) {
+  if (watched != nullptr) watched->note_grad(leaf, false);
+  return leaf.impl().grad;
+}
+
+}  // namespace norma::detail

@@ -1,0 +1,139 @@
+// A few neighbouring elements, moved as one vector.
+#pragma once
+
+#include <numeric>
+
+#include "cuda/primitives/launch.cuh"
+
+namespace norma::gpu {
+
+template <class T, int V>
+struct alignas(std::gcd(sizeof(T) * V, 16)) Pack {
+  T e[V];
+
+  NORMA_DEVICE T& operator[](int i) { return e[i]; }
+  NORMA_DEVICE const T& operator[](int i) const { return e[i]; }
+};
+
+/// One bit for each element of a pack.
+template <int V>
+inline constexpr unsigned kAll = (1U << V) - 1;
+
+template <int V, class Function>
+NORMA_DEVICE auto make_pack(Function function) {
+  Pack<decltype(function(0)), V> pack;
+#pragma unroll
+  for (int e = 0; e < V; ++e) pack[e] = function(e);
+  return pack;
+}
+
+template <int V, class Function>
+NORMA_DEVICE void each_element(Function function) {
+#pragma unroll
+  for (int e = 0; e != V; ++e) function(e);
+}
+
+/// A pack as it lies in memory. Two 16-bit elements share a word, and are converted together.
+template <class T, int V>
+inline constexpr bool kPaired = sizeof(T) == 2 && V % 2 == 0;
+template <class T, int V>
+using Raw = std::conditional_t<kPaired<T, V>, Pack<unsigned, (V + 1) / 2>, Pack<T, V>>;
+
+template <class T, int V>
+NORMA_DEVICE Raw<T, V> load_raw(const void* address) {
+  return *static_cast<const Raw<T, V>*>(address);
+}
+
+template <class A, class T, int V>
+NORMA_DEVICE Pack<A, V> widen(const Raw<T, V>& raw) {
+  return make_pack<V>([&](int e) {
+    if constexpr (!kPaired<T, V>) {
+      return convert<A>(raw[e]);
+    } else if constexpr (std::is_same_v<T, BF16>) {
+      return convert<A>(__uint_as_float(e % 2 == 0 ? raw[e / 2] << 16 : raw[e / 2] & 0xffff0000U));
+    } else {
+      return convert<A>(F16{static_cast<std::uint16_t>(raw[e / 2] >> (e % 2 * 16))});
+    }
+  });
+}
+
+template <class T, class A, int V>
+NORMA_DEVICE Raw<T, V> narrow(const Pack<A, V>& values) {
+  if constexpr (!kPaired<T, V>) {
+    return make_pack<V>([&](int e) { return convert<T>(values[e]); });
+  } else {
+    return make_pack<V / 2>([&](int word) -> unsigned {
+      const A low = values[2 * word];
+      const A high = values[2 * word + 1];
+      if constexpr (!std::is_same_v<A, float>) {
+        return convert<T>(low).bits | unsigned{convert<T>(high).bits} << 16;
+      } else if constexpr (std::is_same_v<T, BF16>) {
+        const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+        return reinterpret_cast<const unsigned&>(pair);
+      } else {
+        const __half2 pair = __floats2half2_rn(low, high);
+        return reinterpret_cast<const unsigned&>(pair);
+      }
+    });
+  }
+}
+
+template <class A, class T, int V>
+NORMA_DEVICE Pack<A, V> load_pack(const void* address) {
+  return widen<A, T, V>(load_raw<T, V>(address));
+}
+
+/// The same address. The compiler must now keep it in registers, and not work it out again in each turn of a loop.
+template <class T>
+NORMA_DEVICE T* pinned(T* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
+enum class Space { global, shared };
+
+/// Writes the elements that `valid` has a bit for.
+template <class T, int V, Space Where = Space::global>
+NORMA_DEVICE void store_raw(T* address, const Raw<T, V>& raw, unsigned valid = kAll<V>) {
+  if (valid == kAll<V>) {
+    // Left to itself, the compiler splits this into one store for each word. L1 is kept for parameters.
+    if constexpr (Where == Space::shared) {
+      *reinterpret_cast<Raw<T, V>*>(address) = raw;
+    } else if constexpr (sizeof raw == 16) {
+      uint4 v;
+      memcpy(&v, &raw, sizeof v);
+      asm volatile("st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v.x), "r"(v.y),
+                   "r"(v.z), "r"(v.w));
+    } else if constexpr (sizeof raw == 8) {
+      uint2 v;
+      memcpy(&v, &raw, sizeof v);
+      asm volatile("st.global.L1::no_allocate.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(v.x), "r"(v.y));
+    } else {
+      *reinterpret_cast<Raw<T, V>*>(address) = raw;
+    }
+    return;
+  }
+  each_element<V>([&](int e) {
+    if ((valid >> e & 1) == 0) return;
+    if constexpr (kPaired<T, V>) {
+      address[e] = T{static_cast<std::uint16_t>(raw[e / 2] >> (e % 2 * 16))};
+    } else {
+      address[e] = raw[e];
+    }
+  });
+}
+
+template <class T, class A, int V>
+NORMA_DEVICE void store_pack(T* address, const Pack<A, V>& values, unsigned valid = kAll<V>) {
+  store_raw<T, V>(address, narrow<T>(values), valid);
+}
+
+/// Sets the elements that `bits` names to zero, NaN too.
+template <class A, int V>
+NORMA_DEVICE void clear(Pack<A, V>& values, unsigned bits) {
+  if (bits == 0) return;
+  each_element<V>([&](int e) { values[e] = (bits >> e & 1) != 0 ? A{0} : values[e]; });
+}
+
+}  // namespace norma::gpu

@@ -1,0 +1,27 @@
+find_path(NORMA_CLI11_INCLUDE CLI/CLI.hpp REQUIRED)
+
+add_subdirectory(data)
+add_subdirectory(models)
+
+file(GLOB trainer_sources CONFIGURE_DEPENDS trainer/*.cpp)
+add_library(norma_example_trainer STATIC ${trainer_sources})
+norma_set_options(norma_example_trainer)
+target_include_directories(norma_example_trainer SYSTEM PUBLIC ${NORMA_CLI11_INCLUDE})
+target_link_libraries(norma_example_trainer PUBLIC norma_example_data norma_example_models)
+if(TARGET norma::distributed)
+  target_link_libraries(norma_example_trainer PUBLIC norma::distributed)
+  target_compile_definitions(norma_example_trainer PUBLIC NORMA_HAS_DISTRIBUTED)
+endif()
+# Both take long to optimise, and run for a moment.
+set_source_files_properties(trainer/flags.cpp trainer/checkpoint.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+set(programs)
+foreach(trainer mlp cnn gpt)
+  file(GLOB sources CONFIGURE_DEPENDS ${trainer}/*.cpp)
+  norma_add_program(norma-${trainer} ${sources})
+  target_link_libraries(norma-${trainer} PRIVATE norma_example_trainer)
+  install(TARGETS norma-${trainer})
+  list(APPEND programs norma-${trainer})
+endforeach()
+add_subdirectory(transcribe)
+set(NORMA_PROGRAMS ${programs} norma-transcribe PARENT_SCOPE)

@@ -1,0 +1,50 @@
+#include "layers/flat_module.hpp"
+
+#include <set>
+
+#include "core/tensor/tensor_impl.hpp"
+
+namespace norma::detail {
+namespace {
+
+class Collector final : public nn::Visitor {
+ public:
+  explicit Collector(Inventory& inventory) : inventory_(inventory) {}
+
+  void parameter(std::string_view name, Tensor& tensor) override { add(name, tensor, Inventory::Role::parameter); }
+  void buffer(std::string_view name, Tensor& tensor, bool persistent) override {
+    add(name, tensor, persistent ? Inventory::Role::buffer : Inventory::Role::unsaved_buffer);
+  }
+  void alias(std::string_view name, std::string_view other_name) override {
+    inventory_.other_names[full(name)] = full(other_name);
+  }
+  void module(std::string_view name, nn::Module& child) override {
+    const std::string outer = prefix_;
+    if (!name.empty()) prefix_ = full(name) + ".";
+    inventory_.modules.push_back(&child);
+    child.visit(*this);
+    prefix_ = outer;
+  }
+
+ private:
+  std::string full(std::string_view name) const { return prefix_ + std::string(name); }
+
+  void add(std::string_view name, const Tensor& tensor, Inventory::Role role) {
+    if (!tensor.defined()) return;
+    if (!names_.insert(full(name)).second) {
+      fail("Module::visit: got the name {:?} twice, but each tensor needs its own", full(name));
+    }
+    inventory_.entries.push_back({full(name), tensor, role, !seen_.insert(&tensor.impl()).second});
+  }
+
+  Inventory& inventory_;
+  std::string prefix_;
+  std::set<std::string> names_;
+  std::set<const TensorImpl*> seen_;
+};
+
+}  // namespace
+
+Inventory::Inventory(nn::Module& root) { Collector(*this).module("", root); }
+
+}  // namespace norma::detail
