@@ -13,7 +13,8 @@ namespace {
 
 /// A Graph's replays cannot ask the other ranks, and its first call has to reach the parameters that they will.
 bool is_in_graph(Device device) {
-  return device.is_cuda() && (detail::Footprint::current() != nullptr || backend::backend_of(device).is_capturing());
+  return device.is_cuda() &&
+         (detail::CaptureRecord::current() != nullptr || backend::backend_of(device).is_capturing());
 }
 
 }  // namespace

@@ -12,18 +12,18 @@
 namespace norma::distributed {
 namespace {
 
-using detail::Inventory;
+using detail::FlatModule;
 using std::int64_t;
 
-bool is_trained(const Inventory::Entry& entry) {
-  return entry.role == Inventory::Role::parameter && entry.tensor.requires_grad();
+bool is_trained(const FlatModule::Entry& entry) {
+  return entry.role == FlatModule::Role::parameter && entry.tensor.requires_grad();
 }
 
 /// A line for each thing that the ranks need to have in common.
-std::string describe(const Inventory& inventory, const DataParallelOptions& options) {
+std::string describe(const FlatModule& flat, const DataParallelOptions& options) {
   std::string text;
   std::unordered_map<const detail::TensorImpl*, std::string_view> first_names;
-  for (const Inventory::Entry& entry : inventory.entries) {
+  for (const FlatModule::Entry& entry : flat.entries) {
     const Tensor& tensor = entry.tensor;
     const std::string_view first_name = first_names.emplace(&tensor.impl(), entry.name).first->second;
     text += fmt::format("{:?} as {} {}{}{}{}\n", entry.name, tensor.dtype(), tensor.shape(),
@@ -45,11 +45,11 @@ void require_same(const std::string& description) {
 }
 
 /// Backward reaches the parameters roughly from the last to the first. A small first bucket gets under way early.
-std::vector<std::vector<Bucket::Member>> group(const Inventory& inventory, int64_t most_bytes) {
+std::vector<std::vector<Bucket::Member>> group(const FlatModule& flat, int64_t most_bytes) {
   std::vector<std::vector<Bucket::Member>> groups;
   const auto kind = [](const Tensor& t) { return std::pair(t.device(), backend::wide_dtype(t.dtype())); };
   int64_t room = 0, next_room = 1 << 20;
-  for (const Inventory::Entry& entry : std::vector(inventory.entries.rbegin(), inventory.entries.rend())) {
+  for (const FlatModule::Entry& entry : std::vector(flat.entries.rbegin(), flat.entries.rend())) {
     if (entry.repeats || !is_trained(entry)) continue;
     if (room <= 0 || kind(entry.tensor) != kind(groups.back()[0].parameter)) {
       groups.emplace_back();
@@ -105,20 +105,20 @@ struct DataParallel::Impl {
 
 DataParallel::DataParallel(const World& world, nn::Module& model, const DataParallelOptions& options)
     : impl_(std::make_unique<Impl>()) {
-  const Inventory inventory(model);
-  require_same(describe(inventory, options));
+  const FlatModule flat(model);
+  require_same(describe(flat, options));
   if (options.bucket_bytes < 1)
     fail("DataParallel: bucket_bytes is {}, but needs to be 1 or more", options.bucket_bytes);
-  for (auto& members : group(inventory, options.bucket_bytes)) {
+  for (auto& members : group(flat, options.bucket_bytes)) {
     for (const Bucket::Member& member : members) impl_->bucket_of[&member.parameter.impl()] = impl_->buckets.size();
     Channel* channel = world.channel("DataParallel", members[0].parameter.device());
     impl_->alone = impl_->alone && channel == nullptr;
     impl_->buckets.emplace_back(std::move(members), channel);
   }
-  for (const Inventory::Entry& entry : inventory.entries) {
+  for (const FlatModule::Entry& entry : flat.entries) {
     if (entry.repeats) continue;
     world.broadcast(entry.tensor);
-    if (entry.role != Inventory::Role::parameter) continue;
+    if (entry.role != FlatModule::Role::parameter) continue;
     impl_->parameters.push_back({entry.name, entry.tensor, entry.tensor.options(), is_trained(entry)});
   }
 }

@@ -9,11 +9,11 @@ namespace {
 
 class Collector final : public nn::Visitor {
  public:
-  explicit Collector(Inventory& inventory) : inventory_(inventory) {}
+  explicit Collector(FlatModule& flat) : inventory_(flat) {}
 
-  void parameter(std::string_view name, Tensor& tensor) override { add(name, tensor, Inventory::Role::parameter); }
+  void parameter(std::string_view name, Tensor& tensor) override { add(name, tensor, FlatModule::Role::parameter); }
   void buffer(std::string_view name, Tensor& tensor, bool persistent) override {
-    add(name, tensor, persistent ? Inventory::Role::buffer : Inventory::Role::unsaved_buffer);
+    add(name, tensor, persistent ? FlatModule::Role::buffer : FlatModule::Role::unsaved_buffer);
   }
   void alias(std::string_view name, std::string_view other_name) override {
     inventory_.other_names[full(name)] = full(other_name);
@@ -29,7 +29,7 @@ class Collector final : public nn::Visitor {
  private:
   std::string full(std::string_view name) const { return prefix_ + std::string(name); }
 
-  void add(std::string_view name, const Tensor& tensor, Inventory::Role role) {
+  void add(std::string_view name, const Tensor& tensor, FlatModule::Role role) {
     if (!tensor.defined()) return;
     if (!names_.insert(full(name)).second) {
       fail("Module::visit: got the name {:?} twice, but each tensor needs its own", full(name));
@@ -37,7 +37,7 @@ class Collector final : public nn::Visitor {
     inventory_.entries.push_back({full(name), tensor, role, !seen_.insert(&tensor.impl()).second});
   }
 
-  Inventory& inventory_;
+  FlatModule& inventory_;
   std::string prefix_;
   std::set<std::string> names_;
   std::set<const TensorImpl*> seen_;
@@ -45,6 +45,6 @@ class Collector final : public nn::Visitor {
 
 }  // namespace
 
-Inventory::Inventory(nn::Module& root) { Collector(*this).module("", root); }
+FlatModule::FlatModule(nn::Module& root) { Collector(*this).module("", root); }
 
 }  // namespace norma::detail

@@ -7,7 +7,7 @@
 namespace norma::detail {
 
 /// Everything in a module and its descendants, in the order of visit(), by full name.
-struct Inventory {
+struct FlatModule {
   enum class Role { parameter, buffer, unsaved_buffer };
   struct Entry {
     std::string name;
@@ -16,7 +16,7 @@ struct Inventory {
     bool repeats;  // an earlier entry has the same handle
   };
 
-  explicit Inventory(nn::Module& root);
+  explicit FlatModule(nn::Module& root);
 
   std::vector<Entry> entries;
   std::vector<nn::Module*> modules;

@@ -27,16 +27,16 @@ class Restorer {
 GradcheckReport gradcheck(nn::Module& layer, const std::vector<Tensor>& inputs, const detail::TensorFunction& call,
                           const GradcheckOptions& options) {
   const auto first = std::find_if(inputs.begin(), inputs.end(), [](const Tensor& input) { return input.defined(); });
-  detail::Inventory inventory(layer);
+  detail::FlatModule flat(layer);
   Restorer restorer;
   StateDict parameters;
-  for (auto& [name, tensor, role, repeats] : inventory.entries) {
+  for (auto& [name, tensor, role, repeats] : flat.entries) {
     if (repeats) continue;
     restorer.keep(tensor);
     const bool floating = is_floating(tensor.dtype());
     const Device device = (first != inputs.end() ? *first : tensor).device();
     tensor.impl() = detail::copy_of(tensor, {floating ? DType::f64 : tensor.dtype(), device}).impl();
-    if (floating && role == detail::Inventory::Role::parameter) parameters[name] = tensor.set_requires_grad();
+    if (floating && role == detail::FlatModule::Role::parameter) parameters[name] = tensor.set_requires_grad();
   }
   return detail::check_gradients(call, inputs, parameters, options);
 }

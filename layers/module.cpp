@@ -6,47 +6,47 @@
 
 namespace norma {
 
-using detail::Inventory;
+using detail::FlatModule;
 
 namespace nn {
 
 std::vector<Tensor> Module::parameters() {
   std::vector<Tensor> found;
-  for (const auto& entry : Inventory(*this).entries) {
-    if (entry.role == Inventory::Role::parameter && !entry.repeats) found.push_back(entry.tensor);
+  for (const auto& entry : FlatModule(*this).entries) {
+    if (entry.role == FlatModule::Role::parameter && !entry.repeats) found.push_back(entry.tensor);
   }
   return found;
 }
 
 StateDict Module::named_parameters() {
   StateDict found;
-  for (const auto& entry : Inventory(*this).entries) {
-    if (entry.role == Inventory::Role::parameter && !entry.repeats) found[entry.name] = entry.tensor;
+  for (const auto& entry : FlatModule(*this).entries) {
+    if (entry.role == FlatModule::Role::parameter && !entry.repeats) found[entry.name] = entry.tensor;
   }
   return found;
 }
 
 StateDict Module::state_dict() {
   StateDict found;
-  for (const auto& entry : Inventory(*this).entries) {
-    if (entry.role != Inventory::Role::unsaved_buffer) found[entry.name] = entry.tensor;
+  for (const auto& entry : FlatModule(*this).entries) {
+    if (entry.role != FlatModule::Role::unsaved_buffer) found[entry.name] = entry.tensor;
   }
   return found;
 }
 
 void Module::load_state_dict(const StateDict& state, const LoadOptions& options) {
-  Inventory inventory(*this);
+  FlatModule flat(*this);
   std::set<const detail::Storage*> own_buffers;
-  for (const auto& entry : inventory.entries) own_buffers.insert(entry.tensor.impl().storage.get());
+  for (const auto& entry : flat.entries) own_buffers.insert(entry.tensor.impl().storage.get());
 
   StateDict unused = state;
   std::vector<std::string> problems;
   std::vector<std::pair<Tensor, Tensor>> copies;
-  for (const auto& entry : inventory.entries) {
-    if (entry.role == Inventory::Role::unsaved_buffer) continue;
+  for (const auto& entry : flat.entries) {
+    if (entry.role == FlatModule::Role::unsaved_buffer) continue;
     auto found = unused.extract(entry.name);
-    if (found.empty() && inventory.other_names.contains(entry.name)) {
-      found = unused.extract(inventory.other_names[entry.name]);
+    if (found.empty() && flat.other_names.contains(entry.name)) {
+      found = unused.extract(flat.other_names[entry.name]);
     }
     if (found.empty() || !found.mapped().defined()) {
       if (options.strict) problems.push_back(fmt::format("{:?} is missing", entry.name));
@@ -69,7 +69,7 @@ void Module::load_state_dict(const StateDict& state, const LoadOptions& options)
 }
 
 void Module::to(Device device) {
-  for (auto& entry : Inventory(*this).entries) {
+  for (auto& entry : FlatModule(*this).entries) {
     if (entry.tensor.device() == device) continue;
     detail::rebind(entry.tensor, detail::copy_of(entry.tensor, {entry.tensor.dtype(), device}));
   }
@@ -77,14 +77,14 @@ void Module::to(Device device) {
 
 void Module::to(DType dtype) {
   if (!is_floating(dtype)) fail("Module::to: got dtype {}, but needs f64, f32, f16 or bf16", dtype);
-  for (auto& entry : Inventory(*this).entries) {
+  for (auto& entry : FlatModule(*this).entries) {
     if (entry.tensor.dtype() == dtype || !is_floating(entry.tensor.dtype())) continue;
     detail::rebind(entry.tensor, detail::copy_of(entry.tensor, {dtype, entry.tensor.device()}));
   }
 }
 
 void Module::train(bool on) {
-  for (Module* module : Inventory(*this).modules) module->training_ = on;
+  for (Module* module : FlatModule(*this).modules) module->training_ = on;
 }
 
 void Module::zero_grad() {

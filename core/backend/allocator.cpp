@@ -23,9 +23,9 @@ int64_t held(const Block& block) {
   return static_cast<int64_t>(block.capacity > needed + needed / 8 ? needed : block.capacity);
 }
 
-bool usable_by(const Block& block, const Lane* lane) {
-  return std::all_of(block.lanes.begin(), block.lanes.end(),
-                     [&](const auto& used) { return used.get() == lane || used->can_precede(lane); });
+bool usable_by(const Block& block, const Timeline* timeline) {
+  return std::all_of(block.timelines.begin(), block.timelines.end(),
+                     [&](const auto& used) { return used.get() == timeline || used->can_precede(timeline); });
 }
 
 }  // namespace
@@ -35,7 +35,7 @@ CachingAllocator::CachingAllocator(System system)
     : system_(std::move(system)), caching_(std::getenv("NORMA_NO_CACHE") == nullptr) {}
 
 CachingAllocator::Handle CachingAllocator::allocate(std::size_t bytes) {
-  const std::shared_ptr<Lane> lane = system_.current_lane ? system_.current_lane() : nullptr;
+  const std::shared_ptr<Timeline> timeline = system_.current_timeline ? system_.current_timeline() : nullptr;
   std::unique_lock lock(mutex_);
   const Inspector* inspector = inspector_;
   const std::size_t margin = inspector != nullptr ? Inspector::kMargin : 0;
@@ -49,12 +49,12 @@ CachingAllocator::Handle CachingAllocator::allocate(std::size_t bytes) {
   std::unique_ptr<Block> block;
   for (auto found = cached_.lower_bound(capacity); !block && found != cached_.end() && found->first <= largest;
        ++found) {
-    block = take_cached(found->second, lane.get());
+    block = take_cached(found->second, timeline.get());
   }
   if (!block) block = take_new(capacity);
   block->data = static_cast<char*>(block->base) + margin;
   block->bytes = bytes;
-  block->lanes.assign(lane ? 1 : 0, lane);
+  block->timelines.assign(timeline ? 1 : 0, timeline);
   stats_.in_use += held(*block);
   stats_.peak = std::max(stats_.peak, stats_.in_use);
   highest_use_ = std::max(highest_use_, stats_.in_use);
@@ -67,17 +67,18 @@ CachingAllocator::Handle CachingAllocator::allocate(std::size_t bytes) {
           }};
 }
 
-std::unique_ptr<Block> CachingAllocator::take_cached(std::vector<std::unique_ptr<Block>>& blocks, Lane* lane) {
-  // The newest block is the likeliest to be in a cache, and one of this lane alone needs no event.
+std::unique_ptr<Block> CachingAllocator::take_cached(std::vector<std::unique_ptr<Block>>& blocks, Timeline* timeline) {
+  // The newest block is the likeliest to be in a cache, and one of this timeline alone needs no event.
   auto found = std::find_if(blocks.rbegin(), blocks.rend(), [&](const auto& block) {
-    return block->lanes.empty() || (block->lanes.size() == 1 && block->lanes[0].get() == lane);
+    return block->timelines.empty() || (block->timelines.size() == 1 && block->timelines[0].get() == timeline);
   });
   if (found == blocks.rend()) {
-    found = std::find_if(blocks.rbegin(), blocks.rend(), [&](const auto& block) { return usable_by(*block, lane); });
+    found =
+        std::find_if(blocks.rbegin(), blocks.rend(), [&](const auto& block) { return usable_by(*block, timeline); });
   }
   if (found == blocks.rend()) return nullptr;
-  for (const auto& used : (*found)->lanes) {
-    if (used.get() != lane) used->precede(*lane);
+  for (const auto& used : (*found)->timelines) {
+    if (used.get() != timeline) used->precede(*timeline);
   }
   std::unique_ptr<Block> block = std::move(*found);
   blocks.erase(std::next(found).base());
@@ -102,13 +103,13 @@ std::unique_ptr<Block> CachingAllocator::take_new(std::size_t capacity) {
 }
 
 void CachingAllocator::note_use(Block& block) {
-  if (!system_.current_lane) return;
-  std::shared_ptr<Lane> lane = system_.current_lane();
+  if (!system_.current_timeline) return;
+  std::shared_ptr<Timeline> timeline = system_.current_timeline();
   const std::lock_guard lock(mutex_);
-  if (std::find(block.lanes.begin(), block.lanes.end(), lane) != block.lanes.end()) return;
+  if (std::find(block.timelines.begin(), block.timelines.end(), timeline) != block.timelines.end()) return;
   // A weight outlives many guards and graphs; it need not remember those whose work is over.
-  std::erase_if(block.lanes, [](const auto& used) { return used->finished(); });
-  block.lanes.push_back(std::move(lane));
+  std::erase_if(block.timelines, [](const auto& used) { return used->finished(); });
+  block.timelines.push_back(std::move(timeline));
 }
 
 void CachingAllocator::release(std::unique_ptr<Block> block) {
@@ -120,7 +121,7 @@ void CachingAllocator::release(std::unique_ptr<Block> block) {
 
 void CachingAllocator::free_cached() {
   // Freeing waits for the device, which would end a capture.
-  if (system_.current_lane && system_.current_lane()->is_capture()) return;
+  if (system_.current_timeline && system_.current_timeline()->is_capture()) return;
   for (auto& [capacity, blocks] : cached_) {
     std::erase_if(blocks, [&](const auto& block) {
       if (!usable_by(*block, nullptr)) return false;

@@ -12,14 +12,14 @@
 namespace norma::backend {
 
 /// A sequence of work that runs in order: a stream, or one graph capture on a stream. The CPU has none.
-class Lane {
+class Timeline {
  public:
-  virtual ~Lane() = default;
+  virtual ~Timeline() = default;
   virtual bool is_capture() const = 0;
-  /// Whether this lane's work so far can be ordered before the work of `next`, or before the host's if it is null.
-  virtual bool can_precede(const Lane* next) const = 0;
+  /// Whether this timeline's work so far can be ordered before the work of `next`, or before the host's if it is null.
+  virtual bool can_precede(const Timeline* next) const = 0;
   /// Orders it so, with no wait on the host.
-  virtual void precede(Lane& next) = 0;
+  virtual void precede(Timeline& next) = 0;
   /// Whether all its work is done, and no more can come.
   virtual bool finished() const = 0;
 };
@@ -29,7 +29,7 @@ struct Block {
   std::size_t bytes = 0;
   void* base = nullptr;  // what the system returned
   std::size_t capacity = 0;
-  std::vector<std::shared_ptr<Lane>> lanes;  // where it has been used since it was handed out
+  std::vector<std::shared_ptr<Timeline>> timelines;  // where it has been used since it was handed out
 };
 
 /// Keeps freed blocks by size class, so that a steady loop asks the system for nothing.
@@ -39,7 +39,7 @@ class CachingAllocator {
     std::string device;
     std::function<void*(std::size_t)> allocate;  // null when out of memory
     std::function<void(void*)> free;
-    std::function<std::shared_ptr<Lane>()> current_lane = {};
+    std::function<std::shared_ptr<Timeline>()> current_timeline = {};
     bool overcommits = false;  // it fails too late to be of use, so the cache must bound itself
   };
 
@@ -64,7 +64,7 @@ class CachingAllocator {
   void inspect(const Inspector* inspector);
 
  private:
-  static std::unique_ptr<Block> take_cached(std::vector<std::unique_ptr<Block>>& blocks, Lane* lane);
+  static std::unique_ptr<Block> take_cached(std::vector<std::unique_ptr<Block>>& blocks, Timeline* timeline);
   std::unique_ptr<Block> take_new(std::size_t capacity);
   void release(std::unique_ptr<Block> block);
   void free_cached();

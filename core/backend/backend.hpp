@@ -44,11 +44,11 @@ class Backend {
   /// Adds `picked` into a table of the wide dtype, in the order of the indices. Skips indices out of range.
   virtual void scatter_add(const Indexed& job) = 0;
   virtual void softmax(const Softmax& job) = 0;
-  virtual void slide(const Windows& job) = 0;
+  virtual void window_op(const Windows& job) = 0;
   /// One product, or two of one dtype and of the same sizes in another order, which may run side by side.
-  virtual void multiply(std::span<const Product> jobs) = 0;
+  virtual void gemm(std::span<const Gemm> jobs) = 0;
   /// Whether a 16-bit product of these sizes, in any order of m, n and k, takes f32 operands and rounds them itself.
-  virtual bool rounds_operands(const ProductSizes& sizes) const = 0;
+  virtual bool rounds_operands(const GemmSizes& sizes) const = 0;
   virtual void generate(const Generate& job) = 0;
   virtual void update(const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets) = 0;
   virtual void norm_forward(const NormForward& job, Workspace workspace) = 0;

@@ -12,12 +12,12 @@ struct Matrix {
 };
 
 /// No size is zero, and each fits an int.
-struct ProductSizes {
+struct GemmSizes {
   int64_t batch, m, n, k;
 };
 
 /// out[batch, m, n] = a[batch, m, k] · b[batch, k, n] + bias[n].
-struct Product : ProductSizes {
+struct Gemm : GemmSizes {
   /// Of a, b and bias. If it has 16 bits, `out` may be f32, and so may they where Backend::rounds_operands says so.
   DType dtype;
   Matrix a, b;
@@ -28,6 +28,6 @@ struct Product : ProductSizes {
 };
 
 /// A product's row sums as a job of their own.
-inline Reduce row_sums_of(const Product& job) { return {ReduceOp::sum, {1, job.k, job.m}, job.a.values, job.row_sums}; }
+inline Reduce row_sums_of(const Gemm& job) { return {ReduceOp::sum, {1, job.k, job.m}, job.a.values, job.row_sums}; }
 
 }  // namespace norma::backend

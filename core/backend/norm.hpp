@@ -50,7 +50,7 @@ struct Norm {
   NORMA_INLINE int64_t rows() const { return samples * groups; }
   NORMA_INLINE int64_t width() const { return channels * positions; }
   NORMA_INLINE int64_t all_channels() const { return groups * channels; }
-  NORMA_INLINE bool gated() const { return padding != nullptr || silu; }
+  NORMA_INLINE bool has_mask_or_silu() const { return padding != nullptr || silu; }
 
   // What the kernels would otherwise work out for each row. derive() sets them from the fields above.
   int stat_fields = 0;  // wide values saved for each row; see Stats

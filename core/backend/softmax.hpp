@@ -1,4 +1,4 @@
-// Softmax and its relatives on one row, for a team of threads: one on the CPU, a warp or a block on a GPU.
+// Softmax and its relatives on one row, for a thread group of threads: one on the CPU, a warp or a block on a GPU.
 #pragma once
 
 #include "core/backend/fault.hpp"
@@ -31,18 +31,18 @@ struct Loss {
   }
 };
 
-/// All members of the team call each method together.
-template <class T, class Team>
+/// All members of the thread group call each method together.
+template <class T, class ThreadGroup>
 class SoftmaxRow {
   using A = Wide<T>;
 
  public:
-  NORMA_INLINE SoftmaxRow(const Softmax& job, int64_t row, Team& team)
-      : job_(job), team_(team), start_(row * job.width), label_(job.labels ? job.labels.load<int64_t>(row) : 0) {
+  NORMA_INLINE SoftmaxRow(const Softmax& job, int64_t row, ThreadGroup& threads)
+      : job_(job), threads_(threads), start_(row * job.width), label_(job.labels ? job.labels.load<int64_t>(row) : 0) {
     A top = -std::numeric_limits<A>::infinity();
     NORMA_SIMD(reduction(max : top))
-    for (int64_t i = team.lane(); i < job.width; i += team.size()) top = x(i) > top ? x(i) : top;
-    top_ = team.max(top);
+    for (int64_t i = threads.rank(); i < job.width; i += threads.size()) top = x(i) > top ? x(i) : top;
+    top_ = threads.max(top);
     total_ = sum([&](int64_t i) { return math::exp(x(i) - top_); });
   }
 
@@ -53,14 +53,14 @@ class SoftmaxRow {
     return {};
   }
 
-  /// For every other op. A team that is not `active` only keeps its warp company.
+  /// For every other op. A thread group that is not `active` only keeps its warp company.
   NORMA_INLINE void write(bool active) const {
     const auto dy = [&](int64_t i) { return convert<A>(job_.dy.as<T>()[start_ + i]); };
     const auto probability = [&](int64_t i) { return math::exp(x(i) - top_) / total_; };
     const auto fill = [&](auto value) {
       if (!active) return;
       NORMA_SIMD()
-      for (int64_t i = team_.lane(); i < job_.width; i += team_.size()) {
+      for (int64_t i = threads_.rank(); i < job_.width; i += threads_.size()) {
         job_.out.as<T>()[start_ + i] = convert<T>(value(i));
       }
     };
@@ -86,14 +86,14 @@ class SoftmaxRow {
   NORMA_INLINE bool counts() const { return label_ != job_.ignore_index && label_ >= 0 && label_ < job_.width; }
   template <class Term>
   NORMA_INLINE A sum(Term term) const {
-    typename Team::template Total<A> total = 0;
+    typename ThreadGroup::template Total<A> total = 0;
     NORMA_SIMD(reduction(+ : total))
-    for (int64_t i = team_.lane(); i < job_.width; i += team_.size()) total += term(i);
-    return team_.sum(static_cast<A>(total));
+    for (int64_t i = threads_.rank(); i < job_.width; i += threads_.size()) total += term(i);
+    return threads_.sum(static_cast<A>(total));
   }
 
   const Softmax& job_;
-  Team& team_;
+  ThreadGroup& threads_;
   int64_t start_, label_;
   A top_ = 0, total_ = 0;
 };

@@ -80,36 +80,36 @@ NORMA_INLINE Moments<A> measure(Source&& source, const Norm& norm) {
   return moments;
 }
 
-/// The moments of a group's parts as a source for measure(). Each thread of the team takes every size()-th part,
-/// and adds in the type Total.
-template <class A, class Total, class Team, class Index = int64_t>
+/// The moments of a group's parts as a source for compute_moments(). Each thread of the thread group takes every
+/// size()-th part, and adds in the type Total.
+template <class A, class Total, class ThreadGroup, class Index = int64_t>
 struct Parts {
   const Moments<A>* parts;
   Index count;
-  Team& team;
+  ThreadGroup& threads;
 
   NORMA_INLINE Pair<A> total(A scale) const {
     Total sum = 0, elements = 0;
     NORMA_ROLLED
-    for (Index i = team.lane(); i < count; i += team.size()) {
+    for (Index i = threads.rank(); i < count; i += threads.size()) {
       sum += parts[i].centre * (scale * reciprocal(parts[i].scale)) * parts[i].count;
       elements += parts[i].count;
     }
-    return team.sum(Pair<A>{A(sum), A(elements)});
+    return threads.sum(Pair<A>{A(sum), A(elements)});
   }
   NORMA_INLINE Pair<A> deviations(A scale, A centre) const {
     Total sum = 0, squares = 0;
     NORMA_ROLLED
-    for (Index i = team.lane(); i < count; i += team.size()) {
+    for (Index i = threads.rank(); i < count; i += threads.size()) {
       const Moments<A> part = parts[i];
       const A factor = scale * reciprocal(part.scale);
       const A distance = (part.centre * factor - centre) + part.residue * factor;
       sum += part.count * distance;
       squares += part.squares * factor * factor + part.count * distance * distance;
     }
-    return team.sum(Pair<A>{A(sum), A(squares)});
+    return threads.sum(Pair<A>{A(sum), A(squares)});
   }
-  NORMA_INLINE bool any(bool flag) const { return team.any(flag); }
+  NORMA_INLINE bool any(bool flag) const { return threads.any(flag); }
 };
 
 /// What turns x into x̂ = (x·scale - centre - residue)·r. The r of the formulas is r·scale.

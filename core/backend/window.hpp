@@ -25,10 +25,10 @@ struct AxisOf {
 };
 using WindowAxis = AxisOf<int64_t>;
 
-enum class WindowOp { unfold, fold, max, max_grad, mean, mean_grad };
+enum class WindowOp { im2col, col2im, max, max_grad, mean, mean_grad };
 
 /// `image` is [samples, channels, y.input, x.input], and `windows` has the same floating-point dtype.
-///   unfold      copies each tap into windows[channel, tap, sample, y, x], and leaves those in the padding as they are
+///   im2col      copies each tap into windows[channel, tap, sample, y, x], and leaves those in the padding as they are
 ///   max, mean   write windows[sample, channel, y, x], and max notes the tap that it took in `chosen`
 ///   the others  go the other way, and add to the image
 struct Windows {
@@ -114,7 +114,7 @@ class WindowPlane {
   using Index = typename Worker::Index;
 
  public:
-  /// Planes are counted channel by channel, as unfold lays them out.
+  /// Planes are counted channel by channel, as im2col lays them out.
   NORMA_INLINE WindowPlane(const Windows& job, Index index, Worker down = {}, Worker across = {})
       : job_(job),
         y_(job.y.as<Index>()),
@@ -129,14 +129,14 @@ class WindowPlane {
     const Index taps = y_.kernel * x_.kernel, columns = Index(job_.samples) * positions;
     T* image = job_.image.as<T>() + plane * y_.input * x_.input;
     const auto add = [](T& total, A value) { total = convert<T>(convert<A>(total) + value); };
-    T* unfolded = job_.windows.as<T>() + sample_ * positions;
+    T* matrix = job_.windows.as<T>() + sample_ * positions;
     const auto column = [&](Index tap, Index window) -> T& {
-      return unfolded[(channel_ * taps + tap) * columns + window];
+      return matrix[(channel_ * taps + tap) * columns + window];
     };
-    if (job_.op == WindowOp::unfold) {
+    if (job_.op == WindowOp::im2col) {
       return each_tap([&](Index tap, Index window, Index at) { column(tap, window) = image[at]; });
     }
-    if (job_.op == WindowOp::fold) {
+    if (job_.op == WindowOp::col2im) {
       return each_tap([&](Index tap, Index window, Index at) { add(image[at], convert<A>(column(tap, window))); });
     }
     T* pooled = job_.windows.as<T>() + plane * positions;
@@ -204,7 +204,7 @@ class WindowPlane {
 
 /// The share of a job that a GPU gives to one thread: one worker for each window of each plane.
 template <class T, class Index>
-NORMA_INLINE void slide_as_worker(const Windows& job, Index thread) {
+NORMA_INLINE void window_op_as_worker(const Windows& job, Index thread) {
   const auto across = Index(job.x.count), positions = Index(job.y.count) * across;
   const Index window = thread % positions;
   WindowPlane<T, OneWindow<Index>>(job, thread / positions, {window / across}, {window % across}).run();

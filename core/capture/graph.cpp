@@ -17,58 +17,58 @@ class detail::GraphImpl {
   void call() {
     const NoGrad hidden;  // a replay could not tell an outer tape
     // Inside another graph, the body is a part of that one.
-    if (Footprint::current() != nullptr || (gpu_ && backend::backend_of(*gpu_).is_capturing())) return body_();
+    if (CaptureRecord::current() != nullptr || (gpu_ && backend::backend_of(*gpu_).is_capturing())) return body_();
     if (!gpu_) return find_device();
     replay_ ? replay() : capture();
   }
 
  private:
-  void run_noted_in(Footprint& footprint) const {
-    const Footprint::Watch watch(footprint);
+  void run_noted_in(CaptureRecord& capture_record) const {
+    const CaptureRecord::Watch watch(capture_record);
     body_();
   }
 
   void find_device() {
-    Footprint footprint;
-    run_noted_in(footprint);
-    for (const Device device : footprint.devices()) {
+    CaptureRecord capture_record;
+    run_noted_in(capture_record);
+    for (const Device device : capture_record.devices()) {
       if (device.is_cuda()) gpu_ = device;
     }
   }
 
   void capture() {
-    Footprint footprint;
-    std::function<void()> replay = backend::backend_of(*gpu_).capture([&] { run_noted_in(footprint); });
-    footprint.finish();
-    for (const Device device : footprint.devices()) {
+    CaptureRecord capture_record;
+    std::function<void()> replay = backend::backend_of(*gpu_).capture([&] { run_noted_in(capture_record); });
+    capture_record.finish();
+    for (const Device device : capture_record.devices()) {
       if (device == *gpu_) continue;
       fail("Graph: the body works on {}, but a replay needs all its tensors on {}", device, *gpu_);
     }
-    if (footprint.dropped_an_input()) {
+    if (capture_record.dropped_an_input()) {
       fail(
           "Graph: the body replaces a tensor that it reads, as `total = total + x` does, but a replay needs the same "
           "tensors each time; use total.copy_from(total + x)");
     }
     replay_ = std::move(replay);
-    footprint_ = std::move(footprint);
+    record_ = std::move(capture_record);
   }
 
   void replay() const {
-    if (footprint_.is_stale()) {
+    if (record_.is_stale()) {
       fail(
           "Graph: a tensor of the body has a new buffer, as after Module::to, but a replay needs the captured one; "
           "make a new Graph");
     }
     // A first gradient is stored and a later one is added, so the captured work is right only from the same start.
-    if (!footprint_.finds_its_grads()) return body_();
+    if (!record_.finds_its_grads()) return body_();
     replay_();
-    footprint_.repeat_effects();
+    record_.repeat_effects();
   }
 
   std::function<void()> body_;
   std::optional<Device> gpu_;
   std::function<void()> replay_;
-  Footprint footprint_;
+  CaptureRecord record_;
 };
 
 Graph::Graph(std::function<void()> body) {

@@ -39,11 +39,11 @@ class CpuBackend final : public Backend {
   void map(const Map& job) override { cpu::map(job); }
   void reduce(const Reduce& job) override { cpu::reduce(job); }
   void softmax(const Softmax& job) override { cpu::softmax(job); }
-  void slide(const Windows& job) override { cpu::slide(job); }
-  void multiply(std::span<const Product> jobs) override {
-    for (const Product& job : jobs) cpu::multiply(job);
+  void window_op(const Windows& job) override { cpu::window_op(job); }
+  void gemm(std::span<const Gemm> jobs) override {
+    for (const Gemm& job : jobs) cpu::gemm(job);
   }
-  bool rounds_operands(const ProductSizes& /*sizes*/) const override { return false; }
+  bool rounds_operands(const GemmSizes& /*sizes*/) const override { return false; }
 
   // The CPU's scratch depends on the thread count, and comes from the allocator.
   void norm_forward(const NormForward& job, Workspace /*workspace*/) override {

@@ -28,7 +28,7 @@ bool takes_our_threads() {
 CBLAS_TRANSPOSE flag(const Matrix& matrix) { return matrix.transposed ? CblasTrans : CblasNoTrans; }
 
 template <class A>
-void library_gemm(const ProductSizes& job, const Matrix& a, const Matrix& b, A beta, A* out, int64_t pitch) {
+void library_gemm(const GemmSizes& job, const Matrix& a, const Matrix& b, A beta, A* out, int64_t pitch) {
   const auto* left = a.values.as<A>();
   const auto* right = b.values.as<A>();
 #ifdef NORMA_HAS_DNNL
@@ -54,7 +54,7 @@ void library_gemm(const ProductSizes& job, const Matrix& a, const Matrix& b, A b
 /// out = a·b + bias. If the result's longer side has a good stretch for each thread, each multiplies its own. With
 /// few rows, that is up to twice as fast as oneDNN's own division of the work.
 template <class A>
-void gemm(const Product& job, const Matrix& a, const Matrix& b, A* out) {
+void wide_gemm(const Gemm& job, const Matrix& a, const Matrix& b, A* out) {
   constexpr int64_t kLine = 16, kShortestStretch = 96;
   const bool by_rows = job.m > job.n;
   const int64_t side = std::max(job.m, job.n);
@@ -63,7 +63,7 @@ void gemm(const Product& job, const Matrix& a, const Matrix& b, A* out) {
   parallel_for(ceil_div(side, kLine), work, [&](int64_t first, int64_t last) {
     const int64_t start = first * kLine, count = std::min(last * kLine, side) - start;
     const int64_t row = by_rows ? start : 0, column = by_rows ? 0 : start;
-    const ProductSizes part = {1, by_rows ? count : job.m, by_rows ? job.n : count, job.k};
+    const GemmSizes part = {1, by_rows ? count : job.m, by_rows ? job.n : count, job.k};
     A* corner = out + row * job.n + column;
     if (job.bias) {
       Map spread = copy_rows(job.bias + column, 0, part.m, part.n, {corner, dtype_of<A>()});
@@ -88,27 +88,28 @@ Matrix operand(Matrix matrix, int64_t index, int64_t rows, int64_t columns, Scra
 }
 
 template <class A>
-void multiply_range(const Product& job, int64_t first, int64_t last) {
+void gemm_range(const Gemm& job, int64_t first, int64_t last) {
   Scratch<A> left;
   Scratch<A> right;
   const Scratch<A> wide_out = job.out.dtype == dtype_of<A>() ? Scratch<A>() : Scratch<A>(job.m * job.n);
   for (int64_t index = first; index < last; ++index) {
     const Array out = job.out + index * job.m * job.n;
     const Array result = wide_out.data() != nullptr ? Array{wide_out.data(), dtype_of<A>()} : out;
-    gemm<A>(job, operand(job.a, index, job.m, job.k, left), operand(job.b, index, job.k, job.n, right), result.as<A>());
+    wide_gemm<A>(job, operand(job.a, index, job.m, job.k, left), operand(job.b, index, job.k, job.n, right),
+                 result.as<A>());
     if (result.data != out.data) map(copy_rows(result, job.n, job.m, job.n, out));
   }
 }
 
 }  // namespace
 
-void multiply(const Product& job) {
+void gemm(const Gemm& job) {
   // Where the batch has enough for each thread, they take whole products.
   const bool shares_batch = shares_evenly(job.batch);
   const int64_t bytes = job.batch * (job.m * job.k + job.k * job.n + job.m * job.n) * 8;
   with_wide_float_type(job.dtype, [&]<class A>(A /*type*/) {
     parallel_for(job.batch, shares_batch && takes_our_threads<A>() ? bytes : 0,
-                 [&](int64_t first, int64_t last) { multiply_range<A>(job, first, last); });
+                 [&](int64_t first, int64_t last) { gemm_range<A>(job, first, last); });
   });
   if (job.row_sums) reduce(row_sums_of(job));
 }

@@ -9,8 +9,8 @@ namespace norma::cpu {
 void map(const Map& job);
 void reduce(const Reduce& job);
 void softmax(const Softmax& job);
-void slide(const Windows& job);
-void multiply(const Product& job);
+void window_op(const Windows& job);
+void gemm(const Gemm& job);
 void update(const UpdateRule& rule, double lr, const UpdateTarget& target);
 void forward_rows(const NormForward& job);
 void backward_rows(const NormBackward& job);

@@ -14,25 +14,25 @@ namespace {
 // Each takes the job by value: a store could alias the caller's, which would be read again and again.
 
 template <class T>
-HWY_FLATTEN void slide_planes(const Windows job, int64_t first, int64_t last) {
+HWY_FLATTEN void run_planes(const Windows job, int64_t first, int64_t last) {
   for (int64_t plane = first; plane < last; ++plane) WindowPlane<T>(job, plane).run();
 }
 
 template <class T>
 HWY_FLATTEN void softmax_rows(const Softmax job, int64_t first, int64_t last, Loss* losses, Fault* fault) {
-  Alone team;
+  SingleThread threads;
   for (int64_t index = first; index < last; ++index) {
-    const SoftmaxRow<T, Alone> row(job, index, team);
+    const SoftmaxRow<T, SingleThread> row(job, index, threads);
     losses == nullptr ? row.write(true) : void(losses[index] = row.loss(fault));
   }
 }
 
 }  // namespace
 
-void slide(const Windows& job) {
+void window_op(const Windows& job) {
   with_float_type(job.image.dtype, [&]<class T>(T /*type*/) {
     parallel_for(job.planes(), job.planes() * job.positions() * job.taps() * 8,
-                 [&](int64_t first, int64_t last) { slide_planes<T>(job, first, last); });
+                 [&](int64_t first, int64_t last) { run_planes<T>(job, first, last); });
   });
 }
 
@@ -56,10 +56,10 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace norma::cpu {
 
-HWY_EXPORT(slide);
+HWY_EXPORT(window_op);
 HWY_EXPORT(softmax);
 
-void slide(const Windows& job) { HWY_DYNAMIC_DISPATCH(slide)(job); }
+void window_op(const Windows& job) { HWY_DYNAMIC_DISPATCH(window_op)(job); }
 void softmax(const Softmax& job) { HWY_DYNAMIC_DISPATCH(softmax)(job); }
 
 }  // namespace norma::cpu

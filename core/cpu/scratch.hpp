@@ -36,11 +36,11 @@ class Scratch {
   CachingAllocator::Handle block_;
 };
 
-/// A team of one, for the row routines that are shared with the GPU. One long chain of sums needs f64.
-struct Alone {
+/// A thread group of one, for the row routines that are shared with the GPU. One long chain of sums needs f64.
+struct SingleThread {
   template <class A>
   using Total = double;
-  static int lane() { return 0; }
+  static int rank() { return 0; }
   static int size() { return 1; }
   static bool any(bool flag) { return flag; }
   template <class T>

@@ -61,10 +61,11 @@ class Convolution {
       const Tensor rows = piece.part_of(as_results(dy)).reshape({piece.groups, outputs_ / groups_, piece.columns()});
       if (dweight.defined()) {
         const Tensor total = as_matrices(dweight, piece);
-        map_into(total.impl(), MapOp::add, total.dtype(), {total, product(rows, flip(columns_of(x, piece)))});
+        map_into(total.impl(), MapOp::add, total.dtype(), {total, product(rows, transposed(columns_of(x, piece)))});
       }
       if (dx.defined())
-        piece.run(WindowOp::fold, piece.planes_of(as_images(dx)), product(flip(as_matrices(weight, piece)), rows));
+        piece.run(WindowOp::col2im, piece.planes_of(as_images(dx)),
+                  product(transposed(as_matrices(weight, piece)), rows));
     });
   }
 
@@ -81,16 +82,16 @@ class Convolution {
   }
 
   static Tensor product(const Tensor& a, const Tensor& b) {
-    Products products(a.dtype(), a.device());
-    Tensor result = products.add(a, b, {}, backend::wide_dtype(a.dtype()));
-    products.run();
+    GemmGroup gemms(a.dtype(), a.device());
+    Tensor result = gemms.add(a, b, {}, backend::wide_dtype(a.dtype()));
+    gemms.run();
     return result;
   }
 
   Tensor columns_of(const Tensor& x, const Piece& piece) const {
     Tensor columns = empty({piece.groups, depth_ / groups_, piece.columns()}, x.options());
     if (piece.y.padding > 0 || piece.x.padding > 0) columns.fill(0);
-    piece.run(WindowOp::unfold, piece.planes_of(as_images(x)), columns);
+    piece.run(WindowOp::im2col, piece.planes_of(as_images(x)), columns);
     return columns;
   }
 

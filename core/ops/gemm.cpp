@@ -29,14 +29,14 @@ backend::Matrix as_matrix(Tensor& x) {
 
 }  // namespace
 
-Tensor flip(const Tensor& x) {
+Tensor transposed(const Tensor& x) {
   View view = x.impl();
   view.shape = view.shape.with(-1, x.size(-2)).with(-2, x.size(-1));
   std::swap(view.strides[x.rank() - 1], view.strides[x.rank() - 2]);
   return make_tensor(std::move(view));
 }
 
-backend::ProductSizes sizes_of(const Tensor& a, const Tensor& b) {
+backend::GemmSizes sizes_of(const Tensor& a, const Tensor& b) {
   return {a.rank() == 3 ? a.size(0) : 1, a.size(-2), b.size(-1), a.size(-1)};
 }
 
@@ -55,8 +55,8 @@ void check_bias(std::string_view op, const Tensor& bias, const Tensor& weight, c
   }
 }
 
-Tensor Products::add(Tensor a, Tensor b, const Tensor& bias, DType wanted) {
-  const backend::ProductSizes sizes = sizes_of(a, b);
+Tensor GemmGroup::add(Tensor a, Tensor b, const Tensor& bias, DType wanted) {
+  const backend::GemmSizes sizes = sizes_of(a, b);
   const bool widens = size_of(dtype_) == 2 && wanted == DType::f32;
   Tensor out = empty(a.shape().with(-1, sizes.n), {widens ? wanted : dtype_, device_});
   last_is_queued_ = out.numel() > 0 && sizes.k > 0;
@@ -72,17 +72,17 @@ Tensor Products::add(Tensor a, Tensor b, const Tensor& bias, DType wanted) {
   return out;
 }
 
-Tensor Products::add_row_sums(DType dtype) {
+Tensor GemmGroup::add_row_sums(DType dtype) {
   if (!last_is_queued_) return {};
-  backend::Product& job = jobs_[count_ - 1];
+  backend::Gemm& job = jobs_[count_ - 1];
   if (!job.a.transposed || job.a.pitch != job.m) return {};
   Tensor sums = empty(job.m, {dtype, device_});
   job.row_sums = array_of(sums);
   return sums;
 }
 
-void Products::run() const {
-  if (count_ > 0) backend::backend_of(device_).multiply(std::span(jobs_).first(count_));
+void GemmGroup::run() const {
+  if (count_ > 0) backend::backend_of(device_).gemm(std::span(jobs_).first(count_));
 }
 
 }  // namespace norma::detail

@@ -6,9 +6,9 @@
 namespace norma::detail {
 
 /// The last two axes, swapped.
-[[nodiscard]] Tensor flip(const Tensor& x);
+[[nodiscard]] Tensor transposed(const Tensor& x);
 
-backend::ProductSizes sizes_of(const Tensor& a, const Tensor& b);
+backend::GemmSizes sizes_of(const Tensor& a, const Tensor& b);
 
 /// Checks two operands, and returns the dtype that their product runs in.
 DType common_dtype(std::string_view op, std::string_view name, const Tensor& other, const Tensor& first);
@@ -16,10 +16,10 @@ DType common_dtype(std::string_view op, std::string_view name, const Tensor& oth
 /// Checks a bias, if there is one, for a weight whose first axis is the outputs.
 void check_bias(std::string_view op, const Tensor& bias, const Tensor& weight, const Tensor& x);
 
-/// Products of two matrices, or of two equal batches of them, that go to the device together.
-class Products {
+/// GEMMs of two matrices, or of two equal batches of them, that go to the device together.
+class GemmGroup {
  public:
-  Products(DType dtype, Device device) : dtype_(dtype), device_(device) {}
+  GemmGroup(DType dtype, Device device) : dtype_(dtype), device_(device) {}
 
   /// a·b + bias, whose values are there after run(). It has dtype `wanted` if the device can write that.
   Tensor add(Tensor a, Tensor b, const Tensor& bias, DType wanted);
@@ -30,7 +30,7 @@ class Products {
  private:
   DType dtype_;
   Device device_;
-  std::array<backend::Product, 2> jobs_ = {};
+  std::array<backend::Gemm, 2> jobs_ = {};
   std::array<std::array<Tensor, 3>, 2> operands_;
   std::size_t count_ = 0;
   bool last_is_queued_ = false;

@@ -18,38 +18,38 @@ bool is_transposed(const Tensor& x) { return x.rank() > 1 && x.stride(-2) == 1 &
 
 /// An operand in another dtype, still transposed or repeated if it was. Not recorded.
 Tensor converted(std::string_view op, const Tensor& x, DType dtype) {
-  if (is_transposed(x)) return flip(packed(flip(x), dtype));
+  if (is_transposed(x)) return transposed(packed(transposed(x), dtype));
   if (x.rank() < 3 || x.stride(0) != 0) return packed(x, dtype);
   return make_tensor(broadcast_view(op, packed(x.detach().slice(0, 0, 1), dtype), x.shape()));
 }
 
-struct ProductGradient {
+struct GemmGradient {
   Saved a, b;
   DType a_dtype, b_dtype, bias_dtype;
   bool b_transposed;
 
   std::vector<Tensor> operator()(const BackwardContext& context) const {
     const Tensor& dy = context.grads[0];
-    Products products(dy.dtype(), dy.device());
+    GemmGroup gemms(dy.dtype(), dy.device());
     std::vector<Tensor> grads(3);
-    if (context.needs(0)) grads[0] = products.add(dy, flip(b.get()), {}, a_dtype);
+    if (context.needs(0)) grads[0] = gemms.add(dy, transposed(b.get()), {}, a_dtype);
     if (context.needs(1) && b_transposed) {
       // A transposed operand gets a transposed gradient, which is contiguous again when it reaches the weight.
-      grads[1] = flip(products.add(flip(dy), a.get(), {}, b_dtype));
-      if (context.needs(2)) grads[2] = products.add_row_sums(bias_dtype);
+      grads[1] = transposed(gemms.add(transposed(dy), a.get(), {}, b_dtype));
+      if (context.needs(2)) grads[2] = gemms.add_row_sums(bias_dtype);
     } else if (context.needs(1)) {
-      grads[1] = products.add(flip(a.get()), dy, {}, b_dtype);
+      grads[1] = gemms.add(transposed(a.get()), dy, {}, b_dtype);
     }
-    products.run();
+    gemms.run();
     if (context.needs(2) && !grads[2].defined()) grads[2] = sum(dy, 0);
     return grads;
   }
 };
 
 /// a·b + bias, with each of them rounded to `dtype`.
-Tensor recorded_product(std::string_view op, DType dtype, const Tensor& a, const Tensor& b, const Tensor& bias = {}) {
+Tensor recorded_gemm(std::string_view op, DType dtype, const Tensor& a, const Tensor& b, const Tensor& bias = {}) {
   const backend::Trace trace(op);
-  const backend::ProductSizes sizes = sizes_of(a, b);
+  const backend::GemmSizes sizes = sizes_of(a, b);
   if (std::max({sizes.batch, sizes.m, sizes.n, sizes.k}) > INT_MAX) {
     fail("{}: got matrices {} and {}, but needs each size below 2^31", op, a.shape(), b.shape());
   }
@@ -60,21 +60,21 @@ Tensor recorded_product(std::string_view op, DType dtype, const Tensor& a, const
   };
   const Tensor left = operand(a);
   const Tensor right = operand(b);
-  Products products(dtype, a.device());
-  Tensor y = products.add(left, right, operand(bias), dtype);
-  products.run();
+  GemmGroup gemms(dtype, a.device());
+  Tensor y = gemms.add(left, right, operand(bias), dtype);
+  gemms.run();
   if (!is_recorded(a, b, bias)) return y;
   return record_one(op, std::move(y), {a, b, bias},
-                    ProductGradient{save(is_recorded(b) ? left : Tensor()), save(is_recorded(a) ? right : Tensor()),
-                                    a.dtype(), b.dtype(), bias.defined() ? bias.dtype() : dtype, is_transposed(b)});
+                    GemmGradient{save(is_recorded(b) ? left : Tensor()), save(is_recorded(a) ? right : Tensor()),
+                                 a.dtype(), b.dtype(), bias.defined() ? bias.dtype() : dtype, is_transposed(b)});
 }
 
 /// [..., k] times [k, n], as one matrix product.
 Tensor rows_times_matrix(std::string_view op, DType dtype, const Tensor& x, const Tensor& matrix,
                          const Tensor& bias = {}) {
-  if (x.rank() == 2) return recorded_product(op, dtype, x, matrix, bias);
+  if (x.rank() == 2) return recorded_gemm(op, dtype, x, matrix, bias);
   const Tensor rows = x.reshape({x.shape().with(-1, 1).numel(), x.size(-1)});
-  return recorded_product(op, dtype, rows, matrix, bias).reshape(x.shape().with(-1, matrix.size(1)));
+  return recorded_gemm(op, dtype, rows, matrix, bias).reshape(x.shape().with(-1, matrix.size(1)));
 }
 
 Shape leading_axes(const Shape& shape, int dropped) { return {shape.begin(), shape.end() - dropped}; }
@@ -102,7 +102,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
     const Tensor expanded = x.expand(followed_by(batch, {x.size(-2), x.size(-1)}));
     return batch.rank() == 1 ? expanded : expanded.reshape({batch.numel(), x.size(-2), x.size(-1)});
   };
-  return recorded_product("matmul", dtype, stack(a), stack(b)).reshape(followed_by(batch, {a.size(-2), n}));
+  return recorded_gemm("matmul", dtype, stack(a), stack(b)).reshape(followed_by(batch, {a.size(-2), n}));
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {

@@ -51,7 +51,7 @@ Shape Sliding::result(int64_t result_channels) const {
 
 void Sliding::run(backend::WindowOp op, const Tensor& image, const Tensor& windows, const Tensor& chosen) const {
   if (windows.numel() == 0) return;
-  backend_of(image).slide(
+  backend_of(image).window_op(
       {op, samples, channels, y, x, array_of(image), array_of(windows), array_of(chosen).as<std::int32_t>()});
 }
 

@@ -5,15 +5,15 @@
 
 namespace norma::detail {
 namespace {
-thread_local Footprint* watched = nullptr;
+thread_local CaptureRecord* watched = nullptr;
 std::mutex stale_flags_mutex;
 }  // namespace
 
-Footprint::Watch::Watch(Footprint& footprint) { watched = &footprint; }
-Footprint::Watch::~Watch() { watched = nullptr; }
-Footprint* Footprint::current() { return watched; }
+CaptureRecord::Watch::Watch(CaptureRecord& capture_record) { watched = &capture_record; }
+CaptureRecord::Watch::~Watch() { watched = nullptr; }
+CaptureRecord* CaptureRecord::current() { return watched; }
 
-Footprint::Identity::Identity(const Tensor& tensor) {
+CaptureRecord::Identity::Identity(const Tensor& tensor) {
   if (!tensor.defined()) return;
   const View& view = tensor.impl();
   address = view.storage.get();
@@ -22,12 +22,12 @@ Footprint::Identity::Identity(const Tensor& tensor) {
   strides = view.strides;
 }
 
-bool Footprint::Identity::is(const Tensor& tensor) const {
+bool CaptureRecord::Identity::is(const Tensor& tensor) const {
   const Identity other(tensor);
   return address == other.address && offset == other.offset && strides == other.strides;
 }
 
-void Footprint::note(const std::shared_ptr<Storage>& storage, bool is_new) {
+void CaptureRecord::note(const std::shared_ptr<Storage>& storage, bool is_new) {
   if (buffers_.contains(storage.get())) return;
   buffers_[storage.get()] = {storage, storage->version, is_new, storage->block == nullptr};
   if (std::find(devices_.begin(), devices_.end(), storage->device) == devices_.end()) {
@@ -35,14 +35,14 @@ void Footprint::note(const std::shared_ptr<Storage>& storage, bool is_new) {
   }
 }
 
-void Footprint::note_new(const std::shared_ptr<Storage>& storage) { note(storage, true); }
-void Footprint::note_use(const std::shared_ptr<Storage>& storage) { note(storage, false); }
+void CaptureRecord::note_new(const std::shared_ptr<Storage>& storage) { note(storage, true); }
+void CaptureRecord::note_use(const std::shared_ptr<Storage>& storage) { note(storage, false); }
 
-void Footprint::note_grad(const Tensor& leaf, bool reads) {
+void CaptureRecord::note_grad(const Tensor& leaf, bool reads) {
   if (!grads_.contains(&leaf.impl())) grads_.emplace(&leaf.impl(), Grad{leaf, reads, Identity(leaf.impl().grad)});
 }
 
-void Footprint::finish() {
+void CaptureRecord::finish() {
   std::unordered_set<const Storage*> old_grads;
   for (auto& [impl, grad] : grads_) {
     grad.after = impl->grad;
@@ -61,13 +61,13 @@ void Footprint::finish() {
   std::erase_if(buffers_, [](const auto& entry) { return entry.second.storage.expired(); });
 }
 
-bool Footprint::finds_its_grads() const {
+bool CaptureRecord::finds_its_grads() const {
   return std::all_of(grads_.begin(), grads_.end(), [](const auto& entry) {
     return !entry.second.was_read || entry.second.before.is(entry.first->grad);
   });
 }
 
-void Footprint::repeat_effects() const {
+void CaptureRecord::repeat_effects() const {
   for (const auto& [address, buffer] : buffers_) {
     if (const auto storage = buffer.storage.lock(); storage && buffer.changed) ++storage->version;
   }

@@ -9,18 +9,18 @@ namespace norma::detail {
 
 /// The buffers and the gradients that one thread's work touches. A replay of that work skips the host's code, so it
 /// needs these to tell whether the work is still the same, and to leave the host's state as that code would.
-class Footprint {
+class CaptureRecord {
  public:
-  /// While it lives, the thread's work is noted in `footprint`.
+  /// While it lives, the thread's work is noted in `capture_record`.
   class Watch {
    public:
-    [[nodiscard]] explicit Watch(Footprint& footprint);
+    [[nodiscard]] explicit Watch(CaptureRecord& capture_record);
     ~Watch();
     Watch(const Watch&) = delete;
     Watch& operator=(const Watch&) = delete;
   };
   /// The one that this thread's work is noted in, or null.
-  static Footprint* current();
+  static CaptureRecord* current();
 
   void note_new(const std::shared_ptr<Storage>& storage);
   void note_use(const std::shared_ptr<Storage>& storage);
@@ -70,7 +70,7 @@ class Footprint {
   std::shared_ptr<std::atomic<bool>> stale_ = std::make_shared<std::atomic<bool>>(false);
 };
 
-/// Tells each footprint that has this tensor's buffer that the tensor is about to get another.
+/// Tells each capture record that has this tensor's buffer that the tensor is about to get another.
 void abandon_buffer(const Tensor& tensor);
 
 /// A leaf's gradient, for a caller that reads it, or that only replaces it.

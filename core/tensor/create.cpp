@@ -19,7 +19,7 @@ Tensor empty(const Shape& shape, const TensorOptions& options) {
   if (count > 0) {
     storage->block = device.allocator().allocate(count * size_of(options.dtype));
     storage->data = storage->block->data;
-    if (detail::Footprint* footprint = detail::Footprint::current()) footprint->note_new(storage);
+    if (detail::CaptureRecord* capture_record = detail::CaptureRecord::current()) capture_record->note_new(storage);
   }
   return detail::make_tensor({std::move(storage), options.dtype, shape, detail::contiguous_strides(shape)});
 }

@@ -51,7 +51,7 @@ Tensor make_tensor(View view) { return Tensor(std::make_shared<TensorImpl>(std::
 backend::Array array_of(const View& view) {
   Storage& storage = *view.storage;
   if (storage.data == nullptr) return {nullptr, view.dtype};
-  if (Footprint* footprint = Footprint::current()) footprint->note_use(view.storage);
+  if (CaptureRecord* capture_record = CaptureRecord::current()) capture_record->note_use(view.storage);
   if (storage.device.is_cuda() && storage.block) {
     backend::backend_of(storage.device).allocator().note_use(*storage.block);
   }

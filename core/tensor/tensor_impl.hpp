@@ -21,7 +21,7 @@ struct Storage {
   void* data = nullptr;
   backend::CachingAllocator::Handle block;                    // null if the memory is borrowed, or there is none
   std::atomic<std::uint64_t> version = 0;                     // counts changes in place
-  std::vector<std::weak_ptr<std::atomic<bool>>> stale_flags;  // of the graphs that use it; see Footprint
+  std::vector<std::weak_ptr<std::atomic<bool>>> stale_flags;  // of the graphs that use it; see CaptureRecord
 };
 
 struct View {

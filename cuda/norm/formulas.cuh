@@ -28,10 +28,10 @@ using StatsOf = Stats<typename K::A, K::kCentred>;
 
 /// The sum of `count` pairs, for each member of the team.
 template <class Total, class A, class Index>
-NORMA_DEVICE Pair<A> sum_pairs(const Pair<A>* pairs, Index count, Team& team, int stride = 1) {
+NORMA_DEVICE Pair<A> sum_pairs(const Pair<A>* pairs, Index count, ThreadGroup& team, int stride = 1) {
   Total first = 0, second = 0;
 #pragma unroll 2
-  for (Index i = team.lane(); i < count; i += team.size()) {
+  for (Index i = team.rank(); i < count; i += team.size()) {
     first += pairs[i * stride].first;
     second += pairs[i * stride].second;
   }
@@ -40,7 +40,7 @@ NORMA_DEVICE Pair<A> sum_pairs(const Pair<A>* pairs, Index count, Team& team, in
 
 /// A norm that does not centre has no use for the first of its two sums.
 template <class K, class A>
-NORMA_DEVICE Pair<A> sum_over(Team& team, Pair<A> sums) {
+NORMA_DEVICE Pair<A> sum_over(ThreadGroup& team, Pair<A> sums) {
   if constexpr (K::kCentred) {
     return team.sum(sums);
   } else {

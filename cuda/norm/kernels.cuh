@@ -31,10 +31,10 @@ template <class X, bool FromOutput, class Visit>
 auto with_row_variant(const Norm& norm, const RowPlan& plan, Visit visit) {
   if constexpr (!FromOutput) {
     if constexpr (sizeof(X) < 8) {
-      if (norm.gated() && !plan.per_element && plan.form() != Form::any)
+      if (norm.has_mask_or_silu() && !plan.per_element && plan.form() != Form::any)
         return visit(Variant<X, X, true, true, false, Form::aligned>{});
     }
-    if (norm.gated()) return visit(Variant<X, X, true, true>{});
+    if (norm.has_mask_or_silu()) return visit(Variant<X, X, true, true>{});
   }
   return with_flag(norm.centred, [&](auto centred) {
     constexpr bool kCentred = decltype(centred)::value;

@@ -19,11 +19,11 @@ __global__ void __launch_bounds__(kMaxThreads)
     merge_parts(const __grid_constant__ NormLaunch<Job, Plan> launch, int team_size) {
   wait_for_earlier_kernels();
   const Job& job = launch.job;
-  Team team(team_size, shared_memory());
-  each_team_task(team, job.rows(), [&](int64_t row, bool active) {
+  ThreadGroup team(team_size, shared_memory());
+  each_thread_group_task(team, job.rows(), [&](int64_t row, bool active) {
     const auto* parts = static_cast<const PartOf<Job, A>*>(launch.parts) + row * launch.plan.slices;
     auto whole = merge<Centred, double>(parts, launch.plan.slices, team, job);
-    if (!active || team.lane() != 0) return;
+    if (!active || team.rank() != 0) return;
     if constexpr (std::is_same_v<Job, NormForward>) {
       Stats<A, Centred>::of(whole, job).save(job.stats, row, job);
     } else {
@@ -133,9 +133,9 @@ class NormRun {
     launch_.projections = queue_.scratch<Pair<A>>(kBackward ? job_.rows() : 0);
     launch_.phase = Phase::reduce;
     launch_main();
-    const int team = team_for(plan_.slices, kMaxThreads);
+    const int team = thread_group_size_for(plan_.slices, kMaxThreads);
     launch(queue_, job_.centred ? merge_parts<A, true, Job> : merge_parts<A, false, Job>,
-           grid_of_teams(job_.rows(), team),
+           grid_of_thread_groups(job_.rows(), team),
            {launch_.job, plan_, Phase::both, false, launch_.parts, launch_.projections, nullptr, launch_.dweight,
             launch_.dbias},
            team);
@@ -164,9 +164,9 @@ void run_norm(Queue& queue, const Job& job) {
   with_float_type(job.x_dtype, [&](auto type) {
     using X = decltype(type);
     if (job.channels_last) {
-      NormRun<X, Job, ColumnPlan>(queue, job, plan_columns(job, Pass::of(job), queue.facts(), tuning())).run();
+      NormRun<X, Job, ColumnPlan>(queue, job, plan_columns(job, Pass::of(job), queue.properties(), tuning())).run();
     } else {
-      NormRun<X, Job, RowPlan>(queue, job, plan_rows(job, Pass::of(job), queue.facts(), tuning())).run();
+      NormRun<X, Job, RowPlan>(queue, job, plan_rows(job, Pass::of(job), queue.properties(), tuning())).run();
     }
   });
 }

@@ -36,10 +36,10 @@ NORMA_DEVICE void sum_parameter_grads(const GradientSums& plan, unsigned block, 
   const int sharers = plan.x * plan.z;
   if (z < plan.z) totals[y * (sharers + 1) + z * plan.x + x] = total;
   __syncthreads();
-  Team team(min(sharers, 32));
+  ThreadGroup team(min(sharers, 32));
   const bool present = team.index() < plan.y && first_parameter + team.index() < plan.count;
   total = sum_pairs<double>(totals + team.index() * (sharers + 1), present ? sharers : 0, team);
-  if (!present || team.lane() != 0) return;
+  if (!present || team.rank() != 0) return;
   if (dweight) dweight.store_float(first_parameter + team.index(), total.second);
   if (dbias) dbias.store_float(first_parameter + team.index(), total.first);
 }

@@ -25,8 +25,8 @@ struct RawParameters {
   const P *first_weight = nullptr, *first_bias = nullptr;
 
   NORMA_DEVICE void start_at(const Norm& norm, int64_t first) {
-    first_weight = pinned(norm.weight.as<P>() + first);
-    first_bias = pinned(norm.bias.as<P>() + first);
+    first_weight = keep_in_register(norm.weight.as<P>() + first);
+    first_bias = keep_in_register(norm.bias.as<P>() + first);
   }
 
   /// If the pack is not known to be aligned, only the elements in `valid` are read.

@@ -8,12 +8,12 @@
 namespace norma::gpu {
 
 template <bool Centred, class Total, class A, class Index>
-NORMA_DEVICE Pair<A> merge(const Pair<A>* parts, Index count, Team& team, const Norm& /*norm*/) {
+NORMA_DEVICE Pair<A> merge(const Pair<A>* parts, Index count, ThreadGroup& team, const Norm& /*norm*/) {
   return sum_pairs<Total>(parts, count, team);
 }
 template <bool Centred, class Total, class A, class Index>
-NORMA_DEVICE Moments<A> merge(const Moments<A>* parts, Index count, Team& team, const Norm& norm) {
-  return measure<A, Centred>(Parts<A, Total, Team, Index>{parts, count, team}, norm);
+NORMA_DEVICE Moments<A> merge(const Moments<A>* parts, Index count, ThreadGroup& team, const Norm& norm) {
+  return compute_moments<A, Centred>(Parts<A, Total, ThreadGroup, Index>{parts, count, team}, norm);
 }
 
 /// A team's place among the groups that its block has a slice of.
@@ -36,10 +36,10 @@ NORMA_DEVICE void send(const Launch& launch, const Seat& seat, unsigned slice, c
 
 /// Sets `whole` from the parts of all slices, unless some are late. `team` is within one warp.
 template <class K, class Launch, class Part>
-NORMA_DEVICE bool receive(const Launch& launch, const Seat& seat, Team team, int patience, Part& whole) {
+NORMA_DEVICE bool receive(const Launch& launch, const Seat& seat, ThreadGroup team, int patience, Part& whole) {
   using A = typename K::A;
   const auto slices = static_cast<int>(launch.plan.slices);
-  auto* parts = reinterpret_cast<Part*>(shared_memory() + kTeamSharedBytes);
+  auto* parts = reinterpret_cast<Part*>(shared_memory() + kThreadGroupSharedBytes);
   const Mailbox<A, Part, K::kCentred> mailbox(launch.parts);
   if (!mailbox.collect(seat.first_group * slices, seat.groups * slices, parts, patience)) return false;
   whole = merge<K::kCentred, A>(parts + seat.index * slices, seat.index < seat.groups ? slices : 0, team, launch.job);
@@ -66,7 +66,7 @@ class Turns {
 
   /// Turns the slice's part into the group's. False if the attempt ends here.
   template <class Part>
-  NORMA_DEVICE bool complete(const Seat& seat, const Team& team, Part& part) const {
+  NORMA_DEVICE bool complete(const Seat& seat, const ThreadGroup& team, Part& part) const {
     if (!launch_.template is_sliced<K>()) return true;
     send<K>(launch_, seat, item_.slice, part);
     return launch_.phase != Phase::reduce && at_own_ && receive<K>(launch_, seat, team, launch_.plan.patience, part);

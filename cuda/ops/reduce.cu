@@ -136,17 +136,17 @@ void reduce_with(Queue& queue, const Reduce& job, Around sizes, Reader reader) {
   constexpr bool kIsLast = std::is_same_v<Reader, Partials<Accumulator>>;
   const int64_t columns = sizes.inner / Reader::kColumns;
   const int64_t loads = ceil_div(sizes.length, Reader::kPlaces);
-  const int x = team_for(columns, sizes.length > 8 ? 32 : kThreads);
+  const int x = thread_group_size_for(columns, sizes.length > 8 ? 32 : kThreads);
   // Where there are rows enough to fill the GPU, a warp for each is enough.
-  const bool warp_per_row = x == 1 && sizes.outer >= 64 * queue.facts().processors && loads <= 2048;
-  const int y = team_for(loads / kLoadsInFlight, warp_per_row ? 32 : kThreads / x);
-  const int z = team_for(sizes.outer, std::min(64, kThreads / (x * y)));
+  const bool warp_per_row = x == 1 && sizes.outer >= 64 * queue.properties().sm_count && loads <= 2048;
+  const int y = thread_group_size_for(loads / kLoadsInFlight, warp_per_row ? 32 : kThreads / x);
+  const int z = thread_group_size_for(sizes.outer, std::min(64, kThreads / (x * y)));
   const int64_t across = ceil_div(columns, x);
   const int64_t blocks = across * ceil_div(sizes.outer, z);
 
   // Enough chunks to fill the GPU, and to keep each thread's chain of sums short.
   const int64_t chain = ceil_div(loads, y);
-  const int64_t to_fill = std::min(chain / 16, ceil_div<int64_t>(32 * queue.facts().processors, blocks));
+  const int64_t to_fill = std::min(chain / 16, ceil_div<int64_t>(32 * queue.properties().sm_count, blocks));
   const int64_t wanted = kIsLast ? 1 : std::max<int64_t>({1, to_fill, ceil_div(chain, 256)});
   const int64_t chunk_length =
       round_up<int64_t>(ceil_div(std::max<int64_t>(sizes.length, 1), wanted), kLoadsInFlight * y * Reader::kPlaces);

@@ -206,7 +206,7 @@ bool loads_in_packs(const Factor& factor) {
          factor.pitch < INT_MAX / (2 * kLongestSide);
 }
 
-Task as_task(const Product& job) {
+Task as_task(const Gemm& job) {
   const Factor a{job.a.values, job.a.batch_stride, int(job.a.pitch), int(job.m), !job.a.transposed};
   const Factor b{job.b.values, job.b.batch_stride, int(job.b.pitch), int(job.n), job.b.transposed};
   const int packed_slices = loads_in_packs(a) && loads_in_packs(b) ? int(job.k) / kSlice : 0;
@@ -226,12 +226,12 @@ Task as_task(const Product& job) {
 }  // namespace
 
 // Tiles this small read each operand many times, and one block walks all of k.
-bool is_small_product(DType dtype, const ProductSizes& sizes) {
+bool is_small_gemm(DType dtype, const GemmSizes& sizes) {
   if (dtype == DType::f64 || std::max({sizes.m, sizes.n, sizes.k}) > kLongestSide) return false;
   return sizes.batch * ceil_div(sizes.m, kTile) * ceil_div(sizes.n, kTile) * ceil_div(sizes.k, kTile) <= kMostCubes;
 }
 
-void multiply_small(Queue& queue, std::span<const Product> jobs) {
+void small_gemm(Queue& queue, std::span<const Gemm> jobs) {
   Tasks all{};
   const std::span tasks(all.tasks, jobs.size());
   std::transform(jobs.begin(), jobs.end(), tasks.begin(), as_task);
@@ -243,7 +243,7 @@ void multiply_small(Queue& queue, std::span<const Product> jobs) {
   // Crews in proportion to k, and as large as leaves one block for each processor.
   unsigned blocks = 0;
   for (Task& task : tasks) {
-    const int64_t crew = int64_t{queue.facts().processors} * kWarps * ceil_div(task.k, kSlice) / all_slices;
+    const int64_t crew = int64_t{queue.properties().sm_count} * kWarps * ceil_div(task.k, kSlice) / all_slices;
     task.crew_bits = std::bit_width(static_cast<unsigned>(std::clamp<int64_t>(crew, 1, kWarps))) - 1;
     blocks += ceil_div(task.tiles << task.crew_bits, kWarps);
     if (&task == &tasks.front()) all.first_blocks = blocks;

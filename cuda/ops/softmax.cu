@@ -8,13 +8,14 @@ constexpr int kMostThreads = 512;
 template <class T>
 __global__ void __launch_bounds__(kMostThreads) softmax_kernel(const __grid_constant__ Softmax job, int team_size) {
   wait_for_earlier_kernels();
-  Team team(team_size, shared_memory());
-  each_team_task(team, job.rows, [&](int64_t row, bool active) { SoftmaxRow<T, Team>(job, row, team).write(active); });
+  ThreadGroup team(team_size, shared_memory());
+  each_thread_group_task(team, job.rows,
+                         [&](int64_t row, bool active) { SoftmaxRow<T, ThreadGroup>(job, row, team).write(active); });
 }
 
 NORMA_DEVICE Loss sum_over_block(Loss loss) {
   __syncthreads();  // an earlier team may still be reading the shared memory
-  Team block(blockDim.x, shared_memory());
+  ThreadGroup block(blockDim.x, shared_memory());
   const Pair<double> total = block.sum(Pair<double>{loss.total, loss.rows});
   return {total.first, total.second};
 }
@@ -24,11 +25,11 @@ template <class T>
 __global__ void __launch_bounds__(kMostThreads)
     loss_kernel(const __grid_constant__ Softmax job, int team_size, Loss* parts, Fault* fault) {
   wait_for_earlier_kernels();
-  Team team(team_size, shared_memory());
+  ThreadGroup team(team_size, shared_memory());
   Loss loss;
-  each_team_task(team, job.rows, [&](int64_t index, bool active) {
-    const SoftmaxRow<T, Team> row(job, index, team);
-    if (active && team.lane() == 0) loss.add(row.loss(fault));
+  each_thread_group_task(team, job.rows, [&](int64_t index, bool active) {
+    const SoftmaxRow<T, ThreadGroup> row(job, index, team);
+    if (active && team.rank() == 0) loss.add(row.loss(fault));
   });
   loss = sum_over_block(loss);
   if (threadIdx.x == 0) gridDim.x == 1 ? loss.store_mean(job) : void(parts[blockIdx.x] = loss);
@@ -43,18 +44,18 @@ __global__ void mean_loss_kernel(const __grid_constant__ Softmax job, const Loss
 }
 
 /// One element for each thread of a short row, and eight in a long one.
-int team_for_row(int64_t width) {
-  return width <= 32 ? team_for(width, 32) : std::max(32, team_for(width / 8, kMostThreads));
+int thread_group_size_for_row(int64_t width) {
+  return width <= 32 ? thread_group_size_for(width, 32) : std::max(32, thread_group_size_for(width / 8, kMostThreads));
 }
 
 template <class T>
 void mean_loss(Queue& queue, const Softmax& job) {
   constexpr int64_t kElementsOfOneBlock = 16 * kMostThreads, kMostParts = 1 << 14;
-  const Grid one_block = grid_of_teams(1, kMostThreads);
-  int team = team_for_row(job.width);
-  Grid grid = grid_of_teams(job.rows, team);
+  const Grid one_block = grid_of_thread_groups(1, kMostThreads);
+  int team = thread_group_size_for_row(job.width);
+  Grid grid = grid_of_thread_groups(job.rows, team);
   if (job.rows * job.width <= kElementsOfOneBlock) {
-    team = std::min({team, 32, kMostThreads / team_for(job.rows, kMostThreads)});
+    team = std::min({team, 32, kMostThreads / thread_group_size_for(job.rows, kMostThreads)});
     grid = one_block;
   }
   grid.blocks = std::min(grid.blocks, kMostParts);
@@ -68,8 +69,8 @@ void mean_loss(Queue& queue, const Softmax& job) {
 void softmax(Queue& queue, const Softmax& job) {
   with_float_type(job.x.dtype, [&](auto type) {
     if (job.op == SoftmaxOp::cross_entropy) return mean_loss<decltype(type)>(queue, job);
-    const int team = team_for_row(job.width);
-    launch(queue, softmax_kernel<decltype(type)>, grid_of_teams(job.rows, team), job, team);
+    const int team = thread_group_size_for_row(job.width);
+    launch(queue, softmax_kernel<decltype(type)>, grid_of_thread_groups(job.rows, team), job, team);
   });
 }
 

@@ -44,16 +44,17 @@ inline Grid grid_for(int64_t count) { return {ceil_div(count, 256)}; }
 template <class... Parameters>
 void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
             const std::type_identity_t<Parameters>&... arguments) {
-  if (queue.is_rehearsal()) return;
+  if (queue.is_dry_run()) return;
   if (grid.shared_bytes > (48 << 10)) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, queue.facts().shared_per_block),
-          "cudaFuncSetAttribute");
+    check(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, queue.properties().shared_per_block),
+        "cudaFuncSetAttribute");
   }
   cudaLaunchAttribute attribute{};
   if (grid.cooperative) {
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
-  } else if (queue.facts().code_version >= 90) {
+  } else if (queue.properties().code_version >= 90) {
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
   }

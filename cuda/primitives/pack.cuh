@@ -85,7 +85,7 @@ NORMA_DEVICE Pack<A, V> load_pack(const void* address) {
 
 /// The same address. The compiler must now keep it in registers, and not work it out again in each turn of a loop.
 template <class T>
-NORMA_DEVICE T* pinned(T* global) {
+NORMA_DEVICE T* keep_in_register(T* global) {
   asm("" : "+l"(global));
   __builtin_assume(__isGlobal(global));
   return global;

@@ -10,16 +10,16 @@ inline constexpr unsigned kWholeWarp = 0xffffffffU;
 /// The threads that reduce one thing together: a power of two of a warp's lanes, or some whole warps.
 /// All threads of a warp call each method together, and if a team has more than one warp, all of the block.
 /// Each member gets the same bits.
-class Team {
+class ThreadGroup {
  public:
   template <class A>
   using Total = A;
 
-  NORMA_DEVICE explicit Team(int size, void* shared = nullptr)
+  NORMA_DEVICE explicit ThreadGroup(int size, void* shared = nullptr)
       : size_(size), index_(divided(threadIdx.x)), shared_(static_cast<char*>(shared)) {}
 
   NORMA_DEVICE int size() const { return size_; }
-  NORMA_DEVICE int lane() const { return threadIdx.x - index_ * size_; }
+  NORMA_DEVICE int rank() const { return threadIdx.x - index_ * size_; }
   /// Among the block's teams.
   NORMA_DEVICE int index() const { return index_; }
   NORMA_DEVICE int teams() const { return divided(blockDim.x); }
@@ -72,7 +72,7 @@ class Team {
     };
     over_warp();
     if (size_ == 32) return value;
-    set_ ^= kTeamSharedBytes / 2;
+    set_ ^= kThreadGroupSharedBytes / 2;
     T* warps = reinterpret_cast<T*>(shared_ + set_);
     if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
     __syncthreads();
@@ -94,20 +94,20 @@ class Team {
 };
 
 /// The smallest team, of at most `limit` threads, that has one for each of `count` things.
-inline int team_for(int64_t count, int limit) {
+inline int thread_group_size_for(int64_t count, int limit) {
   return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::clamp<int64_t>(count, 1, limit))));
 }
 
-/// A grid with one team for each of `count` things; see each_team_task.
-inline Grid grid_of_teams(int64_t count, int team) {
+/// A grid with one team for each of `count` things; see each_thread_group_task.
+inline Grid grid_of_thread_groups(int64_t count, int team) {
   const int threads = team > 32 ? team : 128;
-  return {ceil_div(count, threads / team), dim3(threads), kTeamSharedBytes};
+  return {ceil_div(count, threads / team), dim3(threads), kThreadGroupSharedBytes};
 }
 
 /// Calls body(task, active) for each task of this team. A team with none left goes along with its warp, on the
 /// last task, and is not active.
 template <class Body>
-NORMA_DEVICE void each_team_task(const Team& team, int64_t count, Body body) {
+NORMA_DEVICE void each_thread_group_task(const ThreadGroup& team, int64_t count, Body body) {
   const int teams = team.teams();
   for (int64_t first = int64_t{blockIdx.x} * teams; first < count; first += int64_t{gridDim.x} * teams) {
     const int64_t task = first + team.index();

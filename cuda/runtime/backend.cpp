@@ -47,17 +47,17 @@ class CudaBackend final : public Backend {
   void gather(const Indexed& job) override { run(gpu::gather, job); }
   void scatter_add(const Indexed& job) override { run(gpu::scatter_add, job); }
   void softmax(const Softmax& job) override { run(gpu::softmax, job); }
-  void slide(const Windows& job) override { run(gpu::slide, job); }
+  void window_op(const Windows& job) override { run(gpu::window_op, job); }
   void generate(const Generate& job) override { run(gpu::generate, job); }
   void update(const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets) override {
     run(gpu::update, rule, lr, targets);
   }
 
-  void multiply(std::span<const Product> jobs) override {
-    if (is_small_product(jobs[0].dtype, jobs[0])) return run(multiply_small, jobs);
-    for (const Product& job : jobs) run(multiply_with_cublas, job);
+  void gemm(std::span<const Gemm> jobs) override {
+    if (is_small_gemm(jobs[0].dtype, jobs[0])) return run(small_gemm, jobs);
+    for (const Gemm& job : jobs) run(cublas_gemm, job);
   }
-  bool rounds_operands(const ProductSizes& sizes) const override { return is_small_product(DType::bf16, sizes); }
+  bool rounds_operands(const GemmSizes& sizes) const override { return is_small_gemm(DType::bf16, sizes); }
 
   void norm_forward(const NormForward& job, Workspace workspace) override {
     Queue queue(context(), workspace);
@@ -81,7 +81,7 @@ class CudaBackend final : public Backend {
 
   template <class Job>
   int64_t rehearse(void (*function)(Queue&, const Job&), const Job& job) {
-    Queue queue = Queue::rehearsal(context());
+    Queue queue = Queue::dry_run(context());
     function(queue, job);
     return static_cast<int64_t>(queue.workspace_used());
   }

@@ -12,7 +12,7 @@ namespace {
 struct Guarded {
   const StreamGuard* owner;
   int device;
-  std::shared_ptr<StreamLane> lane;
+  std::shared_ptr<StreamTimeline> timeline;
 };
 thread_local std::vector<Guarded> guards;
 std::atomic<bool> tf32 = false;
@@ -53,7 +53,7 @@ Fault* new_fault() {
   return new (next++) Fault;
 }
 
-void order(StreamLane& first, StreamLane& then) {
+void order(StreamTimeline& first, StreamTimeline& then) {
   if (first.can_precede(&then) && !is_capturing(then.stream())) first.precede(then);
 }
 
@@ -106,19 +106,19 @@ Context::Context(int device)
       allocator_({.device = fmt::format("cuda:{}", device),
                   .allocate = [device](std::size_t bytes) { return allocate_on(device, bytes); },
                   .free = free_block,
-                  .current_lane = [this] { return lane().current(); }}) {
+                  .current_timeline = [this] { return timeline().current(); }}) {
   const DeviceScope scope(device);
   const RelaxedCapture relaxed;
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties");
   name_ = properties.name;
-  facts_ = {.processors = properties.multiProcessorCount,
-            .blocks_per_processor = properties.maxBlocksPerMultiProcessor,
-            .shared_per_processor = static_cast<int>(properties.sharedMemPerMultiprocessor),
-            .shared_per_block = static_cast<int>(properties.sharedMemPerBlockOptin),
-            .shared_reserved = static_cast<int>(properties.reservedSharedMemPerBlock),
-            .cooperative = properties.cooperativeLaunch != 0};
-  if (const cudaError_t status = probe_code_version(facts_.code_version); status != cudaSuccess) {
+  properties_ = {.sm_count = properties.multiProcessorCount,
+                 .blocks_per_sm = properties.maxBlocksPerMultiProcessor,
+                 .shared_per_sm = static_cast<int>(properties.sharedMemPerMultiprocessor),
+                 .shared_per_block = static_cast<int>(properties.sharedMemPerBlockOptin),
+                 .shared_reserved = static_cast<int>(properties.reservedSharedMemPerBlock),
+                 .cooperative = properties.cooperativeLaunch != 0};
+  if (const cudaError_t status = probe_code_version(properties_.code_version); status != cudaSuccess) {
     cudaGetLastError();
     fail(
         "cuda:{}: {} (sm_{}{}) cannot run this build's kernels: {}. It needs sm_75 or later, named in "
@@ -127,13 +127,13 @@ Context::Context(int device)
   }
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
-  own_lane_ = std::make_shared<StreamLane>(stream);
+  own_timeline_ = std::make_shared<StreamTimeline>(stream);
 }
 
-StreamLane& Context::lane() const {
+StreamTimeline& Context::timeline() const {
   const auto guard =
       std::find_if(guards.rbegin(), guards.rend(), [&](const Guarded& g) { return g.device == device_; });
-  return guard == guards.rend() ? *own_lane_ : *guard->lane;
+  return guard == guards.rend() ? *own_timeline_ : *guard->timeline;
 }
 
 Fault* Context::fault() const {
@@ -142,23 +142,23 @@ Fault* Context::fault() const {
   return faults[device_];
 }
 
-Queue::Queue(Context& context, Workspace workspace, bool is_rehearsal)
+Queue::Queue(Context& context, Workspace workspace, bool is_dry_run)
     : context_(context),
       scope_(context.device()),
-      stream_(context.lane().stream()),
+      stream_(context.timeline().stream()),
       workspace_(workspace),
-      is_rehearsal_(is_rehearsal) {}
+      is_dry_run_(is_dry_run) {}
 
 Queue::Queue(Context& context, Workspace workspace) : Queue(context, workspace, false) {}
-Queue Queue::rehearsal(Context& context) { return {context, {}, true}; }
+Queue Queue::dry_run(Context& context) { return {context, {}, true}; }
 
 void* Queue::take(std::size_t bytes) {
-  if (!workspace_ && !is_rehearsal_) return scratch_.emplace_back(context_.allocator().allocate(bytes))->data;
+  if (!workspace_ && !is_dry_run_) return scratch_.emplace_back(context_.allocator().allocate(bytes))->data;
   constexpr std::size_t kAlignment = 256;
   const std::size_t start = round_up(workspace_used_, kAlignment);
   workspace_used_ = start + bytes;
   alignas(kAlignment) static std::byte never_read;
-  if (is_rehearsal_) return &never_read;
+  if (is_dry_run_) return &never_read;
   if (workspace_used_ > workspace_->size()) {
     fail("workspace: got {} bytes, but the kernels need {} or more", workspace_->size(), workspace_used_);
   }
@@ -170,19 +170,19 @@ bool is_tf32_allowed() { return tf32; }
 
 void* current_stream(Device device) {
   if (!device.is_cuda()) fail("current_stream: got the CPU, but needs a GPU");
-  return Context::of(device.index()).lane().stream();
+  return Context::of(device.index()).timeline().stream();
 }
 
 StreamGuard::StreamGuard(void* stream) {
   int device = 0;
   if (device_count() > 0) check(cudaGetDevice(&device), "cudaGetDevice");
-  StreamLane& outer = Context::of(device).lane();
-  auto lane = std::make_shared<StreamLane>(static_cast<cudaStream_t>(stream));
-  if (is_capturing(outer.stream()) && !is_capturing(lane->stream())) {
+  StreamTimeline& outer = Context::of(device).timeline();
+  auto timeline = std::make_shared<StreamTimeline>(static_cast<cudaStream_t>(stream));
+  if (is_capturing(outer.stream()) && !is_capturing(timeline->stream())) {
     fail("StreamGuard: got a stream that is not being captured, but the graph capture around it needs all the work");
   }
-  order(outer, *lane);
-  guards.push_back({this, device, std::move(lane)});
+  order(outer, *timeline);
+  guards.push_back({this, device, std::move(timeline)});
 }
 
 StreamGuard::~StreamGuard() {
@@ -191,11 +191,11 @@ StreamGuard::~StreamGuard() {
   const Guarded ended = *found;
   guards.erase(found);
   try {
-    order(*ended.lane, Context::of(ended.device).lane());
+    order(*ended.timeline, Context::of(ended.device).timeline());
   } catch (const Error&) {
     // A broken stream or context shows again at the next call, which can throw.
   }
-  ended.lane->close();
+  ended.timeline->close();
 }
 
 }  // namespace norma::gpu

@@ -10,7 +10,7 @@
 namespace norma::gpu {
 
 using namespace backend;
-class StreamLane;
+class StreamTimeline;
 
 /// Throws Error, or OutOfMemory, unless `status` is success.
 void check(cudaError_t status, const char* call);
@@ -35,10 +35,10 @@ class Context {
 
   int device() const { return device_; }
   const std::string& name() const { return name_; }
-  const DeviceFacts& facts() const { return facts_; }
+  const DeviceProperties& properties() const { return properties_; }
   CachingAllocator& allocator() { return allocator_; }
   /// The calling thread's: that of its innermost StreamGuard on this device, else Norma's own.
-  StreamLane& lane() const;
+  StreamTimeline& timeline() const;
   /// Where the calling thread's kernels note bad input. It is in host memory that the GPU can write.
   Fault* fault() const;
 
@@ -47,23 +47,23 @@ class Context {
 
   int device_;
   std::string name_;
-  DeviceFacts facts_;
-  std::shared_ptr<StreamLane> own_lane_;
+  DeviceProperties properties_;
+  std::shared_ptr<StreamTimeline> own_timeline_;
   CachingAllocator allocator_;
 };
 
 /// The place where one job is queued. The job's device is current while it lives.
 class Queue {
  public:
-  /// A workspace must hold what a rehearsal of the job has counted.
+  /// A workspace must hold what a dry run of the job has counted.
   explicit Queue(Context& context, Workspace workspace = {});
   /// A queue that launches nothing, and only counts the job's scratch.
-  static Queue rehearsal(Context& context);
+  static Queue dry_run(Context& context);
 
   Context& context() const { return context_; }
-  const DeviceFacts& facts() const { return context_.facts(); }
+  const DeviceProperties& properties() const { return context_.properties(); }
   cudaStream_t stream() const { return stream_; }
-  bool is_rehearsal() const { return is_rehearsal_; }
+  bool is_dry_run() const { return is_dry_run_; }
   /// Device memory for the work of this job, aligned to 16 bytes or more. Null for 0 bytes.
   template <class T>
   T* scratch(int64_t count) {
@@ -73,14 +73,14 @@ class Queue {
   std::size_t workspace_used() const { return workspace_used_; }
 
  private:
-  Queue(Context& context, Workspace workspace, bool is_rehearsal);
+  Queue(Context& context, Workspace workspace, bool is_dry_run);
   void* take(std::size_t bytes);
 
   Context& context_;
   DeviceScope scope_;
   cudaStream_t stream_;
   Workspace workspace_;
-  bool is_rehearsal_;
+  bool is_dry_run_;
   std::size_t workspace_used_ = 0;
   std::vector<CachingAllocator::Handle> scratch_;
 };

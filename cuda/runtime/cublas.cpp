@@ -97,7 +97,7 @@ std::uint32_t alignment_of(const Matrix& matrix, int64_t batch) {
 }
 
 /// Queues out = a·b + beta·out with an epilogue, unless cuBLASLt has no kernel for that.
-bool try_multiply(Queue& queue, const Product& job, double beta, cublasLtEpilogue_t epilogue, Array vector) {
+bool try_gemm(Queue& queue, const Gemm& job, double beta, cublasLtEpilogue_t epilogue, Array vector) {
   const Matrix out{job.out, false, job.n, job.m * job.n};
   const Layout left = layout_of(job.b, job.batch, job.k, job.n);
   const Layout right = layout_of(job.a, job.batch, job.m, job.k);
@@ -143,18 +143,18 @@ bool try_multiply(Queue& queue, const Product& job, double beta, cublasLtEpilogu
   return true;
 }
 
-bool fits_epilogue(const Product& job, Array vector) {
+bool fits_epilogue(const Gemm& job, Array vector) {
   return vector && vector.dtype == job.out.dtype && reinterpret_cast<std::uintptr_t>(vector.data) % 16 == 0;
 }
 
 }  // namespace
 
-void multiply_with_cublas(Queue& queue, const Product& job) {
-  if (fits_epilogue(job, job.bias) && try_multiply(queue, job, 0, CUBLASLT_EPILOGUE_BIAS, job.bias)) return;
-  if (fits_epilogue(job, job.row_sums) && try_multiply(queue, job, 0, CUBLASLT_EPILOGUE_BGRADB, job.row_sums)) return;
+void cublas_gemm(Queue& queue, const Gemm& job) {
+  if (fits_epilogue(job, job.bias) && try_gemm(queue, job, 0, CUBLASLT_EPILOGUE_BIAS, job.bias)) return;
+  if (fits_epilogue(job, job.row_sums) && try_gemm(queue, job, 0, CUBLASLT_EPILOGUE_BGRADB, job.row_sums)) return;
 
   if (job.bias) map(queue, copy_rows(job.bias, 0, job.batch * job.m, job.n, job.out));
-  if (!try_multiply(queue, job, job.bias ? 1 : 0, CUBLASLT_EPILOGUE_DEFAULT, {})) {
+  if (!try_gemm(queue, job, job.bias ? 1 : 0, CUBLASLT_EPILOGUE_DEFAULT, {})) {
     fail("matmul: got {} products of [{}, {}] and [{}, {}], but needs sizes that cuBLASLt has a kernel for", job.batch,
          job.m, job.k, job.k, job.n);
   }

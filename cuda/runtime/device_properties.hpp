@@ -2,15 +2,15 @@
 
 namespace norma::gpu {
 
-/// A Team's scratch in shared memory: two sets of two doubles for each of up to 32 warps. Reductions alternate
+/// A ThreadGroup's scratch in shared memory: two sets of two doubles for each of up to 32 warps. Reductions alternate
 /// between the sets, so one barrier is enough.
-inline constexpr int kTeamSharedBytes = 2 * 32 * 16;
+inline constexpr int kThreadGroupSharedBytes = 2 * 32 * 16;
 
 /// What a launch may depend on. The defaults are an H100's.
-struct DeviceFacts {
-  int processors = 132;
-  int blocks_per_processor = 32;
-  int shared_per_processor = 228 << 10;
+struct DeviceProperties {
+  int sm_count = 132;
+  int blocks_per_sm = 32;
+  int shared_per_sm = 228 << 10;
   int shared_per_block = 227 << 10;
   int shared_reserved = 1 << 10;  // by the driver, for each block
   bool cooperative = true;

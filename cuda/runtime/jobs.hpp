@@ -10,11 +10,11 @@ void reduce(Queue& queue, const Reduce& job);
 void gather(Queue& queue, const Indexed& job);
 void scatter_add(Queue& queue, const Indexed& job);
 void softmax(Queue& queue, const Softmax& job);
-void slide(Queue& queue, const Windows& job);
+void window_op(Queue& queue, const Windows& job);
 /// Small products go to a kernel of Norma's own, and all others to cuBLASLt.
-bool is_small_product(DType dtype, const ProductSizes& sizes);
-void multiply_small(Queue& queue, std::span<const Product> jobs);
-void multiply_with_cublas(Queue& queue, const Product& job);
+bool is_small_gemm(DType dtype, const GemmSizes& sizes);
+void small_gemm(Queue& queue, std::span<const Gemm> jobs);
+void cublas_gemm(Queue& queue, const Gemm& job);
 void generate(Queue& queue, const Generate& job);
 void update(Queue& queue, const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets);
 void norm_forward(Queue& queue, const NormForward& job);

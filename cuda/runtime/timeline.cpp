@@ -9,25 +9,25 @@ namespace {
 
 /// The work of one graph. It can run again at any time, so its blocks are reserved until CUDA says that the graph
 /// and all its instances are gone.
-class CaptureLane final : public backend::Lane {
+class CaptureTimeline final : public backend::Timeline {
  public:
-  static std::shared_ptr<Lane> attach_to(cudaGraph_t graph) {
-    using Reference = std::shared_ptr<CaptureLane>;
+  static std::shared_ptr<Timeline> attach_to(cudaGraph_t graph) {
+    using Reference = std::shared_ptr<CaptureTimeline>;
     const auto destroyed = [](void* reference) {
       const std::unique_ptr<Reference> owned(static_cast<Reference*>(reference));
       (*owned)->graph_is_gone_ = true;
     };
-    auto lane = std::make_shared<CaptureLane>();
+    auto timeline = std::make_shared<CaptureTimeline>();
     cudaUserObject_t object = nullptr;
-    check(cudaUserObjectCreate(&object, new Reference(lane), destroyed, 1, cudaUserObjectNoDestructorSync),
+    check(cudaUserObjectCreate(&object, new Reference(timeline), destroyed, 1, cudaUserObjectNoDestructorSync),
           "cudaUserObjectCreate");
     check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "cudaGraphRetainUserObject");
-    return lane;
+    return timeline;
   }
 
   bool is_capture() const override { return true; }
-  bool can_precede(const Lane* /*next*/) const override { return graph_is_gone_; }
-  void precede(Lane& /*next*/) override {}
+  bool can_precede(const Timeline* /*next*/) const override { return graph_is_gone_; }
+  void precede(Timeline& /*next*/) override {}
   bool finished() const override { return graph_is_gone_; }
 
  private:
@@ -43,44 +43,44 @@ bool is_capturing(cudaStream_t stream) {
   return error == cudaSuccess ? status != cudaStreamCaptureStatusNone : error == cudaErrorStreamCaptureImplicit;
 }
 
-StreamLane::StreamLane(cudaStream_t stream) : stream_(stream) {
+StreamTimeline::StreamTimeline(cudaStream_t stream) : stream_(stream) {
   check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cudaEventCreate");
 }
 
-StreamLane::~StreamLane() { cudaEventDestroy(event_); }
+StreamTimeline::~StreamTimeline() { cudaEventDestroy(event_); }
 
-std::shared_ptr<backend::Lane> StreamLane::current() {
+std::shared_ptr<backend::Timeline> StreamTimeline::current() {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;
   cudaGraph_t graph = nullptr;
   check(cudaStreamGetCaptureInfo(stream_, &status, &id, &graph), "cudaStreamGetCaptureInfo");
   if (status != cudaStreamCaptureStatusActive) return shared_from_this();
   const std::lock_guard lock(mutex_);
-  if (!capture_ || capture_id_ != id) capture_ = CaptureLane::attach_to(graph);
+  if (!capture_ || capture_id_ != id) capture_ = CaptureTimeline::attach_to(graph);
   capture_id_ = id;
   return capture_;
 }
 
-void StreamLane::close() noexcept {
+void StreamTimeline::close() noexcept {
   const std::lock_guard lock(mutex_);
   if (!is_capturing(stream_)) cudaEventRecord(event_, stream_);
   closed_ = true;
 }
 
 // An event cannot order work inside a capture with work outside it.
-bool StreamLane::can_precede(const Lane* next) const {
+bool StreamTimeline::can_precede(const Timeline* next) const {
   if (next != nullptr && next->is_capture()) return false;
   const std::lock_guard lock(mutex_);
   return closed_ || !is_capturing(stream_);
 }
 
-void StreamLane::precede(Lane& next) {
+void StreamTimeline::precede(Timeline& next) {
   const std::lock_guard lock(mutex_);
   if (!closed_) check(cudaEventRecord(event_, stream_), "cudaEventRecord");
-  check(cudaStreamWaitEvent(static_cast<StreamLane&>(next).stream_, event_), "cudaStreamWaitEvent");
+  check(cudaStreamWaitEvent(static_cast<StreamTimeline&>(next).stream_, event_), "cudaStreamWaitEvent");
 }
 
-bool StreamLane::finished() const {
+bool StreamTimeline::finished() const {
   const std::lock_guard lock(mutex_);
   if (!closed_) return false;
   const RelaxedCapture relaxed;

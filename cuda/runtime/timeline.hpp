@@ -13,22 +13,22 @@ bool is_capturing(cudaStream_t stream);
 
 /// The work on one stream, outside any capture: Norma's own stream, or a user's for the life of a StreamGuard.
 /// The stream's device must be current when one is made.
-class StreamLane final : public backend::Lane, public std::enable_shared_from_this<StreamLane> {
+class StreamTimeline final : public backend::Timeline, public std::enable_shared_from_this<StreamTimeline> {
  public:
-  explicit StreamLane(cudaStream_t stream);
-  ~StreamLane() override;
-  StreamLane(const StreamLane&) = delete;
-  StreamLane& operator=(const StreamLane&) = delete;
+  explicit StreamTimeline(cudaStream_t stream);
+  ~StreamTimeline() override;
+  StreamTimeline(const StreamTimeline&) = delete;
+  StreamTimeline& operator=(const StreamTimeline&) = delete;
 
   cudaStream_t stream() const { return stream_; }
-  /// This lane, or that of the capture which the stream is in.
-  std::shared_ptr<Lane> current();
+  /// This timeline, or that of the capture which the stream is in.
+  std::shared_ptr<Timeline> current();
   /// From here on the stream may be destroyed.
   void close() noexcept;
 
   bool is_capture() const override { return false; }
-  bool can_precede(const Lane* next) const override;
-  void precede(Lane& next) override;
+  bool can_precede(const Timeline* next) const override;
+  void precede(Timeline& next) override;
   bool finished() const override;
 
  private:
@@ -37,7 +37,7 @@ class StreamLane final : public backend::Lane, public std::enable_shared_from_th
   mutable std::mutex mutex_;
   bool closed_ = false;
   unsigned long long capture_id_ = 0;
-  std::shared_ptr<Lane> capture_;
+  std::shared_ptr<Timeline> capture_;
 };
 
 /// While it lives, this thread may allocate and query although a stream is being captured.

@@ -186,7 +186,8 @@ CPU_TEST("windows: a GPU's workers give the bits of one CPU thread, in any order
     });
     CHECK(identical(whole, after([&](const Windows& job) {
                       for (const int64_t worker : randperm(count).to_vector<int64_t>())
-                        i / 6 % 2 == 0 ? slide_as_worker<float>(job, worker) : slide_as_worker<float>(job, int(worker));
+                        i / 6 % 2 == 0 ? window_op_as_worker<float>(job, worker)
+                                       : window_op_as_worker<float>(job, int(worker));
                     })));
   }
 }

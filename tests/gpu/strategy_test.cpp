@@ -51,20 +51,20 @@ GPU_TEST("strategies: without cp.async") { check_with({.plain_copies = true}, {7
 GPU_TEST("strategies: a few huge ragged rows keep no partial gradients") {
   const NormCase c{Kind::layer, {9, 600001}, 1, DType::bf16};
   const backend::Norm norm{.samples = 9, .channels = 600001, .centred = true, .x_dtype = DType::bf16};
-  CHECK(plan_rows(norm, {true, false, true, 2}, gpu::Context::of(0).facts(), {}).column_sums);
+  CHECK(plan_rows(norm, {true, false, true, 2}, gpu::Context::of(0).properties(), {}).column_sums);
   CHECK(verify(c, draw_inputs(c, Device::cuda())));
 }
 
 GPU_TEST("plans: both sides of each width at which a row plan changes its kind") {
-  const gpu::DeviceFacts facts = gpu::Context::of(0).facts();
+  const gpu::DeviceProperties properties = gpu::Context::of(0).properties();
   int boundaries = 0;
   for (const DType dtype : {DType::bf16, DType::f32}) {
     for (const Kind kind : {Kind::layer, Kind::l2}) {
       const auto kind_at = [&](int64_t width) {
         backend::Norm norm{.samples = 3, .centred = kind == Kind::layer, .x_dtype = dtype};
         (kind == Kind::layer ? norm.channels : norm.positions) = width;
-        const gpu::RowPlan forward = plan_rows(norm, {false, false, norm.centred, 1}, facts, {});
-        const gpu::RowPlan backward = plan_rows(norm, {true, false, norm.centred, 2}, facts, {});
+        const gpu::RowPlan forward = plan_rows(norm, {false, false, norm.centred, 1}, properties, {});
+        const gpu::RowPlan backward = plan_rows(norm, {true, false, norm.centred, 2}, properties, {});
         return std::tuple(forward.strategy, backward.strategy, std::min(forward.team, 64), std::min(backward.team, 64));
       };
       int found = 0;

@@ -10,21 +10,21 @@ using namespace norma::gpu;
 
 namespace {
 
-const std::array kDevices = {DeviceFacts{},                                             // H100
-                             DeviceFacts{40, 16, 64 << 10, 64 << 10, 0, true, 75},      // T4
-                             DeviceFacts{82, 16, 100 << 10, 99 << 10, 1024, true, 86},  // RTX 3090
-                             DeviceFacts{2, 16, 64 << 10, 64 << 10, 0, false, 75}};
+const std::array kDevices = {DeviceProperties{},                                             // H100
+                             DeviceProperties{40, 16, 64 << 10, 64 << 10, 0, true, 75},      // T4
+                             DeviceProperties{82, 16, 100 << 10, 99 << 10, 1024, true, 86},  // RTX 3090
+                             DeviceProperties{2, 16, 64 << 10, 64 << 10, 0, false, 75}};
 
-bool can_launch(const Plan& plan, const DeviceFacts& facts) {
+bool can_launch(const Plan& plan, const DeviceProperties& properties) {
   return plan.threads % 32 == 0 && plan.threads >= 32 && plan.threads <= 1024 && plan.packs >= 1 && plan.blocks >= 1 &&
-         plan.shared_bytes <= facts.shared_per_block && (plan.slices == 1) == (plan.strategy == Strategy::whole);
+         plan.shared_bytes <= properties.shared_per_block && (plan.slices == 1) == (plan.strategy == Strategy::whole);
 }
 
-bool is_resident(const Plan& plan, const DeviceFacts& facts) {
-  const int64_t each = ceil_div(plan.blocks, facts.processors);
-  return facts.cooperative && plan.blocks % plan.slices == 0 && each <= facts.blocks_per_processor &&
+bool is_resident(const Plan& plan, const DeviceProperties& properties) {
+  const int64_t each = ceil_div(plan.blocks, properties.sm_count);
+  return properties.cooperative && plan.blocks % plan.slices == 0 && each <= properties.blocks_per_sm &&
          each * plan.threads <= 1024 &&
-         each * (plan.shared_bytes + facts.shared_reserved) <= facts.shared_per_processor;
+         each * (plan.shared_bytes + properties.shared_reserved) <= properties.shared_per_sm;
 }
 
 bool covers(const RowPlan& plan, const Norm& norm) {
@@ -37,12 +37,12 @@ bool covers(const RowPlan& plan, const Norm& norm) {
          (plan.slices == 1 ? whole_warps || 32 % plan.team == 0 : whole_warps && plan.teams == 1);
 }
 
-bool can_loop(const RowPlan& plan, const Norm& norm, const Pass& pass, const DeviceFacts& facts) {
+bool can_loop(const RowPlan& plan, const Norm& norm, const Pass& pass, const DeviceProperties& properties) {
   const int element = size_of(norm.x_dtype);
   const bool repeats = plan.sweep * norm.width() * element % 16 == 0 && plan.sweep % norm.groups == 0;
-  return plan.packs <= packs_in_registers(element, norm.centred, norm.gated(), pass.from_output) &&
+  return plan.packs <= packs_in_registers(element, norm.centred, norm.has_mask_or_silu(), pass.from_output) &&
          plan.threads <= kMaxThreads && (plan.sweep == norm.rows() || repeats) && plan.stages > plan.lag &&
-         plan.stages <= 8 && (plan.strategy != Strategy::exchange || is_resident(plan, facts));
+         plan.stages <= 8 && (plan.strategy != Strategy::exchange || is_resident(plan, properties));
 }
 
 bool covers(const ColumnPlan& plan, const Norm& norm) {
@@ -65,20 +65,20 @@ CPU_TEST("plans: any problem, device and tuning gives a launch that fits and cov
     norm.y_dtype = norm.x_dtype;
     const bool backward = below(2) == 0;
     const Pass pass{backward, backward && !norm.silu && below(4) == 0, below(4) != 0, 1 + int(backward) + below(2)};
-    const DeviceFacts& facts = kDevices[below(4)];
+    const DeviceProperties& properties = kDevices[below(4)];
     Tuning tuned;
     if (below(2) == 0)
       tuned = {below(20), 32 * below(40), below(40), below(10), below(10), 16 * below(40), below(4) == 0};
     INFO("trial ", trial);
     if (norm.channels_last) {
-      const ColumnPlan plan = plan_columns(norm, pass, facts, tuned);
-      REQUIRE(can_launch(plan, facts));
+      const ColumnPlan plan = plan_columns(norm, pass, properties, tuned);
+      REQUIRE(can_launch(plan, properties));
       REQUIRE(covers(plan, norm));
     } else {
-      const RowPlan plan = plan_rows(norm, pass, facts, tuned);
-      REQUIRE(can_launch(plan, facts));
+      const RowPlan plan = plan_rows(norm, pass, properties, tuned);
+      REQUIRE(can_launch(plan, properties));
       REQUIRE(covers(plan, norm));
-      if (plan.loops) REQUIRE(can_loop(plan, norm, pass, facts));
+      if (plan.loops) REQUIRE(can_loop(plan, norm, pass, properties));
     }
   }
 }

@@ -34,7 +34,7 @@ struct ColumnSums {
       const A share = positions > 0 ? reciprocal(A(positions * tile.group_columns)) : 0;
       for (int64_t member = 0; member < tile.panel.groups; ++member) {
         totals[member] = of_group(tile, member).first * factor;
-        // As measure() will find it.
+        // As compute_moments() will find it.
         std::fill_n(&centres[member * tile.group_columns], tile.group_columns, totals[member] * share);
       }
       for (Buffer<A>* buffer : {&sums, &squares}) std::fill_n(buffer->data(), tile.columns, 0);
@@ -109,8 +109,8 @@ HWY_NOINLINE Pair<A> read_again(const ColumnTile& tile, const void* x, int64_t m
   return {A(sums.first), A(sums.second)};
 }
 
-/// A group's part of a tile as a source for measure(). The vector loops have answered the usual questions already;
-/// hard input is read again.
+/// A group's part of a tile as a source for compute_moments(). The vector loops have answered the usual questions
+/// already; hard input is read again.
 template <class T, bool Centred>
 struct ColumnSource {
   using A = Wide<T>;
@@ -201,7 +201,7 @@ class Forward final : TwoPasses {
     auto* parts = static_cast<Moments<A>*>(block.workspace);
     for (int64_t member = 0; member < tile.panel.groups; ++member) {
       parts[member * group_parts() + index] =
-          measure<A, Centred>(ColumnSource<T, Centred>{tile, job_.x, sums, member}, job_);
+          compute_moments<A, Centred>(ColumnSource<T, Centred>{tile, job_.x, sums, member}, job_);
     }
   }
 
@@ -317,7 +317,7 @@ class Backward final : TwoPasses {
 
 template <template <class, bool, bool> class Kernel, class Job>
 void run_kernel(const Job& job) {
-  with_variant(job, !job.gated(), [&]<class T>(T /*type*/, auto centred, auto plain) {
+  with_variant(job, !job.has_mask_or_silu(), [&]<class T>(T /*type*/, auto centred, auto plain) {
     // Only a centred norm has extras here.
     Kernel<T, centred(), plain() || !centred()>{job}();
   });

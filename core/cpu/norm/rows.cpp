@@ -154,7 +154,7 @@ class Forward final : Rows<T, Centred, Plain, PerElement> {
       const SpanSource<T, Centred> source{x.read(row * job_.width() + tile.start, count), count, padding,
                                           upcoming(tile.ahead(member), input)};
       this->template parts<Moments<A>>(block, member)[span] =
-          count > 0 ? measure<A, Centred>(source, job_) : Moments<A>{};
+          count > 0 ? compute_moments<A, Centred>(source, job_) : Moments<A>{};
     }
   }
 
@@ -286,8 +286,8 @@ void run_kernel(const Job& job, bool is_plain) {
 
 }  // namespace
 
-void forward_rows(const NormForward& job) { run_kernel<Forward>(job, !job.gated()); }
-void backward_rows(const NormBackward& job) { run_kernel<Backward>(job, !job.gated() && !job.from_output); }
+void forward_rows(const NormForward& job) { run_kernel<Forward>(job, !job.has_mask_or_silu()); }
+void backward_rows(const NormBackward& job) { run_kernel<Backward>(job, !job.has_mask_or_silu() && !job.from_output); }
 
 }  // namespace norma::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

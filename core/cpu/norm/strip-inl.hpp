@@ -21,7 +21,7 @@ HWY_INLINE P load(P /*pack*/, const T* values, int64_t i) {
   return P::load(values + i);
 }
 
-/// A span's valid values as a source for measure().
+/// A span's valid values as a source for compute_moments().
 template <class T, bool Centred>
 struct SpanSource {
   using A = Wide<T>;
@@ -31,8 +31,8 @@ struct SpanSource {
   Padding padding;
   Upcoming<1> upcoming;
 
-  /// An estimate from the first few values saves a pass. It costs at most one bit of the variance: measure() repeats
-  /// if the centre is a standard deviation off.
+  /// An estimate from the first few values saves a pass. It costs at most one bit of the variance: compute_moments()
+  /// repeats if the centre is a standard deviation off.
   Pair<A> total(A scale) const {
     constexpr int64_t kSample = 16;
     if (padding.mask != nullptr || count < kSample || scale != 1) {

@@ -72,8 +72,9 @@ void require_invertible(const A* weight, int64_t count);
 template <class A, bool Centred>
 NORMA_INLINE Stats<A, Centred> merge_parts(const Moments<A>* parts, int64_t count, const Norm& norm) {
   if (count == 1) return Stats<A, Centred>::of(*parts, norm);
-  Alone team;
-  return Stats<A, Centred>::of(measure<A, Centred>(Parts<A, double, Alone>{parts, count, team}, norm), norm);
+  SingleThread threads;
+  return Stats<A, Centred>::of(compute_moments<A, Centred>(Parts<A, double, SingleThread>{parts, count, threads}, norm),
+                               norm);
 }
 
 /// From a group's {Σg, Σg·x̂}, the two numbers in dx = r·(g + first + x̂·second).

@@ -5,8 +5,8 @@
 
 namespace norma::gpu {
 
-/// A tile's groups as sources for measure(), all at once: each team asks about its own. The first guess of every
-/// mean is zero, so the first pass need not hand any to the threads.
+/// A tile's groups as sources for compute_moments(), all at once: each team asks about its own. The first guess of
+/// every mean is zero, so the first pass need not hand any to the threads.
 template <class K, int V>
 struct ColumnSource {
   using A = typename K::A;
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     tile.wait();
 
     if (launch.phase != Phase::apply) {
-      Moments<A> moments = measure<A, K::kCentred>(ColumnSource<K, V>{tile}, job);
+      Moments<A> moments = compute_moments<A, K::kCentred>(ColumnSource<K, V>{tile}, job);
       if (!turns.complete(tile.seat(), tile.team, moments)) return false;
       group.stats = StatsOf<K>::of(moments, job);
       if (tile.leads_group() && item.slice == 0) group.stats.save(job.stats, tile.row(), job);

@@ -38,7 +38,7 @@ class ColumnTile {
 
   /// Starts the copies of a tensor's slice into shared memory. Each thread copies the packs that it will read.
   NORMA_DEVICE void fetch(const void* tensor, int index) const {
-    const X* source = pinned(static_cast<const X*>(tensor) + offset());
+    const X* source = keep_in_register(static_cast<const X*>(tensor) + offset());
     Raw<X, V>* target = first_slot() + index * plan_.tensor_slots;
     const auto copy = [&](bool async) {
 #pragma unroll 4
@@ -89,7 +89,7 @@ class ColumnTile {
   /// The elements of each group that are in this slice, and not padding.
   NORMA_DEVICE A count() const {
     if (!is_masked()) return A(positions_ * group_width_);
-    Team block(plan_.threads, shared_memory());
+    ThreadGroup block(plan_.threads, shared_memory());
     const A positions = block.sum(A(column_ == 0 ? packs_ - __popc(padding_) : 0));
     return positions * A(group_width_);
   }
@@ -97,16 +97,16 @@ class ColumnTile {
   /// Adds up each column over the block, passes the result through finish(column, sums), and adds up each group.
   template <class Finish>
   NORMA_DEVICE Pair<A> sum_groups(const Pack<Pair<A>, V>& own, Finish finish) {
-    auto* sums = reinterpret_cast<Pair<A>*>(shared_memory() + kTeamSharedBytes);
+    auto* sums = reinterpret_cast<Pair<A>*>(shared_memory() + kThreadGroupSharedBytes);
     auto* totals = reinterpret_cast<Pair<A>*>(shared_memory() + plan_.totals_offset);
     if (is_active()) each_element<V>([&](int e) { sums[y_ * plan_.pitch + column_ + e] = own[e]; });
     __syncthreads();
-    Team column_team(plan_.column_team);
+    ThreadGroup column_team(plan_.column_team);
 #pragma unroll 1
     for (int first = 0; first < columns_; first += column_team.teams()) {
       const int column = first + column_team.index();
       const Pair<A> total = sum_pairs<A>(sums + column, column < columns_ ? plan_.height : 0, column_team, plan_.pitch);
-      if (column < columns_ && column_team.lane() == 0) totals[column] = finish(column, total);
+      if (column < columns_ && column_team.rank() == 0) totals[column] = finish(column, total);
     }
     __syncthreads();
     return sum_pairs<A>(totals + team.index() * group_width_, owns_group() ? group_width_ : 0, team);
@@ -161,7 +161,7 @@ class ColumnTile {
     }
   }
 
-  NORMA_DEVICE bool leads_group() const { return owns_group() && team.lane() == 0; }
+  NORMA_DEVICE bool leads_group() const { return owns_group() && team.rank() == 0; }
   /// Of the team's group, among all samples' groups.
   NORMA_DEVICE int64_t row() const { return first_row_ + team_group(); }
   NORMA_DEVICE Seat seat() const { return {first_row_, groups_, team.index(), leads_group()}; }
@@ -184,7 +184,7 @@ class ColumnTile {
   unsigned padding_ = 0;  // a bit for each pack
 
  public:
-  Team team;
+  ThreadGroup team;
   int64_t first_column, partial_row;
 };
 

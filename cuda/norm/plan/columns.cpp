@@ -46,26 +46,27 @@ void cut_columns(ColumnPlan& plan, const Norm& norm, int tile_bytes, int piece_b
 void lay_out_shared_memory(ColumnPlan& plan, const Norm& norm, int traded_bytes, int pack_bytes) {
   constexpr int kValuesOfGroup = 8;  // room for its statistics, weight and projection
   const int pair_bytes = 2 * wide_bytes(norm);
-  plan.totals_offset = kTeamSharedBytes + round_up(std::max(plan.height * plan.pitch * pair_bytes, traded_bytes), 16);
+  plan.totals_offset =
+      kThreadGroupSharedBytes + round_up(std::max(plan.height * plan.pitch * pair_bytes, traded_bytes), 16);
   plan.values_offset = plan.totals_offset + round_up(plan.lanes * plan.width * pair_bytes, 16);
   plan.staging_offset = round_up(plan.values_offset + plan.tile_groups * kValuesOfGroup * wide_bytes(norm), 128);
   plan.shared_bytes = plan.staging_offset + plan.packs * pack_bytes;
 }
 
-ColumnPlan plan_tiles(const Norm& norm, const Pass& pass, const DeviceFacts& facts, const Tuning& tuning,
+ColumnPlan plan_tiles(const Norm& norm, const Pass& pass, const DeviceProperties& properties, const Tuning& tuning,
                       BlockShape shape) {
   ColumnPlan plan;
   plan.threads = std::clamp(pow2_floor(chosen(tuning.threads, shape.threads)), 32,
-                            facts.shared_per_block > (64 << 10) ? kMaxThreads : 256);
+                            properties.shared_per_block > (64 << 10) ? kMaxThreads : 256);
   cut_columns(plan, norm, chosen(tuning.tile_bytes, shape.tile_bytes), chosen(tuning.tile_bytes, shape.piece_bytes));
 
-  const int blocks = std::min(kMaxThreads / plan.threads, facts.shared_per_processor >> 15);
+  const int blocks = std::min(kMaxThreads / plan.threads, properties.shared_per_sm >> 15);
   const int pack_bytes = plan.threads * plan.width * size_of(norm.x_dtype) * pass.staged;
   lay_out_shared_memory(plan, norm, 0, pack_bytes);
-  const int room = (shared_share(facts, tuning.packs != 0 ? 1 : blocks) - plan.shared_bytes) / pack_bytes;
+  const int room = (shared_share(properties, tuning.packs != 0 ? 1 : blocks) - plan.shared_bytes) / pack_bytes;
   // A small tensor is spread over all processors, unless that would cut up a tile that fits one block.
   const int64_t tile_packs = ceil_div(norm.positions, plan.height);
-  const int64_t to_fill = plan.bundles * plan.pieces * tile_packs / (int64_t{facts.processors} * blocks);
+  const int64_t to_fill = plan.bundles * plan.pieces * tile_packs / (int64_t{properties.sm_count} * blocks);
   const int64_t usual =
       tile_packs <= std::min(room, kMaxPacks) ? tile_packs : std::clamp<int64_t>(to_fill + 1, 4, kMaxPacks);
   plan.bands = ceil_div(tile_packs, std::clamp(std::min(room, chosen(tuning.packs, usual)), 1, kMaxPacks));
@@ -77,19 +78,19 @@ ColumnPlan plan_tiles(const Norm& norm, const Pass& pass, const DeviceFacts& fac
   const int64_t traded = plan.slices * plan.tile_groups;
   const bool trades = traded <= kMaxTradedParts;
   lay_out_shared_memory(plan, norm, trades ? static_cast<int>(traded) * part_bytes(norm, pass) : 0, pack_bytes);
-  choose_strategy(plan, trades ? resident_blocks(facts, kMaxThreads, plan) : 0, tuning);
+  choose_strategy(plan, trades ? resident_blocks(properties, kMaxThreads, plan) : 0, tuning);
   if (plan.strategy != Strategy::exchange) lay_out_shared_memory(plan, norm, 0, pack_bytes);
 
   plan.per_element = norm.centred;
   plan.group_weight = !norm.centred;
-  plan.sums = plan_sums(norm, norm.samples * (plan.group_weight ? 1 : plan.bands), 1, facts);
+  plan.sums = plan_sums(norm, norm.samples * (plan.group_weight ? 1 : plan.bands), 1, properties);
   return plan;
 }
 
 }  // namespace
 
-ColumnPlan plan_columns(const Norm& norm, const Pass& pass, const DeviceFacts& facts, const Tuning& tuning) {
-  const auto plan_for = [&](BlockShape shape) { return plan_tiles(norm, pass, facts, tuning, shape); };
+ColumnPlan plan_columns(const Norm& norm, const Pass& pass, const DeviceProperties& properties, const Tuning& tuning) {
+  const auto plan_for = [&](BlockShape shape) { return plan_tiles(norm, pass, properties, tuning, shape); };
   // A thread's sums cost as much as several packs, and small blocks overlap best. So a tile goes to the smallest block
   // whose threads have about this many packs, and few positions make it wider.
   const int packs = 16 / pass.staged;
@@ -102,7 +103,7 @@ ColumnPlan plan_columns(const Norm& norm, const Pass& pass, const DeviceFacts& f
   // Even a block that is alone on its processor is faster than two that wait for others.
   for (const int threads : {256, kMaxThreads}) {
     const ColumnPlan plan = plan_for({threads, tile_bytes, kWidestBytes});
-    if (plan.strategy == Strategy::whole && (threads == 256 || plan.blocks >= facts.processors)) return plan;
+    if (plan.strategy == Strategy::whole && (threads == 256 || plan.blocks >= properties.sm_count)) return plan;
   }
   // Slices are tall, since each has a sum for every column.
   const int piece_bytes = std::clamp(2 * tile_bytes, 256, kWidestBytes);

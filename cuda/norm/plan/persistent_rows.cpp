@@ -47,9 +47,9 @@ class LoopPlanner : RowPlanner {
     // All rows of a team have the same alignment and the same parameters.
     const int64_t period = std::lcm<int64_t>(pack_ / std::gcd<int64_t>(plan_.width, pack_), norm_.groups);
     const int blocks = kMaxThreads / plan_.threads;
-    const bool trades = can_trade() && facts_.cooperative;
+    const bool trades = can_trade() && properties_.cooperative;
     choose_stages(blocks, trades);
-    const int64_t resident = resident_blocks(facts_, kMaxThreads, plan_);
+    const int64_t resident = resident_blocks(properties_, kMaxThreads, plan_);
     const int64_t resident_teams = std::max<int64_t>(1, resident / plan_.slices) * plan_.teams;
     const int64_t most_teams = fill_waves(resident_teams, period);
     // The GPU balances blocks that come in waves. For short rows, that is worth their partial gradients.
@@ -61,7 +61,8 @@ class LoopPlanner : RowPlanner {
     plan_.bundles = ceil_div(plan_.sweep, plan_.teams);
 
     plan_.folds = plan_.teams > 1 && norm_.groups == 1;
-    plan_.sums = plan_sums(norm_, plan_.folds ? plan_.bundles : plan_.sweep / norm_.groups, norm_.positions, facts_);
+    plan_.sums =
+        plan_sums(norm_, plan_.folds ? plan_.bundles : plan_.sweep / norm_.groups, norm_.positions, properties_);
     plan_.column_sums = wants_column_sums();
 
     choose_strategy(plan_, trades && !plan_.column_sums ? resident : 0, tuning_);
@@ -72,7 +73,7 @@ class LoopPlanner : RowPlanner {
     plan_.lag = exchanges && plan_.stages >= 3 ? 1 : 0;
     lay_out_shared_memory(exchanges);
     if (!plan_.column_sums) return;
-    plan_.sums = plan_sums(norm_, norm_.rows(), 1, facts_, plan_.threads);
+    plan_.sums = plan_sums(norm_, norm_.rows(), 1, properties_, plan_.threads);
     plan_.shared_bytes = std::max(plan_.shared_bytes, plan_.sums.shared_bytes);
   }
 
@@ -103,7 +104,7 @@ class LoopPlanner : RowPlanner {
     const int ahead = ceil_div(32 << 10, blocks * plan_.threads / 32 * plan_.stage_bytes);
     plan_.stages = std::min(kMaxStages, chosen(tuning_.stages, ahead + (trades || plan_.ragged ? 2 : 1)));
     lay_out_shared_memory(trades);
-    while (plan_.stages > 1 && plan_.shared_bytes > shared_share(facts_, blocks)) {
+    while (plan_.stages > 1 && plan_.shared_bytes > shared_share(properties_, blocks)) {
       --plan_.stages;
       lay_out_shared_memory(trades);
     }

@@ -1,4 +1,4 @@
-// How a norm is launched: a pure function of the problem and the device's facts. docs/internals/kernels.md has the
+// How a norm is launched: a pure function of the problem and the device's properties. docs/internals/kernels.md has the
 // reasons.
 #pragma once
 
@@ -60,7 +60,7 @@ struct GradientSums {
   int64_t blocks = 0;
 };
 
-/// The work is a grid of bundles of groups, times their slices. Shared memory holds the scratch of a Team, the
+/// The work is a grid of bundles of groups, times their slices. Shared memory holds the scratch of a ThreadGroup, the
 /// parts that an exchange collects, and from `staging_offset` on, the data.
 struct Plan {
   Strategy strategy = Strategy::whole;
@@ -134,7 +134,7 @@ struct RowPlan : Plan {
     return slices == 1 ? Form::plain : Form::aligned;
   }
 };
-RowPlan plan_rows(const Norm& norm, const Pass& pass, const DeviceFacts& facts, const Tuning& tuning);
+RowPlan plan_rows(const Norm& norm, const Pass& pass, const DeviceProperties& properties, const Tuning& tuning);
 
 /// A tile is `tile_groups` neighbouring groups of one sample. Its slices are `bands` of positions, times `pieces`
 /// of columns if one group is wider than a block. A block's threads are `height` rows of `lanes`.
@@ -149,6 +149,6 @@ struct ColumnPlan : Plan {
   int column_team = 1, group_team = 1;
   int totals_offset = 0, values_offset = 0;  // in shared memory: a sum for each column, and a value for each group
 };
-ColumnPlan plan_columns(const Norm& norm, const Pass& pass, const DeviceFacts& facts, const Tuning& tuning);
+ColumnPlan plan_columns(const Norm& norm, const Pass& pass, const DeviceProperties& properties, const Tuning& tuning);
 
 }  // namespace norma::gpu

@@ -12,8 +12,8 @@ inline constexpr int64_t kScratchBytes = 32 << 20;  // a call stays under this, 
 
 class RowPlanner {
  public:
-  RowPlanner(const Norm& norm, const Pass& pass, const DeviceFacts& facts, const Tuning& tuning)
-      : norm_(norm), pass_(pass), facts_(facts), tuning_(tuning), pack_(16 / size_of(norm.x_dtype)) {
+  RowPlanner(const Norm& norm, const Pass& pass, const DeviceProperties& properties, const Tuning& tuning)
+      : norm_(norm), pass_(pass), properties_(properties), tuning_(tuning), pack_(16 / size_of(norm.x_dtype)) {
     choose_segments();
   }
 
@@ -48,7 +48,7 @@ class RowPlanner {
 
   /// For each thread, if `threads` threads on each processor shared the tensor.
   int64_t packs_to_fill(int threads) const {
-    return norm_.rows() * plan_.segments * cover_ / (int64_t{facts_.processors} * threads);
+    return norm_.rows() * plan_.segments * cover_ / (int64_t{properties_.sm_count} * threads);
   }
   int most_threads(int usual) const {
     return std::min(plan_.loops ? kMaxThreads : resident_threads(), round_up(chosen(tuning_.threads, usual), 32));
@@ -101,7 +101,7 @@ class RowPlanner {
 
   void lay_out_shared_memory(bool trades) {
     const int64_t traded = trades ? plan_.slices * part_bytes(norm_, pass_) : 0;
-    plan_.staging_offset = round_up(kTeamSharedBytes + static_cast<int>(traded), 128);
+    plan_.staging_offset = round_up(kThreadGroupSharedBytes + static_cast<int>(traded), 128);
     plan_.tensor_bytes = warp_packs() * 16;
     const int stats_bytes = plan_.loops ? plan_.warp_teams * 4 * wide_bytes(norm_) : 0;
     plan_.stage_bytes = plan_.tensor_bytes * pass_.staged + stats_bytes;
@@ -112,7 +112,7 @@ class RowPlanner {
 
   /// The packs for each thread that fit a block of `threads`, with room to trade and to gather.
   int packs_that_fit(int threads, int blocks) const {
-    const int room = shared_share(facts_, blocks) - (4 << 10);
+    const int room = shared_share(properties_, blocks) - (4 << 10);
     return std::max(
         1, room / (threads * 16 * (pass_.staged + (plan_.gathers ? 1 : 0))) - (plan_.ragged || plan_.loops ? 1 : 0));
   }
@@ -124,7 +124,7 @@ class RowPlanner {
 
   const Norm& norm_;
   const Pass& pass_;
-  const DeviceFacts& facts_;
+  const DeviceProperties& properties_;
   const Tuning& tuning_;
   int pack_;           // elements
   int64_t cover_ = 0;  // the packs that a segment touches

@@ -22,7 +22,8 @@ class OneShotPlanner : RowPlanner {
     constexpr int kThreadBytes = 280;  // of shared memory, with which three quarters of a processor's threads fit
     const bool is_tiny = packs_to_fill(512) == 0 && tuning_.packs == 0;
     const int widest = is_tiny ? pack_ : kThreadBytes / (pass_.staged + 1) / size_of(norm_.x_dtype);
-    const bool has_kernel = !norm_.gated() && !pass_.from_output && norm_.x_dtype == norm_.y_dtype && pack_ >= 4;
+    const bool has_kernel =
+        !norm_.has_mask_or_silu() && !pass_.from_output && norm_.x_dtype == norm_.y_dtype && pack_ >= 4;
     plan_.scalar = has_kernel && plan_.ragged && plan_.segments == 1 && plan_.width <= widest && tuning_.crew == 0;
     if (!plan_.scalar) return;
     plan_.crew = 1;
@@ -96,7 +97,7 @@ class OneShotPlanner : RowPlanner {
     plan_.bundles = ceil_div(norm_.rows(), int64_t{plan_.teams} * plan_.warp_steps);
     const bool trades = can_trade() && !has_huge_parameters();
     lay_out_shared_memory(trades);
-    const int64_t resident = trades ? resident_blocks(facts_, resident_threads(), plan_) : 0;
+    const int64_t resident = trades ? resident_blocks(properties_, resident_threads(), plan_) : 0;
     choose_strategy(plan_, resident, tuning_);
     // While blocks wait for each other, L2 fetches for those that start a third of a wave later. More would not stay
     // there, and parameters for each element would queue behind it.
@@ -104,14 +105,14 @@ class OneShotPlanner : RowPlanner {
       plan_.lookahead = (resident + plan_.slices) / (3 * plan_.slices) * plan_.width;
     }
     if (plan_.strategy == Strategy::two_pass) lay_out_shared_memory(false);
-    plan_.sums = plan_sums(norm_, norm_.samples, plan_.group_weight ? 1 : plan_.pieces, facts_);
+    plan_.sums = plan_sums(norm_, norm_.samples, plan_.group_weight ? 1 : plan_.pieces, properties_);
   }
 };
 
 }  // namespace
 
-RowPlan plan_rows(const Norm& norm, const Pass& pass, const DeviceFacts& facts, const Tuning& tuning) {
-  const RowPlanner start(norm, pass, facts, tuning);
+RowPlan plan_rows(const Norm& norm, const Pass& pass, const DeviceProperties& properties, const Tuning& tuning) {
+  const RowPlanner start(norm, pass, properties, tuning);
   return start.loops() ? plan_row_loop(start) : OneShotPlanner(start).plan();
 }
 

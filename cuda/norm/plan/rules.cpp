@@ -13,21 +13,23 @@ int part_bytes(const Norm& norm, const Pass& pass) {
   });
 }
 
-int shared_share(const DeviceFacts& facts, int blocks) {
-  return std::min(facts.shared_per_block, facts.shared_per_processor / blocks / 256 * 256 - facts.shared_reserved);
+int shared_share(const DeviceProperties& properties, int blocks) {
+  return std::min(properties.shared_per_block,
+                  properties.shared_per_sm / blocks / 256 * 256 - properties.shared_reserved);
 }
 
-int64_t resident_blocks(const DeviceFacts& facts, int resident_threads, const Plan& plan) {
-  if (plan.shared_bytes > facts.shared_per_block) return 0;
-  const int by_memory = facts.shared_per_processor / round_up(plan.shared_bytes + facts.shared_reserved, 256);
-  return int64_t{facts.processors} * std::min({facts.blocks_per_processor, resident_threads / plan.threads, by_memory});
+int64_t resident_blocks(const DeviceProperties& properties, int resident_threads, const Plan& plan) {
+  if (plan.shared_bytes > properties.shared_per_block) return 0;
+  const int by_memory = properties.shared_per_sm / round_up(plan.shared_bytes + properties.shared_reserved, 256);
+  return int64_t{properties.sm_count} *
+         std::min({properties.blocks_per_sm, resident_threads / plan.threads, by_memory});
 }
 
-GradientSums plan_sums(const Norm& norm, int64_t rows, int64_t run, const DeviceFacts& facts, int threads) {
+GradientSums plan_sums(const Norm& norm, int64_t rows, int64_t run, const DeviceProperties& properties, int threads) {
   GradientSums plan{rows, norm.weight_per_group ? norm.groups : norm.all_channels(), run};
   plan.x = pow2_ceil(std::min<int64_t>(run, 32));
   // With many rows for few parameters, a block takes one sector of each row, so that there are more blocks.
-  const bool narrow = rows > 64 && plan.count * plan.x < int64_t{64} * facts.processors;
+  const bool narrow = rows > 64 && plan.count * plan.x < int64_t{64} * properties.sm_count;
   const int across = std::max(1, (narrow ? 8 : 32) / plan.x);
   const int most = threads != 0 ? pow2_floor(threads) : kMaxThreads;
   plan.z = pow2_ceil(std::min<int64_t>(ceil_div(rows, GradientSums::kInFlight), most / (plan.x * across)));

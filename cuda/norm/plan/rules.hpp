@@ -20,13 +20,14 @@ inline int wide_bytes(const Norm& norm) { return size_of(wide_dtype(norm.x_dtype
 int part_bytes(const Norm& norm, const Pass& pass);
 
 /// The shared memory that each of `blocks` blocks on a processor can have.
-int shared_share(const DeviceFacts& facts, int blocks);
+int shared_share(const DeviceProperties& properties, int blocks);
 
 /// On the whole GPU, if the registers of a processor allow `resident_threads`.
-int64_t resident_blocks(const DeviceFacts& facts, int resident_threads, const Plan& plan);
+int64_t resident_blocks(const DeviceProperties& properties, int resident_threads, const Plan& plan);
 
 /// `threads` are those of a block, if another kernel has decided that.
-GradientSums plan_sums(const Norm& norm, int64_t rows, int64_t run, const DeviceFacts& facts, int threads = 0);
+GradientSums plan_sums(const Norm& norm, int64_t rows, int64_t run, const DeviceProperties& properties,
+                       int threads = 0);
 
 /// Sets the fields that follow from the slices and the tuning. `resident` is 0 if the plan has no room to trade.
 void choose_strategy(Plan& plan, int64_t resident, const Tuning& tuning);

@@ -42,7 +42,7 @@ class RowBackward : public RowWorker<K, NormBackward> {
       });
     });
     if (!plan.group_weight) {
-      const bool writes = run.crew.lane() == 0 && run.segment < plan.segments && this->is_present();
+      const bool writes = run.crew.rank() == 0 && run.segment < plan.segments && this->is_present();
       const int64_t partial = run.row * plan.segments * plan.pieces + run.index;
       sums = weigh<K::kCentred>(launch, sum_over<K>(run.crew, sums), coefficients.weight(0), partial, writes);
       if (!writes) sums = {0, 0};

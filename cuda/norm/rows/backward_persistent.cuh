@@ -18,7 +18,7 @@ class BackwardLoop {
   using Columns = Pack<A, V>[kPacks];
 
  public:
-  NORMA_DEVICE BackwardLoop(const NormLaunch<NormBackward, RowPlan>& launch, Team& team, Item item)
+  NORMA_DEVICE BackwardLoop(const NormLaunch<NormBackward, RowPlan>& launch, ThreadGroup& team, Item item)
       : launch_(launch),
         job_(launch.job),
         plan_(launch.plan),
@@ -56,7 +56,7 @@ class BackwardLoop {
         }
       }
       if (step < 0) continue;
-      if (is_sliced() && is(Phase::both)) receive<K>(launch_, seat(step), Team(32), 0, sums);
+      if (is_sliced() && is(Phase::both)) receive<K>(launch_, seat(step), ThreadGroup(32), 0, sums);
       if (!is(Phase::reduce) && job_.dx != nullptr) apply(step, stage, sums);
       __syncwarp();
       fetch(step + plan_.stages, stage);
@@ -77,7 +77,7 @@ class BackwardLoop {
   NORMA_DEVICE int64_t row_at(int step) const { return run_.row + step * plan_.sweep; }
   NORMA_DEVICE Seat seat(int step) const { return {row_at(step), 1, 0, threadIdx.x == 0}; }
   NORMA_DEVICE int offset_of(int pack) const {
-    return (run_.begin & -V) + (run_.crew.lane() + pack * run_.crew.size()) * V;
+    return (run_.begin & -V) + (run_.crew.rank() + pack * run_.crew.size()) * V;
   }
 
   NORMA_DEVICE Span<K> span_at(int step, int stage) const {
@@ -107,7 +107,7 @@ class BackwardLoop {
   NORMA_DEVICE void fetch(int step, int stage) const {
     const Span<K> span = span_at(step, stage);
     if (step < plan_.steps) fetch_for_backward<K>(span, job_);
-    if (step < own_steps_ && run_.crew.lane() == 0) {
+    if (step < own_steps_ && run_.crew.rank() == 0) {
       constexpr int kFields = StatsOf<K>::kUnmaskedFields;
       const A* stats = static_cast<const A*>(job_.stats) + row_at(step) * kFields;
       each_element<kFields>(
@@ -231,7 +231,7 @@ class BackwardLoop {
   const NormLaunch<NormBackward, RowPlan>& launch_;
   const NormBackward& job_;
   const RowPlan& plan_;
-  Team& team_;
+  ThreadGroup& team_;
   Item item_;
   Run<K> run_;
   Span<K> span_;
@@ -244,7 +244,7 @@ class BackwardLoop {
 template <class K>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     backward_loop(const __grid_constant__ NormLaunch<NormBackward, RowPlan> launch) {
-  Team team(launch.plan.team, shared_memory());
+  ThreadGroup team(launch.plan.team, shared_memory());
   const auto items = static_cast<unsigned>(launch.plan.bundles * launch.plan.slices);
   if constexpr (!K::kGated) {
     if (blockIdx.x >= items) {

@@ -36,7 +36,7 @@ class RowForward : public RowWorker<K, NormForward> {
     RawStats<A, K::kCentred> saved;
     if (this->is(Phase::apply) && this->is_present()) saved.load(job.stats, run.row, job);
     if constexpr (kPerElement) {
-      if (!this->is(Phase::reduce) && is_direct()) request(((run.begin + V - 1) & -V) + run.crew.lane() * V);
+      if (!this->is(Phase::reduce) && is_direct()) request(((run.begin + V - 1) & -V) + run.crew.rank() * V);
     } else {
       this->enter_channel();
     }
@@ -58,7 +58,7 @@ class RowForward : public RowWorker<K, NormForward> {
     __syncwarp();
   }
 
-  NORMA_DEVICE Part reduce() { return measure<A, K::kCentred>(*this, job); }
+  NORMA_DEVICE Part reduce() { return compute_moments<A, K::kCentred>(*this, job); }
 
   NORMA_DEVICE void apply(const Part& moments) {
     if (this->is(Phase::both)) {
@@ -85,10 +85,10 @@ class RowForward : public RowWorker<K, NormForward> {
 
   NORMA_DEVICE void flush() const { span.template flush<Y>(job.y); }
 
-  // The team's slice as a source for measure(). The first guess of the mean is zero.
+  // The team's slice as a source for compute_moments(). The first guess of the mean is zero.
   NORMA_DEVICE Pair<A> total(A /*scale*/) const {
     if (!launch.template is_sliced<K>() && !is_masked()) return {0, job.template as<A>().width};
-    int count = run.crew.lane() == 0 ? max(min(run.end, span.last) - run.begin, 0) : 0;
+    int count = run.crew.rank() == 0 ? max(min(run.end, span.last) - run.begin, 0) : 0;
     if (is_masked()) count -= this->padded_count;
     return {0, team.sum(A(count))};
   }

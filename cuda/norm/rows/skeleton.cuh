@@ -15,7 +15,7 @@ class RowWorker {
   using A = typename K::A;
   static constexpr int V = K::kPack;
 
-  NORMA_DEVICE RowWorker(const NormLaunch<Job, RowPlan>& launch, Team& team, Item item)
+  NORMA_DEVICE RowWorker(const NormLaunch<Job, RowPlan>& launch, ThreadGroup& team, Item item)
       : launch(launch),
         job(launch.job),
         plan(launch.plan),
@@ -26,7 +26,7 @@ class RowWorker {
 
   NORMA_DEVICE bool is(Phase phase) const { return launch.template is<K>(phase); }
   NORMA_DEVICE bool is_present() const { return run.row < plan.sweep; }
-  NORMA_DEVICE bool leads() const { return team.lane() == 0 && is_present(); }
+  NORMA_DEVICE bool leads() const { return team.rank() == 0 && is_present(); }
   NORMA_DEVICE Seat seat() const { return {run.row, 1, 0, leads()}; }  // a slice's block has one team
 
   NORMA_DEVICE void locate_channel() {
@@ -52,7 +52,7 @@ class RowWorker {
   const NormLaunch<Job, RowPlan>& launch;
   const Job& job;
   const RowPlan& plan;
-  Team& team;
+  ThreadGroup& team;
   Item item;
   Run<K> run;
   Span<K> span;
@@ -71,7 +71,7 @@ class RowWorker {
     unsigned some = 0, others = 0;
     padded_count = 0;
 #pragma unroll 1
-    for (int first = (run.begin & -V) + run.crew.lane() * V; first < end && run.begin < end; first += kBatch * stride) {
+    for (int first = (run.begin & -V) + run.crew.rank() * V; first < end && run.begin < end; first += kBatch * stride) {
       const auto words =
           make_pack<kBatch>([&](int i) { return padding_word(first + i * stride < end ? first + i * stride : first); });
       each_element<kBatch>([&](int i) {
@@ -94,7 +94,7 @@ class RowWorker {
 
 template <class K, class Worker, class Job>
 NORMA_DEVICE void run_rows(const NormLaunch<Job, RowPlan>& launch) {
-  Team team(K::kScalar ? 1 : launch.plan.team, shared_memory());
+  ThreadGroup team(K::kScalar ? 1 : launch.plan.team, shared_memory());
   Turns<K, NormLaunch<Job, RowPlan>> turns(launch);
   turns.run([&](Item item) {
     Worker worker(launch, team, item);
@@ -116,7 +116,7 @@ NORMA_DEVICE void run_rows(const NormLaunch<Job, RowPlan>& launch) {
       typename Worker::Part part = {};
       if (!worker.is(Phase::apply)) {
         part = worker.reduce();
-        if (!turns.complete(worker.seat(), Team(32), part)) return false;
+        if (!turns.complete(worker.seat(), ThreadGroup(32), part)) return false;
       }
       worker.apply(part);
     }

@@ -57,7 +57,7 @@ struct Span {
     const bool at_end = is_ragged() && base + round_up(last, V) > plan.elements;
     const int whole = at_end ? last & -V : last;
     const auto copy = [&](bool async) {
-      const T* from = pinned(source + lane() * V);
+      const T* from = keep_in_register(source + lane() * V);
       T* to = target + lane() * V;
 #pragma unroll 1
       for (int left = whole - lane() * V; left > 0; left -= 4 * kLap, from += 4 * kLap, to += 4 * kLap) {
@@ -93,7 +93,7 @@ struct Span {
 
   template <class T>
   NORMA_DEVICE T* start_in(void* tensor) const {
-    return pinned(static_cast<T*>(tensor) + base);
+    return keep_in_register(static_cast<T*>(tensor) + base);
   }
 
   /// `start` is from start_in(). A caller that knows that the results are not gathered says `direct`.
@@ -153,12 +153,12 @@ struct Run {
   static constexpr int V = K::kVector;
   using Index = std::conditional_t<K::kWhole, int, int64_t>;  // within a block's rows
 
-  NORMA_DEVICE Run(const RowPlan& plan, const Team& team, Item item) : crew(K::kScalar ? 1 : plan.crew) {
+  NORMA_DEVICE Run(const RowPlan& plan, const ThreadGroup& team, Item item) : crew(K::kScalar ? 1 : plan.crew) {
     first_row = int64_t{item.bundle} * (plan.teams * plan.warp_steps);
     const int own_row = (team.index() & -plan.warp_teams) * plan.warp_steps + (team.index() & (plan.warp_teams - 1));
     row = first_row + own_row;
     const Index pieces = plan.pieces, segments = plan.segments, length = plan.segment;
-    index = (Index(item.slice) * plan.team + team.lane()) >> (__ffs(plan.crew) - 1);
+    index = (Index(item.slice) * plan.team + team.rank()) >> (__ffs(plan.crew) - 1);
     segment = index;
     if (pieces > 1) segment = segments == 1 ? Index{index >= pieces} : index / pieces;
 
@@ -210,11 +210,11 @@ struct Run {
   }
   template <class Body>
   NORMA_DEVICE void each_whole(const Span<K>& span, bool skewed, Body body) const {
-    each_whole_pack<V>(begin, min(end, span.last), crew.lane(), crew.size(), skewed, body);
+    each_whole_pack<V>(begin, min(end, span.last), crew.rank(), crew.size(), skewed, body);
   }
   template <class Body>
   NORMA_DEVICE void each_edge(const Span<K>& span, Body body) const {
-    if (span.is_ragged()) each_edge_pack<V>(begin, min(end, span.last), crew.lane(), crew.size(), body);
+    if (span.is_ragged()) each_edge_pack<V>(begin, min(end, span.last), crew.rank(), crew.size(), body);
   }
 
   /// Where the per-element parameter of the span's offset 0 is.
@@ -228,7 +228,7 @@ struct Run {
   /// Only rows that fit a warp take more than one step.
   NORMA_DEVICE static int step_distance(const RowPlan& plan) { return plan.warp_teams * static_cast<int>(plan.width); }
 
-  Team crew;
+  ThreadGroup crew;
   int64_t first_row, row;  // of the block, and of the team
   Index index, segment;    // among the row's runs and segments
   int64_t base;
