@@ -46,7 +46,7 @@ NORMA_INLINE A scale_needed(const Moments<A>& moments, const Norm& norm) {
 ///   deviations(scale, centre)  {Σ d, Σ d²}, where d = x·scale - centre
 ///   any(flag)                  whether a thread that shares its barriers needs another pass
 template <class A, bool Centred, class Source>
-NORMA_INLINE Moments<A> measure(Source&& source, const Norm& norm) {
+NORMA_INLINE Moments<A> compute_moments(Source&& source, const Norm& norm) {
   Moments<A> moments;
   for (bool rescaled = false;; rescaled = true) {
     A share = 0;
