@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <norma/export.hpp>
 #include <norma/tensor.hpp>
 #include <span>
 #include <string_view>
@@ -26,7 +27,7 @@ using GradHook = std::function<void(const Tensor& leaf)>;
 
 /// Records this thread's operations while it lives. With no tape alive, nothing is recorded or kept.
 /// Tapes nest, and the innermost records. A result of another or a finished tape is a constant.
-class Tape {
+class NORMA_API Tape {
  public:
   [[nodiscard]] Tape();
   /// A tape that treats every other leaf as a constant.
@@ -46,7 +47,7 @@ class Tape {
 };
 
 /// Pauses recording while it lives.
-class NoGrad {
+class NORMA_API NoGrad {
  public:
   [[nodiscard]] NoGrad();
   ~NoGrad();
@@ -55,7 +56,7 @@ class NoGrad {
 };
 
 /// A tensor kept for a backward pass. get() throws if the tensor has been changed in place since.
-class Saved {
+class NORMA_API Saved {
  public:
   [[nodiscard]] Tensor get() const;
 
@@ -64,24 +65,25 @@ class Saved {
   Tensor tensor_;
   std::uint64_t version_ = 0;
 };
-[[nodiscard]] Saved save(const Tensor& tensor);
+[[nodiscard]] NORMA_API Saved save(const Tensor& tensor);
 
 /// Maps the result's gradient to one gradient per input; an undefined tensor means none.
 using Backward = std::function<std::vector<Tensor>(const Tensor& result_grad)>;
 
 /// Makes a user's own operation differentiable. Returns a new handle to `result`, tied to the tape.
 /// Each gradient has its input's shape and device; it is converted to its input's dtype.
-[[nodiscard]] Tensor record(std::string_view name, Tensor result, const std::vector<Tensor>& inputs, Backward backward);
+[[nodiscard]] NORMA_API Tensor record(std::string_view name, Tensor result, const std::vector<Tensor>& inputs,
+                                      Backward backward);
 
-struct BackwardContext {
+struct NORMA_API BackwardContext {
   std::span<const Tensor> grads;  // one per result; undefined where the loss does not use it
   std::span<const detail::Edge> edges = {};
   bool needs(int input) const;
 };
 
 /// The full form: several results, and only the gradients that are needed.
-[[nodiscard]] std::vector<Tensor> record(std::string_view name, std::vector<Tensor> results,
-                                         const std::vector<Tensor>& inputs,
-                                         std::function<std::vector<Tensor>(const BackwardContext&)> backward);
+[[nodiscard]] NORMA_API std::vector<Tensor> record(std::string_view name, std::vector<Tensor> results,
+                                                   const std::vector<Tensor>& inputs,
+                                                   std::function<std::vector<Tensor>(const BackwardContext&)> backward);
 
 }  // namespace norma

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <norma/export.hpp>
 #include <norma/tensor.hpp>
 #include <type_traits>
 #include <vector>
@@ -9,7 +10,7 @@
 namespace norma {
 
 namespace detail {
-[[nodiscard]] Tensor from_host(const void* data, std::size_t count, DType dtype, const Shape& shape);
+[[nodiscard]] NORMA_API Tensor from_host(const void* data, std::size_t count, DType dtype, const Shape& shape);
 }  // namespace detail
 
 template <class = void>  // so that tensor({{1}, {2}}) is a column
@@ -18,8 +19,8 @@ template <class = void>  // so that tensor({{1}, {2}}) is a column
       .to(options.dtype)
       .to(options.device);
 }
-[[nodiscard]] Tensor tensor(std::initializer_list<std::initializer_list<double>> rows,
-                            const TensorOptions& options = {});
+[[nodiscard]] NORMA_API Tensor tensor(std::initializer_list<std::initializer_list<double>> rows,
+                                      const TensorOptions& options = {});
 
 /// A copy on the CPU, in the dtype of T.
 template <class T>
@@ -33,22 +34,22 @@ template <class T>
 }
 
 /// Borrows memory that the caller owns, on the CPU or on a GPU. No strides means contiguous.
-[[nodiscard]] Tensor from_blob(const void* data, const Shape& shape, const TensorOptions& options = {},
-                               const std::vector<std::int64_t>& strides = {});
+[[nodiscard]] NORMA_API Tensor from_blob(const void* data, const Shape& shape, const TensorOptions& options = {},
+                                         const std::vector<std::int64_t>& strides = {});
 
-[[nodiscard]] Tensor empty(const Shape& shape, const TensorOptions& options = {});
-[[nodiscard]] Tensor zeros(const Shape& shape, const TensorOptions& options = {});
-[[nodiscard]] Tensor ones(const Shape& shape, const TensorOptions& options = {});
-[[nodiscard]] Tensor full(const Shape& shape, double value, const TensorOptions& options = {});
-[[nodiscard]] Tensor arange(std::int64_t count, const TensorOptions& options = {});
+[[nodiscard]] NORMA_API Tensor empty(const Shape& shape, const TensorOptions& options = {});
+[[nodiscard]] NORMA_API Tensor zeros(const Shape& shape, const TensorOptions& options = {});
+[[nodiscard]] NORMA_API Tensor ones(const Shape& shape, const TensorOptions& options = {});
+[[nodiscard]] NORMA_API Tensor full(const Shape& shape, double value, const TensorOptions& options = {});
+[[nodiscard]] NORMA_API Tensor arange(std::int64_t count, const TensorOptions& options = {});
 
 /// One seed gives the same stream on the CPU and on a GPU.
-void manual_seed(std::uint64_t seed);
-[[nodiscard]] Tensor rand(const Shape& shape, const TensorOptions& options = {});  // in [0, 1)
-[[nodiscard]] Tensor randn(const Shape& shape, const TensorOptions& options = {});
-[[nodiscard]] Tensor randperm(std::int64_t count, Device device = {});  // i64
+NORMA_API void manual_seed(std::uint64_t seed);
+[[nodiscard]] NORMA_API Tensor rand(const Shape& shape, const TensorOptions& options = {});  // in [0, 1)
+[[nodiscard]] NORMA_API Tensor randn(const Shape& shape, const TensorOptions& options = {});
+[[nodiscard]] NORMA_API Tensor randperm(std::int64_t count, Device device = {});  // i64
 /// Two i64 on the CPU: the seed, and the number of draws since.
-[[nodiscard]] Tensor rng_state(Device device);
-void set_rng_state(Device device, const Tensor& state);
+[[nodiscard]] NORMA_API Tensor rng_state(Device device);
+NORMA_API void set_rng_state(Device device, const Tensor& state);
 
 }  // namespace norma

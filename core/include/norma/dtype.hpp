@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstdint>
 #include <iosfwd>
+#include <norma/export.hpp>
 
 namespace norma {
 
@@ -27,6 +28,6 @@ constexpr DType dtype_of() {
   return sizeof(T) < 4 || (std::signed_integral<T> && sizeof(T) == 4) ? DType::i32 : DType::i64;
 }
 
-std::ostream& operator<<(std::ostream& out, DType dtype);
+NORMA_API std::ostream& operator<<(std::ostream& out, DType dtype);
 
 }  // namespace norma

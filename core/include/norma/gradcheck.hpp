@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <iosfwd>
+#include <norma/export.hpp>
 #include <norma/tensor.hpp>
 #include <string>
 #include <vector>
@@ -18,13 +19,13 @@ struct GradcheckReport {
   double worst = 0;     // the largest error, as a share of its tolerance
   std::string message;  // which input and element, the analytic and the numeric value
 };
-std::ostream& operator<<(std::ostream& out, const GradcheckReport& report);
+NORMA_API std::ostream& operator<<(std::ostream& out, const GradcheckReport& report);
 
 namespace detail {
 using TensorFunction = std::function<Tensor(const std::vector<Tensor>&)>;
 /// `parameters` are contiguous f64 leaves that `function` reads by itself. They are checked after the inputs.
-GradcheckReport check_gradients(const TensorFunction& function, const std::vector<Tensor>& inputs,
-                                const StateDict& parameters, const GradcheckOptions& options);
+NORMA_API GradcheckReport check_gradients(const TensorFunction& function, const std::vector<Tensor>& inputs,
+                                          const StateDict& parameters, const GradcheckOptions& options);
 }  // namespace detail
 
 /// Checks, in f64 on the inputs' device, every floating-point input. Leaves the inputs as they were.

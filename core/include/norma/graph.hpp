@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <norma/export.hpp>
 
 namespace norma {
 
@@ -13,7 +14,7 @@ class GraphImpl;
 /// body's host code, so inputs go in through copy_from on tensors that stay the same. A new shape needs
 /// a new Graph. A replay after Module::to throws. On the CPU, each call runs the body.
 /// A Tape outside the body does not record it. docs/guide/training.md has the rules.
-class Graph {
+class NORMA_API Graph {
  public:
   explicit Graph(std::function<void()> body);
   Graph(Graph&&) noexcept;

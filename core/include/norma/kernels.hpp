@@ -9,6 +9,7 @@
 #pragma once
 
 #include <cstdint>
+#include <norma/export.hpp>
 #include <norma/norms.hpp>
 
 namespace norma::kernels {
@@ -27,36 +28,41 @@ struct WeightNormGrads {
   Tensor dv = {}, dg = {};
 };
 
-BufferSizes layer_norm_sizes(const Tensor& x, const Shape& normalized_shape, const RowNormOptions& options = {});
-void layer_norm_forward(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
-                        Tensor y, Tensor stats, Tensor workspace, const RowNormOptions& options = {});
-void layer_norm_backward(const Tensor& dy, const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
-                         const Tensor& bias, const Tensor& stats, const RowNormGrads& grads, Tensor workspace,
-                         const RowNormOptions& options = {});
+NORMA_API BufferSizes layer_norm_sizes(const Tensor& x, const Shape& normalized_shape,
+                                       const RowNormOptions& options = {});
+NORMA_API void layer_norm_forward(const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
+                                  const Tensor& bias, Tensor y, Tensor stats, Tensor workspace,
+                                  const RowNormOptions& options = {});
+NORMA_API void layer_norm_backward(const Tensor& dy, const Tensor& x, const Shape& normalized_shape,
+                                   const Tensor& weight, const Tensor& bias, const Tensor& stats,
+                                   const RowNormGrads& grads, Tensor workspace, const RowNormOptions& options = {});
 
-BufferSizes rms_norm_sizes(const Tensor& x, const Shape& normalized_shape, const RowNormOptions& options = {});
-void rms_norm_forward(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, Tensor y, Tensor stats,
-                      Tensor workspace, const RowNormOptions& options = {});
-void rms_norm_backward(const Tensor& dy, const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
-                       const Tensor& stats, const RowNormGrads& grads, Tensor workspace,
-                       const RowNormOptions& options = {});
+NORMA_API BufferSizes rms_norm_sizes(const Tensor& x, const Shape& normalized_shape,
+                                     const RowNormOptions& options = {});
+NORMA_API void rms_norm_forward(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, Tensor y,
+                                Tensor stats, Tensor workspace, const RowNormOptions& options = {});
+NORMA_API void rms_norm_backward(const Tensor& dy, const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
+                                 const Tensor& stats, const RowNormGrads& grads, Tensor workspace,
+                                 const RowNormOptions& options = {});
 
-BufferSizes l2_norm_sizes(const Tensor& x, const L2NormOptions& options = {});
-void l2_norm_forward(const Tensor& x, Tensor y, Tensor stats, Tensor workspace, const L2NormOptions& options = {});
-void l2_norm_backward(const Tensor& dy, const Tensor& x, const Tensor& stats, Tensor dx, Tensor workspace,
-                      const L2NormOptions& options = {});
+NORMA_API BufferSizes l2_norm_sizes(const Tensor& x, const L2NormOptions& options = {});
+NORMA_API void l2_norm_forward(const Tensor& x, Tensor y, Tensor stats, Tensor workspace,
+                               const L2NormOptions& options = {});
+NORMA_API void l2_norm_backward(const Tensor& dy, const Tensor& x, const Tensor& stats, Tensor dx, Tensor workspace,
+                                const L2NormOptions& options = {});
 
-BufferSizes weight_norm_sizes(const Tensor& v, const WeightNormOptions& options = {});
-void weight_norm_forward(const Tensor& v, const Tensor& g, Tensor w, Tensor stats, Tensor workspace,
-                         const WeightNormOptions& options = {});
-void weight_norm_backward(const Tensor& dw, const Tensor& v, const Tensor& g, const Tensor& stats,
-                          const WeightNormGrads& grads, Tensor workspace, const WeightNormOptions& options = {});
+NORMA_API BufferSizes weight_norm_sizes(const Tensor& v, const WeightNormOptions& options = {});
+NORMA_API void weight_norm_forward(const Tensor& v, const Tensor& g, Tensor w, Tensor stats, Tensor workspace,
+                                   const WeightNormOptions& options = {});
+NORMA_API void weight_norm_backward(const Tensor& dw, const Tensor& v, const Tensor& g, const Tensor& stats,
+                                    const WeightNormGrads& grads, Tensor workspace,
+                                    const WeightNormOptions& options = {});
 
-BufferSizes group_norm_sizes(const Tensor& x, std::int64_t groups, const GroupNormOptions& options = {});
-void group_norm_forward(const Tensor& x, std::int64_t groups, const Tensor& weight, const Tensor& bias, Tensor y,
-                        Tensor stats, Tensor workspace, const GroupNormOptions& options = {});
-void group_norm_backward(const Tensor& dy, const Tensor& x, std::int64_t groups, const Tensor& weight,
-                         const Tensor& bias, const Tensor& stats, const GroupNormGrads& grads, Tensor workspace,
-                         const GroupNormOptions& options = {});
+NORMA_API BufferSizes group_norm_sizes(const Tensor& x, std::int64_t groups, const GroupNormOptions& options = {});
+NORMA_API void group_norm_forward(const Tensor& x, std::int64_t groups, const Tensor& weight, const Tensor& bias,
+                                  Tensor y, Tensor stats, Tensor workspace, const GroupNormOptions& options = {});
+NORMA_API void group_norm_backward(const Tensor& dy, const Tensor& x, std::int64_t groups, const Tensor& weight,
+                                   const Tensor& bias, const Tensor& stats, const GroupNormGrads& grads,
+                                   Tensor workspace, const GroupNormOptions& options = {});
 
 }  // namespace norma::kernels

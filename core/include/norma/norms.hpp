@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <norma/export.hpp>
 #include <norma/tensor.hpp>
 #include <optional>
 
@@ -16,20 +17,21 @@ struct RowNormOptions {
   bool memory_efficient = false;
 };
 
-[[nodiscard]] Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight = {},
-                                const Tensor& bias = {}, const RowNormOptions& options = {});
-[[nodiscard]] Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight = {},
-                              const RowNormOptions& options = {});
+[[nodiscard]] NORMA_API Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight = {},
+                                          const Tensor& bias = {}, const RowNormOptions& options = {});
+[[nodiscard]] NORMA_API Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight = {},
+                                        const RowNormOptions& options = {});
 
 /// sum = x + residual, in residual's dtype; out = norm(sum).
 struct AddNormResult {
   Tensor out, sum;
 };
-[[nodiscard]] AddNormResult add_layer_norm(const Tensor& x, const Tensor& residual, const Shape& normalized_shape,
-                                           const Tensor& weight = {}, const Tensor& bias = {},
-                                           const RowNormOptions& options = {});
-[[nodiscard]] AddNormResult add_rms_norm(const Tensor& x, const Tensor& residual, const Shape& normalized_shape,
-                                         const Tensor& weight = {}, const RowNormOptions& options = {});
+[[nodiscard]] NORMA_API AddNormResult add_layer_norm(const Tensor& x, const Tensor& residual,
+                                                     const Shape& normalized_shape, const Tensor& weight = {},
+                                                     const Tensor& bias = {}, const RowNormOptions& options = {});
+[[nodiscard]] NORMA_API AddNormResult add_rms_norm(const Tensor& x, const Tensor& residual,
+                                                   const Shape& normalized_shape, const Tensor& weight = {},
+                                                   const RowNormOptions& options = {});
 
 struct L2NormOptions {
   int dim = -1;
@@ -37,16 +39,16 @@ struct L2NormOptions {
   std::optional<DType> out_dtype = {};
 };
 /// x / sqrt(|x|^2 + eps), with eps 1e-6 by default.
-[[nodiscard]] Tensor l2_norm(const Tensor& x, const L2NormOptions& options = {});
+[[nodiscard]] NORMA_API Tensor l2_norm(const Tensor& x, const L2NormOptions& options = {});
 /// x / max(|x|, eps), with eps 1e-12 by default.
-[[nodiscard]] Tensor normalize(const Tensor& x, const L2NormOptions& options = {});
+[[nodiscard]] NORMA_API Tensor normalize(const Tensor& x, const L2NormOptions& options = {});
 
 struct WeightNormOptions {
   /// One norm per index of this axis. -1 is the last axis; std::nullopt, PyTorch's -1, is the whole tensor.
   std::optional<int> dim = 0;
 };
 /// g * v / |v|. g has v's rank with ones on the other axes, or is flat.
-[[nodiscard]] Tensor weight_norm(const Tensor& v, const Tensor& g, const WeightNormOptions& options = {});
+[[nodiscard]] NORMA_API Tensor weight_norm(const Tensor& v, const Tensor& g, const WeightNormOptions& options = {});
 
 enum class Activation { none, silu };
 
@@ -57,7 +59,7 @@ struct GroupNormOptions {
   bool channels_last = false;  // x is [N, ..., C] and not [N, C, ...]
   Activation activation = Activation::none;
 };
-[[nodiscard]] Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight = {},
-                                const Tensor& bias = {}, const GroupNormOptions& options = {});
+[[nodiscard]] NORMA_API Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight = {},
+                                          const Tensor& bias = {}, const GroupNormOptions& options = {});
 
 }  // namespace norma

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <norma/export.hpp>
 #include <norma/tensor.hpp>
 #include <optional>
 #include <string>
@@ -24,7 +25,7 @@ struct ParamGroup {
 };
 
 /// State is kept by parameter name where there is one. A parameter with no gradient is skipped.
-class Optimizer {
+class NORMA_API Optimizer {
  public:
   virtual ~Optimizer() = default;
   // A copy would share the state tensors.
@@ -71,7 +72,7 @@ struct SGDConfig {
   bool nesterov = false;
 };
 
-struct SGD : Optimizer {
+struct NORMA_API SGD : Optimizer {
   explicit SGD(nn::Module& model, const SGDConfig& config = {});
   explicit SGD(std::vector<Tensor> parameters, const SGDConfig& config = {});
   explicit SGD(std::vector<ParamGroup> groups, const SGDConfig& config = {});
@@ -85,7 +86,7 @@ struct AdamWConfig {
   double lr = 1e-3, beta1 = 0.9, beta2 = 0.999, eps = 1e-8, weight_decay = 1e-2;
 };
 
-struct AdamW : Optimizer {
+struct NORMA_API AdamW : Optimizer {
   explicit AdamW(nn::Module& model, const AdamWConfig& config = {});
   explicit AdamW(std::vector<Tensor> parameters, const AdamWConfig& config = {});
   explicit AdamW(std::vector<ParamGroup> groups, const AdamWConfig& config = {});
@@ -97,7 +98,7 @@ struct AdamW : Optimizer {
 
 /// Scales the gradients so that their joint norm is at most `max_norm`, with no wait for the device.
 /// Returns the norm before clipping. It is called for its effect, so the result may be dropped.
-Tensor clip_grad_norm(const std::vector<Tensor>& parameters, double max_norm);
+NORMA_API Tensor clip_grad_norm(const std::vector<Tensor>& parameters, double max_norm);
 
 }  // namespace optim
 }  // namespace norma

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstdint>
 #include <iosfwd>
+#include <norma/export.hpp>
 #include <vector>
 
 namespace norma {
@@ -11,7 +12,7 @@ namespace norma {
 inline constexpr int kMaxRank = 8;
 
 /// Up to eight axes, stored inline. Negative axes count from the end, everywhere.
-class Shape {
+class NORMA_API Shape {
  public:
   template <std::integral... Sizes>
   Shape(Sizes... sizes) {  // {}, 768, {n, v.size()}
@@ -40,7 +41,7 @@ class Shape {
   int rank_ = 0;
 };
 
-std::ostream& operator<<(std::ostream& out, const Shape& shape);
+NORMA_API std::ostream& operator<<(std::ostream& out, const Shape& shape);
 
 class Axes {
  public:

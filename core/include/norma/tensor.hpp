@@ -8,6 +8,7 @@
 #include <norma/device.hpp>
 #include <norma/dtype.hpp>
 #include <norma/error.hpp>
+#include <norma/export.hpp>
 #include <norma/shape.hpp>
 #include <string>
 #include <type_traits>
@@ -32,7 +33,7 @@ struct TensorOptions {
 };
 
 /// A shared handle to a strided view of a buffer. Copies are shallow.
-class Tensor {
+class NORMA_API Tensor {
  public:
   Tensor() = default;  // undefined: stands for "no weight", "no gradient yet"
   explicit Tensor(std::shared_ptr<detail::TensorImpl> impl) : impl_(std::move(impl)) {}
@@ -112,7 +113,7 @@ class Tensor {
   std::shared_ptr<detail::TensorImpl> impl_;
 };
 
-std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
+NORMA_API std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
 
 using StateDict = std::map<std::string, Tensor>;
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <norma/autograd.hpp>
+#include <norma/export.hpp>
 #include <norma/nn/module.hpp>
 #include <norma/tensor.hpp>
 
@@ -21,7 +22,7 @@ struct Share {
 /// The processes that mpirun or another launcher started together. A process started alone is a world of one.
 /// All ranks make the same calls in the same order, each from one thread, the constructor included.
 /// A rank that fails, or that exits while others wait for it, ends the job with a non-zero status.
-class World {
+class NORMA_API World {
  public:
   /// With a GPU, the ranks on one machine take that one and those after it, one each.
   explicit World(Device device = Device::best());
@@ -57,7 +58,7 @@ struct DataParallelOptions {
 };
 
 /// Keeps the ranks' copies of a model equal. Make it once the model has its device, dtype and frozen parameters.
-class DataParallel {
+class NORMA_API DataParallel {
  public:
   /// Throws on all ranks if their models differ. Else gives them the parameters and buffers of rank 0.
   DataParallel(const World& world, nn::Module& model, const DataParallelOptions& options = {});

@@ -1,21 +1,22 @@
 #pragma once
 
+#include <norma/export.hpp>
 #include <norma/nn/module.hpp>
 #include <norma/ops.hpp>
 
 namespace norma::nn {
 
-struct ReLU : Module {
+struct NORMA_API ReLU : Module {
   void visit(Visitor& /*visitor*/) override {}
   [[nodiscard]] Tensor operator()(const Tensor& x) const { return relu(x); }
 };
 
-struct GELU : Module {
+struct NORMA_API GELU : Module {
   void visit(Visitor& /*visitor*/) override {}
   [[nodiscard]] Tensor operator()(const Tensor& x) const { return gelu(x); }
 };
 
-struct SiLU : Module {
+struct NORMA_API SiLU : Module {
   void visit(Visitor& /*visitor*/) override {}
   [[nodiscard]] Tensor operator()(const Tensor& x) const { return silu(x); }
 };

@@ -1,12 +1,13 @@
 #pragma once
 
+#include <norma/export.hpp>
 #include <norma/nn/linear.hpp>
 
 namespace norma::nn {
 
 /// From [batch, length, heads·width] to a view [batch, heads, length, width], and back.
-[[nodiscard]] Tensor split_heads(const Tensor& x, std::int64_t heads);
-[[nodiscard]] Tensor join_heads(const Tensor& x);
+[[nodiscard]] NORMA_API Tensor split_heads(const Tensor& x, std::int64_t heads);
+[[nodiscard]] NORMA_API Tensor join_heads(const Tensor& x);
 
 struct MultiheadAttentionConfig {
   bool causal = false;
@@ -15,7 +16,7 @@ struct MultiheadAttentionConfig {
 };
 
 /// PyTorch's layer with batch_first: inputs are [batch, length, width]. A padding mask is boolean [batch, keys].
-class MultiheadAttention : public Module {
+class NORMA_API MultiheadAttention : public Module {
  public:
   MultiheadAttention(std::int64_t width, std::int64_t heads, const MultiheadAttentionConfig& config = {});
   void visit(Visitor& visitor) override;

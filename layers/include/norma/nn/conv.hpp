@@ -1,6 +1,7 @@
 #pragma once
 
 #include <norma/conv.hpp>
+#include <norma/export.hpp>
 #include <norma/nn/module.hpp>
 
 namespace norma::nn {
@@ -16,7 +17,7 @@ struct ConvConfig {
 
 /// The weight is [out, in / groups, kernel...]. It and the bias start uniform in ±1/sqrt(the inputs of one output).
 template <class Size>
-class Conv : public Module {
+class NORMA_API Conv : public Module {
  public:
   Conv(std::int64_t in, std::int64_t out, Size kernel, const ConvConfig<Size>& config = {});
   void visit(Visitor& visitor) override;

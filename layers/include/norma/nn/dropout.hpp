@@ -1,12 +1,13 @@
 #pragma once
 
+#include <norma/export.hpp>
 #include <norma/nn/module.hpp>
 #include <norma/ops.hpp>
 
 namespace norma::nn {
 
 /// Does nothing after train(false).
-class Dropout : public Module {
+class NORMA_API Dropout : public Module {
  public:
   explicit Dropout(double p = 0.5) : p_(p) {}
   void visit(Visitor& /*visitor*/) override {}

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <norma/export.hpp>
 #include <norma/nn/module.hpp>
 
 namespace norma::nn {
 
 /// A table of `count` rows, which start as standard normal values.
-class Embedding : public Module {
+class NORMA_API Embedding : public Module {
  public:
   Embedding(std::int64_t count, std::int64_t width);
   void visit(Visitor& visitor) override;

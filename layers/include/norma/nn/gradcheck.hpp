@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <norma/export.hpp>
 #include <norma/gradcheck.hpp>
 #include <norma/nn/module.hpp>
 #include <type_traits>
@@ -8,9 +9,9 @@
 namespace norma {
 
 /// For a layer of several arguments: gradcheck(group_norm_layer, {x, mask}, call).
-GradcheckReport gradcheck(nn::Module& layer, const std::vector<Tensor>& inputs,
-                          const std::function<Tensor(const std::vector<Tensor>&)>& call,
-                          const GradcheckOptions& options = {});
+NORMA_API GradcheckReport gradcheck(nn::Module& layer, const std::vector<Tensor>& inputs,
+                                    const std::function<Tensor(const std::vector<Tensor>&)>& call,
+                                    const GradcheckOptions& options = {});
 
 /// `subject` is a function of x, or a layer, whose parameters are checked too. Leaves the layer as it was.
 template <class Subject, std::same_as<Tensor> X>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <norma/export.hpp>
 #include <norma/nn/module.hpp>
 #include <norma/norms.hpp>
 
@@ -13,7 +14,7 @@ struct GroupNormConfig {
   Activation activation = Activation::none;
 };
 
-class GroupNorm : public Module {
+class NORMA_API GroupNorm : public Module {
  public:
   GroupNorm(std::int64_t groups, std::int64_t channels, const GroupNormConfig& config = {});
   void visit(Visitor& visitor) override;

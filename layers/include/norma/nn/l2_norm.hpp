@@ -1,11 +1,12 @@
 #pragma once
 
+#include <norma/export.hpp>
 #include <norma/nn/module.hpp>
 #include <norma/norms.hpp>
 
 namespace norma::nn {
 
-class L2Norm : public Module {
+class NORMA_API L2Norm : public Module {
  public:
   explicit L2Norm(const L2NormOptions& options = {}) : options_(options) {}
   void visit(Visitor& /*visitor*/) override {}

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <norma/export.hpp>
 #include <norma/nn/module.hpp>
 #include <norma/norms.hpp>
 
@@ -13,7 +14,7 @@ struct LayerNormConfig {
   bool memory_efficient = false;
 };
 
-class LayerNorm : public Module {
+class NORMA_API LayerNorm : public Module {
  public:
   explicit LayerNorm(std::int64_t width, const LayerNormConfig& config = {});
   explicit LayerNorm(const Shape& normalized_shape, const LayerNormConfig& config = {});

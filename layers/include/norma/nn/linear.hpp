@@ -1,5 +1,6 @@
 #pragma once
 
+#include <norma/export.hpp>
 #include <norma/nn/module.hpp>
 
 namespace norma::nn {
@@ -9,7 +10,7 @@ struct LinearConfig {
 };
 
 /// y = x·weightᵀ + bias. Both start uniform in ±1/sqrt(in), as in PyTorch.
-class Linear : public Module {
+class NORMA_API Linear : public Module {
  public:
   Linear(std::int64_t in, std::int64_t out, const LinearConfig& config = {});
   void visit(Visitor& visitor) override;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <norma/export.hpp>
 #include <norma/tensor.hpp>
 #include <string_view>
 #include <vector>
@@ -10,7 +11,7 @@ class Module;
 
 /// A module shows its parts to a Visitor, by the names that they have in a state dict.
 /// Norma's own visitors pass over an undefined tensor, and give a child with an empty name no prefix.
-class Visitor {
+class NORMA_API Visitor {
  public:
   virtual ~Visitor() = default;
   virtual void parameter(std::string_view name, Tensor& tensor) = 0;
@@ -27,7 +28,7 @@ struct LoadOptions {
 /// Subclasses hold their children as plain members and define operator() with any signature.
 /// Modules move and do not copy, so weights are never shared by accident. To tie two weights, assign
 /// one handle to the other; ties survive to() and loading.
-class Module {
+class NORMA_API Module {
  public:
   Module() = default;
   Module(Module&&) noexcept = default;

@@ -1,12 +1,13 @@
 #pragma once
 
 #include <norma/conv.hpp>
+#include <norma/export.hpp>
 #include <norma/nn/module.hpp>
 
 namespace norma::nn {
 
 template <class Size, Tensor (*Function)(const Tensor&, Size, const PoolOptions<Size>&)>
-class Pool : public Module {
+class NORMA_API Pool : public Module {
  public:
   explicit Pool(Size kernel, const PoolOptions<Size>& options = {}) : kernel_(kernel), options_(options) {}
   void visit(Visitor& /*visitor*/) override {}

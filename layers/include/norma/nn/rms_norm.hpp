@@ -1,5 +1,6 @@
 #pragma once
 
+#include <norma/export.hpp>
 #include <norma/nn/module.hpp>
 #include <norma/norms.hpp>
 
@@ -12,7 +13,7 @@ struct RMSNormConfig {
   bool memory_efficient = false;
 };
 
-class RMSNorm : public Module {
+class NORMA_API RMSNorm : public Module {
  public:
   explicit RMSNorm(std::int64_t width, const RMSNormConfig& config = {});
   explicit RMSNorm(const Shape& normalized_shape, const RMSNormConfig& config = {});

@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <memory>
+#include <norma/export.hpp>
 #include <norma/nn/module.hpp>
 #include <type_traits>
 #include <utility>
@@ -10,7 +11,7 @@ namespace norma::nn {
 
 /// Children are named "0", "1", ... A part is a Module, or a function from Tensor to Tensor that
 /// captures nothing: a captured layer would never be trained.
-class Sequential : public Module {
+class NORMA_API Sequential : public Module {
  public:
   Sequential() = default;
   template <class... Parts>

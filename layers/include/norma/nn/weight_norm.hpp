@@ -1,6 +1,7 @@
 #pragma once
 
 #include <norma/autograd.hpp>
+#include <norma/export.hpp>
 #include <norma/nn/module.hpp>
 #include <norma/norms.hpp>
 #include <utility>
@@ -9,7 +10,7 @@ namespace norma {
 
 namespace detail {
 /// The g for which weight_norm(v, g) is v.
-[[nodiscard]] Tensor lengths_of(const Tensor& v, const WeightNormOptions& options);
+[[nodiscard]] NORMA_API Tensor lengths_of(const Tensor& v, const WeightNormOptions& options);
 }  // namespace detail
 
 namespace nn {
@@ -17,7 +18,7 @@ namespace nn {
 /// Trains a layer's weight as weight_g * weight_v / |weight_v|. It starts equal to the layer's own.
 /// Layer is any module with `weight` and `with_weight`. Its `weight` is undefined until fold().
 template <class Layer>
-class WeightNorm : public Module {
+class NORMA_API WeightNorm : public Module {
  public:
   explicit WeightNorm(Layer layer, const WeightNormOptions& options = {})
       : weight_g(detail::lengths_of(layer.weight, options)),
