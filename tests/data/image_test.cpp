@@ -2,6 +2,9 @@
 #include <stb_image_write.h>
 #include <sys/stat.h>
 
+#include <sstream>
+
+#include "examples/apps/data/image_facts.hpp"
 #include "tests/data/scratch.hpp"
 
 using namespace data_test;
@@ -118,6 +121,30 @@ CPU_TEST("data: the pixels of each kind of image") {
     const Tensor x = code <= 4 ? pixels(photo, 1, 16, 24) : pixels(photo, 1, 24, 16);
     CHECK(values((x.slice(2, 4, 24, 8).slice(3, 4, 24, 8) / 40 + 0.5).to(DType::i32)) == upright[code - 1]);
   }
+}
+
+CPU_TEST("data: the Exif tag is found behind other segments, and a thumbnail's or a broken one is passed over") {
+  const auto segment = [](char marker, const std::string& bytes) {
+    return "\xff"s + marker + '\0' + static_cast<char>(bytes.size() + 2) + bytes;
+  };
+  const auto exif = [&](const std::string& directories) {
+    return segment('\xe1', "Exif\0\0MM\0*\0\0\0\x08"s + directories);
+  };
+  const auto is_turned = [](const std::string& segments) {
+    std::istringstream file("\xff\xd8" + segments);
+    return read_orientation(file).transposed;
+  };
+  // A directory of one entry, which holds the orientation 6 as one 16-bit number.
+  const std::string turned = "\0\1\1\x12\0\3\0\0\0\1\0\6\0\0"s;
+  const std::string xmp = segment('\xe1', "http://ns.adobe.com/xap/1.0/\0"s);
+  for (char marker = '\xe0'; marker != '\xf0'; ++marker) {
+    for (std::size_t size = 0; size < 16; ++size) {
+      CHECK(is_turned(segment(marker, std::string(size, 'x')) + xmp + exif(turned)));
+    }
+  }
+  // The photo's directory is empty, and points to the thumbnail's at byte 14.
+  CHECK(!is_turned(exif("\0\0\0\0\0\x0e"s + turned + "\0\0\0\0"s)));
+  for (std::size_t size = 0; size + 2 < turned.size(); ++size) CHECK(!is_turned(exif(turned.substr(0, size))));
 }
 
 CPU_TEST("data: a broken image is named, and so is what would never end") {

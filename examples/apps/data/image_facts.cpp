@@ -1,5 +1,6 @@
 #include "examples/apps/data/image_facts.hpp"
 
+#include <libexif/exif-data.h>
 #include <zlib.h>
 
 #include <algorithm>
@@ -17,27 +18,30 @@ std::string take(std::istream& file, std::size_t count) {
   return bytes;
 }
 
-/// 0 past the end.
-std::size_t number_at(std::string_view bytes, std::size_t offset, std::size_t size, bool big_endian = true) {
+/// A big-endian number, or 0 past the end.
+std::size_t number_at(std::string_view bytes, std::size_t offset, std::size_t size) {
   std::size_t number = 0;
   for (std::size_t i = 0; i < size && offset + size <= bytes.size(); ++i) {
-    number = number << 8 | static_cast<unsigned char>(bytes[offset + (big_endian ? i : size - 1 - i)]);
+    number = number << 8 | static_cast<unsigned char>(bytes[offset + i]);
   }
   return number;
 }
 
-/// Exif is a TIFF header, which points to a count and that many entries of 12 bytes.
-Orientation find_orientation(std::string_view tiff) {
-  const bool big_endian = tiff.starts_with("MM");
-  const std::size_t directory = number_at(tiff, 4, 4, big_endian);
-  for (std::size_t i = 0; i < number_at(tiff, directory, 2, big_endian); ++i) {
-    const std::size_t entry = directory + 2 + 12 * i;
-    if (number_at(tiff, entry, 2, big_endian) != 0x0112) continue;
-    const std::size_t code = number_at(tiff, entry + 8, 2, big_endian);
-    return {code == 3 || code == 4 || code == 6 || code == 7, code == 2 || code == 3 || code == 7 || code == 8,
-            code >= 5 && code <= 8};
-  }
-  return {};
+Orientation find_orientation(std::string_view segment) {
+  const std::unique_ptr<ExifData, void (*)(ExifData*)> exif(exif_data_new(), exif_data_unref);
+  if (!exif) throw std::bad_alloc();
+  // By default, libexif adds, converts and drops tags until they follow the standard.
+  exif_data_unset_option(exif.get(), EXIF_DATA_OPTION_FOLLOW_SPECIFICATION);
+  exif_data_load_data(exif.get(), reinterpret_cast<const unsigned char*>(segment.data()), segment.size());
+  // Directory 0 describes the photo. Directory 1 describes its thumbnail, which may be turned otherwise.
+  const ExifEntry* entry = exif_content_get_entry(exif->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION);
+  if (entry == nullptr) return {};
+  std::array<unsigned char, sizeof(ExifShort)> value{};  // a file may give the tag a shorter or a longer type
+  std::copy_n(entry->data, std::min<std::size_t>(entry->size, value.size()), value.begin());
+  const ExifShort code = exif_get_short(value.data(), exif_data_get_byte_order(exif.get()));
+  return {.flip_rows = code == 3 || code == 4 || code == 6 || code == 7,
+          .flip_columns = code == 2 || code == 3 || code == 7 || code == 8,
+          .transposed = code >= 5 && code <= 8};
 }
 
 }  // namespace
@@ -45,11 +49,12 @@ Orientation find_orientation(std::string_view tiff) {
 Orientation read_orientation(std::istream& file) {
   if (take(file, 2) != "\xff\xd8") return {};
   // The application segments come first: a marker from ffe0 to ffef, and a length that counts its own two bytes.
+  // libexif's ExifLoader would search them too, but it gives up at some markers and can mistake XMP for Exif.
   for (std::string head = take(file, 4); number_at(head, 0, 2) >> 4 == 0xffe; head = take(file, 4)) {
     const std::size_t length = number_at(head, 2, 2);
     if (length < 2) break;
     const std::string segment = take(file, length - 2);
-    if (segment.starts_with(std::string_view("Exif\0\0", 6))) return find_orientation(segment.substr(6));
+    if (segment.starts_with(std::string_view("Exif\0\0", 6))) return find_orientation(segment);
   }
   return {};
 }
