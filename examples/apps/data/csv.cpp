@@ -8,7 +8,6 @@
 #include "examples/apps/data/csv_rows.hpp"
 #include "examples/apps/data/file.hpp"
 #include "examples/apps/data/limits.hpp"
-#include "examples/apps/data/number.hpp"
 
 namespace example {
 namespace {
@@ -16,81 +15,13 @@ namespace {
 using std::int64_t;
 using std::filesystem::path;
 
-constexpr int kRowsSearchedForHeader = 100;
-
-std::string read_text(const path& file_path, Notes& notes) {
-  const auto require_size = [&](int64_t size) {
-    if (size > kMaxCsvBytes) refuse(file_path, fmt::format("has more than {} GiB of text", kMaxCsvBytes >> 30));
-    return size;
-  };
+std::string read_bytes(const path& file_path) {
   File file(file_path);
-  std::string text(require_size(file.bytes_left(kMaxCsvBytes)), '\0');
-  text.resize(file.read(text.data(), std::ssize(text)));
-  const auto convert = [&](const char* encoding, std::string_view cause) {
-    std::optional<std::string> converted = to_utf8(text, encoding);
-    if (!converted) refuse(file_path, cause);
-    require_size(std::ssize(*converted));
-    text = std::move(*converted);
-  };
-
-  if (text.starts_with("PK\3\4") || text.starts_with("\xd0\xcf\x11\xe0")) {
-    refuse(file_path, "is a workbook or a zip file, but needs to be CSV. Save the sheet as CSV");
-  }
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) convert("UTF-16", "is not valid UTF-16");
-  const auto line_of = [&](std::size_t byte) { return last_line(std::string_view(text).substr(0, byte)); };
-  if (const std::size_t zero = text.find('\0'); zero != std::string::npos) {
-    refuse(file_path, fmt::format("line {} has a zero byte, but needs text. Save it as CSV in UTF-8", line_of(zero)));
-  }
-  constexpr std::string_view kByteOrderMark = "\ufeff";
-  if (const std::size_t valid = utf8_length(text); valid < text.size()) {
-    const std::string cause = fmt::format("line {} is not UTF-8", line_of(valid));
-    if (text.starts_with(kByteOrderMark)) refuse(file_path, cause + ", but the file's byte order mark says so");
-    convert("WINDOWS-1252", cause + ", and the file is not Windows-1252. Save it as UTF-8");
-    notes.push_back(cause + ", so the file is read as Windows-1252");
-  }
-  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
-  return text;
-}
-
-struct Header {
-  char separator = ',';
-  CsvRow row;
-  int64_t matches = 0;  // with the names that are needed
-};
-
-/// Of the first rows, the first with most of the needed names. A title is known by filling few cells.
-Header find_header(std::string_view text, char separator, const std::set<std::string>& keys) {
-  CsvRows rows(text, separator);
-  CsvRow row;
-  int64_t fullest = 0;
-  for (int i = 0; i < kRowsSearchedForHeader && rows.next(row); ++i) fullest = std::max(fullest, row.filled());
-
-  Header best{separator};
-  rows = CsvRows(text, separator);
-  for (int i = 0; i < kRowsSearchedForHeader && rows.next(row); ++i) {
-    if (2 * row.filled() <= fullest && std::ssize(keys) * 2 <= fullest) continue;
-    int64_t matches = 0, numbers = 0;
-    for (const std::string& cell : row.cells) {
-      matches += keys.contains(name_key(cell)) ? 1 : 0;
-      numbers += parse_number(cell, '.') || parse_number(cell, ',') ? 1 : 0;
-    }
-    if (best.row.cells.empty() || matches > best.matches) best = {separator, row, matches};
-    if (best.matches == std::ssize(keys) || 2 * numbers > fullest) break;  // no header stands below the data
-  }
-  return best;
-}
-
-Header find_header(std::string_view text, const std::vector<std::string>& needed) {
-  std::set<std::string> keys;
-  for (const std::string& name : needed) keys.insert(name_key(name));
-  // Excel's first line "sep=;" names the separator.
-  const bool declared = text.starts_with("sep=") && text.find_first_of("\r\n") == 5 && std::ispunct(text[4] & 0xff);
-  Header best;
-  for (const char separator : declared ? text.substr(4, 1) : ",;\t|") {
-    Header header = find_header(text, separator, keys);
-    if (std::pair(header.matches, header.row.filled()) > std::pair(best.matches, best.row.filled())) best = header;
-  }
-  return best;
+  const int64_t size = file.bytes_left(kMaxCsvBytes);
+  require_csv_size(file_path, size);
+  std::string bytes(size, '\0');
+  bytes.resize(file.read(bytes.data(), size));
+  return bytes;
 }
 
 void require_sound(const path& file, const CsvRow& row) {
@@ -175,24 +106,25 @@ void Table::refuse_cell(const Column& column, std::size_t row, std::string_view 
 }
 
 Table read_csv(const path& file, const std::vector<std::string>& needed, Notes& notes) {
-  const std::string text = read_text(file, notes);
-  const Header header = find_header(text, needed);
-  if (header.row.cells.empty()) {
+  std::string text = read_bytes(file);
+  const Dialect dialect = Dialect::guess(file, text, needed, notes);
+  if (dialect.header_line == 0) {
     CsvRow row;
     if (CsvRows(text, ',').next(row)) require_sound(file, row);
     refuse(file, "is empty");
   }
-  require_sound(file, header.row);
-  check_names(file, header.row, needed);
 
-  CsvRows rows(text, header.separator);
+  CsvRows rows(text, dialect.separator);
+  CsvRow header;
   int64_t above = 0;
-  for (CsvRow row; rows.next(row) && row.line < header.row.line;) ++above;
+  while (rows.next(header) && header.line < dialect.header_line) ++above;
+  require_sound(file, header);
+  check_names(file, header, needed);
   if (above > 0) {
-    notes.push_back(fmt::format("passed over {} above the header, line {}", counted(above, "row"), header.row.line));
+    notes.push_back(fmt::format("passed over {} above the header, line {}", counted(above, "row"), header.line));
   }
-  Table table{file, header.separator};
-  for (const std::string& name : header.row.cells) table.columns.emplace_back(name);
+  Table table{file, dialect};
+  for (const std::string& name : header.cells) table.columns.emplace_back(name);
   read_rows(rows, table, notes);
   for (const std::string& name : needed) {
     if (table.find(name) == nullptr) refuse(file, fmt::format("has no column {}", quote(name)));

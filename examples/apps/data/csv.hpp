@@ -1,6 +1,7 @@
 // A CSV file as named columns of text, however it was saved.
 #pragma once
 
+#include "examples/apps/data/csv_dialect.hpp"
 #include "examples/apps/data/text.hpp"
 
 namespace example {
@@ -28,7 +29,7 @@ class Column {
 
 struct Table {
   std::filesystem::path path;
-  char separator = ',';
+  Dialect dialect;
   std::vector<Column> columns;      // by key
   std::vector<std::int64_t> lines;  // of each row
 

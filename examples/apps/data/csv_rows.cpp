@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "examples/apps/data/limits.hpp"
+#include "examples/apps/data/text.hpp"
 
 namespace example {
 namespace {
@@ -27,6 +28,10 @@ void fault(CsvRow& row, std::string_view cause) {
 }
 
 }  // namespace
+
+void require_csv_size(const std::filesystem::path& file, std::int64_t bytes) {
+  if (bytes > kMaxCsvBytes) refuse(file, fmt::format("has more than {} GiB of text", kMaxCsvBytes >> 30));
+}
 
 std::int64_t last_line(std::string_view text) {
   std::int64_t line = 1;

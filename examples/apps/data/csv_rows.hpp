@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -31,6 +32,9 @@ class CsvRows {
   char separator_;
   std::int64_t line_ = 1;
 };
+
+/// Refuses a file whose text, as it is stored or as UTF-8, has more bytes than the limit.
+void require_csv_size(const std::filesystem::path& file, std::int64_t bytes);
 
 /// The number of the line on which the text ends.
 std::int64_t last_line(std::string_view text);

@@ -16,7 +16,7 @@ constexpr std::size_t kFewValues = 20;    // are categories even if few rows sha
 
 /// A few words among numbers are mistakes, which NumberColumns::values refuses. More among whole numbers make
 /// categories: 0, 1, 2, 3+.
-bool holds_numbers(const NumberColumns::Survey& cells) {
+bool holds_numbers(const NumberSurvey& cells) {
   const bool few_words = cells.words <= 2 || 20 * cells.words <= cells.numbers + cells.words;
   return cells.numbers > cells.words && (few_words || 2 * cells.unmarked < cells.numbers);
 }
@@ -71,7 +71,7 @@ class Fitter {
   }
 
   void add_text(const Column& column) {
-    const NumberColumns::Survey& cells = numbers_.survey(column);
+    const NumberSurvey& cells = numbers_.survey(column);
     if (cells.numbers > 0 && cells.word) {
       remarks_["read as text, though they have some numbers"].push_back(fmt::format(
           "{} (line {} has {})", quote(column.name), numbers_.table().lines[*cells.word], quote(column[*cells.word])));

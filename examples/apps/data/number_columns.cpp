@@ -12,8 +12,8 @@ namespace {
 
 constexpr double kLargest = 1e100;  // so that sums of squares stay finite
 
-NumberColumns::Survey survey_cells(const Column& column) {
-  NumberColumns::Survey survey;
+NumberSurvey survey_cells(const Column& column) {
+  NumberSurvey survey;
   for (std::size_t row = 0; row < column.size(); ++row) {
     const std::string_view cell = column[row];
     const auto mark = [row](std::optional<std::size_t>& first) { first = first.value_or(row); };
@@ -37,38 +37,25 @@ NumberColumns::Survey survey_cells(const Column& column) {
 
 }  // namespace
 
-NumberColumns::NumberColumns(const Table& table) : table_(table) {
-  for (const Column& column : table.columns) {
-    const Survey& survey = surveys_.emplace_back(survey_cells(column));
-    has_point_ |= survey.words == 0 && survey.point;
-    has_comma_ |= survey.words == 0 && survey.comma;
-  }
+NumberColumns::NumberColumns(const Table& table) : table_(table), dialect_(table.dialect) {
+  for (const Column& column : table.columns) dialect_.observe(surveys_.emplace_back(survey_cells(column)));
 }
 
 char NumberColumns::decimal_mark(const Column& column) const {
-  const Survey& cells = survey(column);
+  const NumberSurvey& cells = survey(column);
   if (cells.point && cells.comma) {
     const auto [first, second] = std::minmax(*cells.point, *cells.comma);
     table_.refuse_cell(column, second,
                        fmt::format("has another decimal mark than {} on line {}. Use one in the whole column",
                                    quote(column[first]), table_.lines[first]));
   }
-  if (cells.point || cells.comma) return cells.point ? '.' : ',';
-  if (has_point_ != has_comma_) return has_point_ ? '.' : ',';
-  if (assumes_decimals(column)) return cells.open_point ? '.' : ',';
-  const bool point_is_usual = table_.separator == ',' && !has_comma_;
-  if (const auto open = cells.open_comma || point_is_usual ? cells.open_comma : cells.open_point) {
-    table_.refuse_cell(column, *open,
+  const DecimalMark guess = dialect_.decimal_mark(cells);
+  if (guess.ambiguous_row) {
+    table_.refuse_cell(column, *guess.ambiguous_row,
                        "is ambiguous: its mark may part decimals or thousands. Add a zero to the decimals of one cell, "
                        "or save the file without thousands separators");
   }
-  return '.';
-}
-
-bool NumberColumns::assumes_decimals(const Column& column) const {
-  const Survey& cells = survey(column);
-  const bool untold = !cells.point && !cells.comma && !has_point_ && !has_comma_ && table_.separator != ',';
-  return untold && cells.unmarked == 0 && cells.open_point.has_value() != cells.open_comma.has_value();
+  return guess.mark;
 }
 
 std::vector<double> NumberColumns::values(const Column& column) const {
