@@ -1,3 +1,4 @@
+// The tape that records operations and computes gradients, and the means to add an operation of your own.
 #pragma once
 
 #include <cstdint>
@@ -22,42 +23,51 @@ struct Edge {
 };
 }  // namespace detail
 
-/// Is told of a leaf to which a backward pass will add no more. Its grad() is undefined if no gradient reached it.
+/// Receives a leaf once a backward pass has no more to add to its gradient. The leaf's `grad()` is undefined if it had
+/// none and no gradient reached it.
 using GradHook = std::function<void(const Tensor& leaf)>;
 
-/// Records this thread's operations while it lives. With no tape alive, nothing is recorded or kept.
-/// Tapes nest, and the innermost records. A result of another or a finished tape is a constant.
+/// Records this thread's operations while it lives. With no tape alive, nothing is recorded or kept. Tapes nest, and
+/// the innermost one records. A result of another tape, or from before the last `backward`, counts as a constant.
 class NORMA_API Tape {
  public:
+  /// Starts to record the operations that depend on a leaf, which is a tensor marked by `set_requires_grad`.
   [[nodiscard]] Tape();
-  /// A tape that treats every other leaf as a constant.
+  /// Starts a tape that treats every leaf other than `leaves` as a constant.
   [[nodiscard]] explicit Tape(const std::vector<Tensor>& leaves);
   ~Tape();
   Tape(const Tape&) = delete;
   Tape& operator=(const Tape&) = delete;
 
-  /// Adds to grad() of every leaf that requires it, and empties the tape as it goes. Records nothing.
+  /// Adds the gradient of `loss` to the `grad()` of every leaf that it depends on. It frees saved tensors as it passes
+  /// them and leaves the tape empty, so add several losses and call it once. Throws Error unless `loss` has one element
+  /// and is a leaf or a result of this tape.
   void backward(const Tensor& loss);
-  void backward(const Tensor& output, const Tensor& output_grad);  // output_grad is left as it was
-  /// backward(loss), which calls `hook` once for each leaf that a recorded operation used, as early as it can.
+  /// Runs the backward pass from an `output` of any shape. Its gradient, `output_grad`, has the same shape and device
+  /// and is left as it was.
+  void backward(const Tensor& output, const Tensor& output_grad);
+  /// Runs `backward(loss)`, and calls `hook` once for each leaf that a recorded operation used, as soon as that leaf's
+  /// gradient is complete.
   void backward_with_hook(const Tensor& loss, const GradHook& hook);
 
  private:
   std::unique_ptr<detail::TapeImpl> impl_;
 };
 
-/// Pauses recording while it lives.
+/// Pauses this thread's recording while it lives. A Tape that is made in the meantime does record.
 class NORMA_API NoGrad {
  public:
+  /// Starts the pause.
   [[nodiscard]] NoGrad();
   ~NoGrad();
   NoGrad(const NoGrad&) = delete;
   NoGrad& operator=(const NoGrad&) = delete;
 };
 
-/// A tensor kept for a backward pass. get() throws if the tensor has been changed in place since.
+/// A tensor that `save` has kept for a backward pass.
 class NORMA_API Saved {
  public:
+  /// Returns the tensor. Throws Error if its buffer has been changed in place since `save`.
   [[nodiscard]] Tensor get() const;
 
  private:
@@ -65,23 +75,31 @@ class NORMA_API Saved {
   Tensor tensor_;
   std::uint64_t version_ = 0;
 };
+
+/// Keeps `tensor`, which may be undefined, for a backward pass. It shares the buffer and copies nothing.
 [[nodiscard]] NORMA_API Saved save(const Tensor& tensor);
 
-/// Maps the result's gradient to one gradient per input; an undefined tensor means none.
+/// Maps the gradient of a result to one gradient for each input. An undefined tensor stands for no gradient.
 using Backward = std::function<std::vector<Tensor>(const Tensor& result_grad)>;
 
-/// Makes a user's own operation differentiable. Returns a new handle to `result`, tied to the tape.
-/// Each gradient has its input's shape and device; it is converted to its input's dtype.
+/// Makes your own operation differentiable, and returns a handle to `result` that is tied to the recording tape, if
+/// there is one. Each gradient that `backward` returns must have its input's shape and device, and is converted to its
+/// input's dtype. `name` appears in error messages and profiles.
 [[nodiscard]] NORMA_API Tensor record(std::string_view name, Tensor result, const std::vector<Tensor>& inputs,
                                       Backward backward);
 
+/// The argument of the backward function in the full form of `record`.
 struct NORMA_API BackwardContext {
-  std::span<const Tensor> grads;  // one per result; undefined where the loss does not use it
+  /// One gradient for each result. It is undefined where the loss does not use that result.
+  std::span<const Tensor> grads;
+  /// The tape's own record of the inputs, which `needs` reads.
   std::span<const detail::Edge> edges = {};
+  /// Whether the input at this position needs a gradient. Throws Error if there is no such input.
   bool needs(int input) const;
 };
 
-/// The full form: several results, and only the gradients that are needed.
+/// The full form of `record`, for an operation that has several results or computes only the gradients that are needed.
+/// `backward` still returns one tensor for each input.
 [[nodiscard]] NORMA_API std::vector<Tensor> record(std::string_view name, std::vector<Tensor> results,
                                                    const std::vector<Tensor>& inputs,
                                                    std::function<std::vector<Tensor>(const BackwardContext&)> backward);

@@ -1,5 +1,8 @@
-// Convolutions and pooling, with PyTorch's layouts. x is [batch, channels, length] or [batch, channels, height, width],
-// or one sample with no batch axis.
+// Convolutions and pooling, with PyTorch's layouts.
+//
+// x is a floating-point tensor of shape [batch, channels, length] or [batch, channels, height, width], or one sample
+// with no batch axis. An axis of size n gives (n + 2·padding − dilation·(kernel − 1) − 1) / stride + 1 outputs, rounded
+// down. If the kernel does not fit the padded input, the function throws Error.
 #pragma once
 
 #include <cstdint>
@@ -11,41 +14,62 @@ namespace norma {
 
 /// A height and a width, or one number for both.
 struct NORMA_API Size2 {
+  /// A square.
   constexpr Size2(std::int64_t both) : height(both), width(both) {}
+  /// A rectangle, written as `{height, width}`.
   constexpr Size2(std::int64_t height, std::int64_t width) : height(height), width(width) {}
+  /// The sizes along the second last axis and the last one.
   std::int64_t height, width;
 };
 
+/// The options of a convolution. `Size` is an integer in one dimension and a Size2 in two.
 template <class Size>
 struct ConvOptions {
-  Size stride = 1;
-  Size padding = 0;  // zeros, on both sides
-  Size dilation = 1;
-  std::int64_t groups = 1;
+  Size stride = 1;          ///< The distance between windows.
+  Size padding = 0;         ///< The number of zeros that are added on each side.
+  Size dilation = 1;        ///< The distance between the taps of the kernel.
+  std::int64_t groups = 1;  ///< Splits the input and output channels into this many independent convolutions.
 };
+
+/// The options of `conv1d`.
 using Conv1dOptions = ConvOptions<std::int64_t>;
+
+/// The options of `conv2d`.
 using Conv2dOptions = ConvOptions<Size2>;
 
-/// weight is [out, in / groups, kernel].
+/// The cross-correlation of x with `weight` [out, in / groups, kernel], plus an optional `bias` [out]. The result has
+/// `out` channels, and the dtype that `matmul` would give.
 [[nodiscard]] NORMA_API Tensor conv1d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
                                       const Conv1dOptions& options = {});
-/// weight is [out, in / groups, kernel height, kernel width].
+
+/// The same as `conv1d` in two dimensions. `weight` is [out, in / groups, kernel height, kernel width].
 [[nodiscard]] NORMA_API Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
                                       const Conv2dOptions& options = {});
 
+/// The options of pooling. `Size` is an integer in one dimension and a Size2 in two.
 template <class Size>
 struct PoolOptions {
-  std::optional<Size> stride = {};  // the kernel's size by default
-  Size padding = 0;                 // at most half of the kernel
+  std::optional<Size> stride = {};  ///< The distance between windows, by default the kernel's size.
+  Size padding = 0;                 ///< The padding on each side, at most half of the kernel's size.
 };
+
+/// The options of `max_pool1d` and `avg_pool1d`.
 using Pool1dOptions = PoolOptions<std::int64_t>;
+
+/// The options of `max_pool2d` and `avg_pool2d`.
 using Pool2dOptions = PoolOptions<Size2>;
 
-// Padding is never the largest value, and a NaN always is. The first of equal values takes the gradient.
+/// The largest value in each window of each channel. Padding is never the largest value, and a NaN always is. The first
+/// of equal values takes the gradient.
 [[nodiscard]] NORMA_API Tensor max_pool1d(const Tensor& x, std::int64_t kernel, const Pool1dOptions& options = {});
+
+/// The same as `max_pool1d` in two dimensions.
 [[nodiscard]] NORMA_API Tensor max_pool2d(const Tensor& x, Size2 kernel, const Pool2dOptions& options = {});
-// Padding counts, as zeros.
+
+/// The mean of each window of each channel. Padding counts as zeros.
 [[nodiscard]] NORMA_API Tensor avg_pool1d(const Tensor& x, std::int64_t kernel, const Pool1dOptions& options = {});
+
+/// The same as `avg_pool1d` in two dimensions.
 [[nodiscard]] NORMA_API Tensor avg_pool2d(const Tensor& x, Size2 kernel, const Pool2dOptions& options = {});
 
 }  // namespace norma

@@ -1,4 +1,7 @@
-// The marks that export a name from Norma's shared libraries, which hide every other name.
+// The macros that export a name from Norma's shared libraries, which hide every other name.
+//
+// `NORMA_API` marks the public API and `NORMA_INTERNAL_API` marks what may change in any release. Programs need
+// neither.
 #pragma once
 
 /// Marks a function or a class of the public API, which later releases keep. A class exports its members, its vtable

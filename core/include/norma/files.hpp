@@ -1,4 +1,7 @@
-// Tensors in safetensors files. docs/guide/formats.md has the format and its limits.
+// Tensors in safetensors files.
+//
+// docs/guide/formats.md describes the format and its limits. Each function throws Error if the file cannot be read or
+// written, or is malformed.
 #pragma once
 
 #include <filesystem>
@@ -10,15 +13,22 @@
 
 namespace norma {
 
+/// The pairs of strings that a safetensors file keeps beside its tensors.
 using Metadata = std::map<std::string, std::string>;
 
-/// The same tensors and metadata give the same bytes. The file is replaced as write_file replaces it.
+/// Writes tensors of any device and layout to a file, which it replaces as `write_file` does. The same tensors and
+/// metadata give the same bytes.
 NORMA_API void save_safetensors(const std::filesystem::path& path, const StateDict& tensors,
                                 const Metadata& metadata = {});
+
+/// Reads all tensors of a file onto `device`, in the dtypes in which they are stored.
 [[nodiscard]] NORMA_API StateDict load_safetensors(const std::filesystem::path& path, Device device = {});
+
+/// Reads the metadata of a file, and none of its tensors.
 [[nodiscard]] NORMA_API Metadata load_metadata(const std::filesystem::path& path);
 
-/// Writes beside the target and renames, so that the target is always a whole file: the old one or the new one.
+/// Writes `bytes` to a temporary file beside `path` and renames it, so that `path` is always a whole file: the old one
+/// or the new one.
 NORMA_API void write_file(const std::filesystem::path& path, std::string_view bytes);
 
 }  // namespace norma

@@ -1,4 +1,6 @@
-// fmt formatters for Norma's types. A program that includes this file links fmt itself.
+// Formatters that let the fmt library print a DType, a Device, a Shape or a Tensor.
+//
+// They print what `operator<<` prints. A program that includes this header links fmt itself.
 #pragma once
 
 #include <fmt/format.h>

@@ -1,4 +1,6 @@
-// Gradient checks: CHECK(gradcheck(layer, x)) prints the report when it fails.
+// Checks of a function's gradients against finite differences.
+//
+// In a doctest test, `CHECK(gradcheck(layer, x))` prints the report when it fails.
 #pragma once
 
 #include <functional>
@@ -10,15 +12,23 @@
 
 namespace norma {
 
+/// A derivative passes if it differs from the numeric one by at most atol + rtol·|numeric|, plus an allowance for the
+/// rounding of the function's result.
 struct GradcheckOptions {
-  double step = 1e-6, atol = 1e-8, rtol = 1e-5;
+  double step = 1e-6;  ///< The step of the central differences.
+  double atol = 1e-8;  ///< The absolute tolerance.
+  double rtol = 1e-5;  ///< The relative tolerance.
 };
 
+/// The outcome of a gradient check.
 struct GradcheckReport {
+  /// Whether the check passed.
   explicit operator bool() const { return worst <= 1; }
-  double worst = 0;     // the largest error, as a share of its tolerance
-  std::string message;  // which input and element, the analytic and the numeric value
+  double worst = 0;     ///< The largest error, as a share of its tolerance.
+  std::string message;  ///< Where that error is, with the analytic and the numeric value.
 };
+
+/// Prints whether the check passed, and its largest error.
 NORMA_API std::ostream& operator<<(std::ostream& out, const GradcheckReport& report);
 
 namespace detail {
@@ -28,8 +38,11 @@ NORMA_API GradcheckReport check_gradients(const TensorFunction& function, const 
                                           const StateDict& parameters, const GradcheckOptions& options);
 }  // namespace detail
 
-/// Checks, in f64 on the inputs' device, every floating-point input. Leaves the inputs as they were.
-template <class Function>  // from const std::vector<Tensor>& to Tensor
+/// Checks the gradient of every floating-point input of `function`, which maps a `const std::vector<Tensor>&` to a
+/// Tensor. It works on f64 copies on the inputs' device, and leaves the inputs as they were. Up to 256 input and output
+/// elements it compares the whole Jacobian, and beyond that random directions. Every call of `function` draws the same
+/// random numbers. Throws Error if the result is not f64.
+template <class Function>
 GradcheckReport gradcheck(Function&& function, const std::vector<Tensor>& inputs,
                           const GradcheckOptions& options = {}) {
   return detail::check_gradients([&](const std::vector<Tensor>& values) -> Tensor { return function(values); }, inputs,

@@ -1,3 +1,4 @@
+// A training or inference step that is replayed as a CUDA graph.
 #pragma once
 
 #include <functional>
@@ -10,17 +11,20 @@ namespace detail {
 class GraphImpl;
 }  // namespace detail
 
-/// Each call does the body's tensor work once. On a GPU, later calls replay a CUDA graph and skip the
-/// body's host code, so inputs go in through copy_from on tensors that stay the same. A new shape needs
-/// a new Graph. A replay after Module::to throws. On the CPU, each call runs the body.
-/// A Tape outside the body does not record it. docs/guide/training.md has the rules.
+/// Each call does the tensor work of a body once. On a GPU, the first call runs the body, the second captures it as a
+/// CUDA graph, and later calls replay that graph and skip the body's host code. Inputs therefore go in through
+/// `copy_from` on tensors that stay the same, and a new shape needs a new Graph. On the CPU, each call runs the body. A
+/// Tape outside the body does not record it. docs/guide/training.md has the rules.
 class NORMA_API Graph {
  public:
+  /// Keeps `body` without running it. Throws Error if it is empty.
   explicit Graph(std::function<void()> body);
   Graph(Graph&&) noexcept;
   Graph& operator=(Graph&&) noexcept;
   ~Graph();
 
+  /// Does the body's work. The capture throws Error if the body waits for the GPU, uses another device or replaces a
+  /// tensor that it reads. A replay throws Error after `Module::to` has moved one of the body's tensors.
   void operator()();
 
  private:

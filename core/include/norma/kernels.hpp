@@ -1,11 +1,16 @@
-// The five norms with no tape, copy or allocation, for engines that own their memory.
+// The five norms on buffers that the caller owns, for engines that manage their own memory.
 //
-// Every tensor is contiguous, and those of x's shape, `stats` and `workspace` start at a multiple of 16 bytes. No
-// result overlaps another argument. y and dy have x's dtype; for rows of f32, out_dtype may also be f16 or bf16.
-// A bias has its weight's dtype, and each gradient the shape and dtype of its tensor.
+// These functions record nothing on a tape and copy no argument. On a GPU they allocate nothing, and on the CPU they
+// take scratch memory from the caching allocator. The formulas and options are those of `<norma/norms.hpp>`.
 //
-// A forward pass with an undefined `stats` is inference. A backward pass takes the arguments and the `stats` of its
-// forward pass, with y in the place of x if that was memory_efficient. A workspace keeps nothing between calls.
+// Every tensor is contiguous, and `stats`, `workspace` and the tensors of x's shape start at a multiple of 16 bytes. No
+// result overlaps another argument. y and dy have x's dtype, except that for rows of f32, `out_dtype` may be f16 or
+// bf16. A bias has its weight's dtype, and each gradient has the shape and dtype of its tensor. A call that breaks one
+// of these rules throws Error.
+//
+// A forward pass fills `stats` for its backward pass, and for inference `stats` may be undefined. A backward pass takes
+// the arguments and the `stats` of its forward pass, with y in the place of x under `memory_efficient`. It overwrites
+// the gradients and does not add to them. A workspace keeps nothing between calls.
 #pragma once
 
 #include <cstdint>
@@ -14,53 +19,86 @@
 
 namespace norma::kernels {
 
-/// In bytes; both are opaque u8 tensors. The workspace is enough for both passes, with any parameters and gradients.
+/// The sizes in bytes of the two u8 tensors that a norm needs. Their contents are opaque.
 struct BufferSizes {
-  std::int64_t stats, workspace;
+  std::int64_t stats;      ///< The statistics that the forward pass leaves for the backward pass.
+  std::int64_t workspace;  ///< Enough for either pass, with any parameters and gradients.
 };
 
-// An undefined gradient is not computed.
+/// The tensors that a backward pass writes. A gradient that is left undefined is not computed.
 struct RowNormGrads {
-  Tensor dx = {}, dweight = {}, dbias = {};
-};
-using GroupNormGrads = RowNormGrads;
-struct WeightNormGrads {
-  Tensor dv = {}, dg = {};
+  Tensor dx = {};       ///< The gradient of x.
+  Tensor dweight = {};  ///< The gradient of the weight.
+  Tensor dbias = {};    ///< The gradient of the bias, which RMSNorm does not have.
 };
 
+/// The tensors that `group_norm_backward` writes.
+using GroupNormGrads = RowNormGrads;
+
+/// The tensors that `weight_norm_backward` writes. A gradient that is left undefined is not computed.
+struct WeightNormGrads {
+  Tensor dv = {};  ///< The gradient of v.
+  Tensor dg = {};  ///< The gradient of g.
+};
+
+/// The buffers that LayerNorm needs for x's shape, dtype and device. It does not read x's elements.
 NORMA_API BufferSizes layer_norm_sizes(const Tensor& x, const Shape& normalized_shape,
                                        const RowNormOptions& options = {});
+
+/// Writes `layer_norm(x, normalized_shape, weight, bias, options)` to y.
 NORMA_API void layer_norm_forward(const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
                                   const Tensor& bias, Tensor y, Tensor stats, Tensor workspace,
                                   const RowNormOptions& options = {});
+
+/// Writes the gradients of LayerNorm to `grads`, given the gradient dy of its result.
 NORMA_API void layer_norm_backward(const Tensor& dy, const Tensor& x, const Shape& normalized_shape,
                                    const Tensor& weight, const Tensor& bias, const Tensor& stats,
                                    const RowNormGrads& grads, Tensor workspace, const RowNormOptions& options = {});
 
+/// The buffers that RMSNorm needs for x's shape, dtype and device.
 NORMA_API BufferSizes rms_norm_sizes(const Tensor& x, const Shape& normalized_shape,
                                      const RowNormOptions& options = {});
+
+/// Writes `rms_norm(x, normalized_shape, weight, options)` to y.
 NORMA_API void rms_norm_forward(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, Tensor y,
                                 Tensor stats, Tensor workspace, const RowNormOptions& options = {});
+
+/// Writes the gradients of RMSNorm to `grads`, given the gradient dy of its result.
 NORMA_API void rms_norm_backward(const Tensor& dy, const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
                                  const Tensor& stats, const RowNormGrads& grads, Tensor workspace,
                                  const RowNormOptions& options = {});
 
+/// The buffers that the L2 norm needs for x's shape, dtype and device.
 NORMA_API BufferSizes l2_norm_sizes(const Tensor& x, const L2NormOptions& options = {});
+
+/// Writes `l2_norm(x, options)` to y.
 NORMA_API void l2_norm_forward(const Tensor& x, Tensor y, Tensor stats, Tensor workspace,
                                const L2NormOptions& options = {});
+
+/// Writes the gradient of x to dx, given the gradient dy of the result.
 NORMA_API void l2_norm_backward(const Tensor& dy, const Tensor& x, const Tensor& stats, Tensor dx, Tensor workspace,
                                 const L2NormOptions& options = {});
 
+/// The buffers that WeightNorm needs for v's shape, dtype and device.
 NORMA_API BufferSizes weight_norm_sizes(const Tensor& v, const WeightNormOptions& options = {});
+
+/// Writes `weight_norm(v, g, options)` to w.
 NORMA_API void weight_norm_forward(const Tensor& v, const Tensor& g, Tensor w, Tensor stats, Tensor workspace,
                                    const WeightNormOptions& options = {});
+
+/// Writes the gradients of WeightNorm to `grads`, given the gradient dw of its result.
 NORMA_API void weight_norm_backward(const Tensor& dw, const Tensor& v, const Tensor& g, const Tensor& stats,
                                     const WeightNormGrads& grads, Tensor workspace,
                                     const WeightNormOptions& options = {});
 
+/// The buffers that GroupNorm needs for x's shape, dtype and device.
 NORMA_API BufferSizes group_norm_sizes(const Tensor& x, std::int64_t groups, const GroupNormOptions& options = {});
+
+/// Writes `group_norm(x, groups, weight, bias, options)` to y.
 NORMA_API void group_norm_forward(const Tensor& x, std::int64_t groups, const Tensor& weight, const Tensor& bias,
                                   Tensor y, Tensor stats, Tensor workspace, const GroupNormOptions& options = {});
+
+/// Writes the gradients of GroupNorm to `grads`, given the gradient dy of its result.
 NORMA_API void group_norm_backward(const Tensor& dy, const Tensor& x, std::int64_t groups, const Tensor& weight,
                                    const Tensor& bias, const Tensor& stats, const GroupNormGrads& grads,
                                    Tensor workspace, const GroupNormOptions& options = {});

@@ -1,4 +1,8 @@
-// The five norms. docs/guide/norms.md has their formulas and limits.
+// The five norms as differentiable functions.
+//
+// Inputs and parameters may each have any floating-point dtype. The statistics are f32, or f64 for f64 input, and a
+// variance divides by the number of elements. Each function throws Error if a shape or a device does not match, or if
+// eps is negative or not finite. docs/guide/norms.md has the accuracy and the limits.
 #pragma once
 
 #include <cstdint>
@@ -8,57 +12,96 @@
 
 namespace norma {
 
+/// The options of LayerNorm and RMSNorm, which normalise over the last axes.
 struct RowNormOptions {
-  std::optional<double> eps = {};       // LayerNorm 1e-5; RMSNorm the epsilon of the statistics' type
-  double weight_offset = 0;             // scales by weight + weight_offset; Gemma uses 1
-  std::optional<DType> out_dtype = {};  // x's by default
-  /// Backward works from y, so x can be freed. It loses accuracy where |bias| >> |weight| (in bf16, the
-  /// weight's gradient is useless at weight 0.001 and bias 1), and reports an error where a weight is zero.
+  /// A constant that is added under the square root. The default is 1e-5 for LayerNorm. For RMSNorm it is 2^-23, or
+  /// 2^-52 for f64.
+  std::optional<double> eps = {};
+  /// Makes the scale weight + weight_offset, where there is a weight. Gemma uses 1.
+  double weight_offset = 0;
+  /// The dtype of the result, by default x's.
+  std::optional<DType> out_dtype = {};
+  /// Makes the backward pass work from the result, so that x can be freed. That loses accuracy where the bias is far
+  /// larger than the weight: in bf16, the weight's gradient is useless at weight 0.001 and bias 1. Where the scale is
+  /// zero, the backward pass reports an Error.
   bool memory_efficient = false;
 };
 
+/// (x − mean) / sqrt(var + eps) · weight + bias, over the last axes of x, whose sizes are `normalized_shape`. `weight`
+/// and `bias` have that shape, or are undefined. The result has x's shape.
 [[nodiscard]] NORMA_API Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight = {},
                                           const Tensor& bias = {}, const RowNormOptions& options = {});
+
+/// x / sqrt(mean(x²) + eps) · weight, over the last axes of x, whose sizes are `normalized_shape`. `weight` has that
+/// shape, or is undefined. The result has x's shape.
 [[nodiscard]] NORMA_API Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight = {},
                                         const RowNormOptions& options = {});
 
-/// sum = x + residual, in residual's dtype; out = norm(sum).
+/// The two results of a norm that is fused with a residual connection. Both are differentiable.
 struct AddNormResult {
-  Tensor out, sum;
+  Tensor out;  ///< The norm of `sum`.
+  Tensor sum;  ///< x + residual, rounded to the residual's dtype.
 };
+
+/// Computes x + residual and its `layer_norm` in one operation. `residual` has x's shape.
 [[nodiscard]] NORMA_API AddNormResult add_layer_norm(const Tensor& x, const Tensor& residual,
                                                      const Shape& normalized_shape, const Tensor& weight = {},
                                                      const Tensor& bias = {}, const RowNormOptions& options = {});
+
+/// Computes x + residual and its `rms_norm` in one operation. `residual` has x's shape.
 [[nodiscard]] NORMA_API AddNormResult add_rms_norm(const Tensor& x, const Tensor& residual,
                                                    const Shape& normalized_shape, const Tensor& weight = {},
                                                    const RowNormOptions& options = {});
 
+/// The options of `l2_norm` and `normalize`.
 struct L2NormOptions {
-  int dim = -1;
-  std::optional<double> eps = {};
-  std::optional<DType> out_dtype = {};
+  int dim = -1;                         ///< The axis along which the length is taken.
+  std::optional<double> eps = {};       ///< By default 1e-6 for `l2_norm`, and 1e-12 for `normalize`.
+  std::optional<DType> out_dtype = {};  ///< The dtype of the result, by default x's.
 };
-/// x / sqrt(|x|^2 + eps), with eps 1e-6 by default.
+
+/// x / sqrt(Σx² + eps), where the sum runs along one axis.
 [[nodiscard]] NORMA_API Tensor l2_norm(const Tensor& x, const L2NormOptions& options = {});
-/// x / max(|x|, eps), with eps 1e-12 by default.
+
+/// x / max(sqrt(Σx²), eps), where the sum runs along one axis. This is PyTorch's `normalize` with p = 2.
 [[nodiscard]] NORMA_API Tensor normalize(const Tensor& x, const L2NormOptions& options = {});
 
+/// The options of `weight_norm`.
 struct WeightNormOptions {
-  /// One norm per index of this axis. -1 is the last axis; std::nullopt, PyTorch's -1, is the whole tensor.
+  /// There is one norm for each index of this axis, taken over all other axes. `std::nullopt` takes one norm of the
+  /// whole tensor. PyTorch writes that as -1, which here is the last axis.
   std::optional<int> dim = 0;
 };
-/// g * v / |v|. g has v's rank with ones on the other axes, or is flat.
+
+/// g · v / ‖v‖, in v's shape and dtype. g has one element for each norm, and is either flat or of v's rank with ones on
+/// the other axes. A slice of v that is all zeros gives zeros.
 [[nodiscard]] NORMA_API Tensor weight_norm(const Tensor& v, const Tensor& g, const WeightNormOptions& options = {});
 
-enum class Activation { none, silu };
+/// The function that `group_norm` applies to its result.
+enum class Activation {
+  none,  ///< The result stays as it is.
+  silu,  ///< y · sigmoid(y).
+};
 
+/// The options of `group_norm`.
 struct GroupNormOptions {
+  /// A constant that is added to the variance.
   double eps = 1e-5;
-  Tensor padding_mask = {};    // boolean, x's shape without the channel axis; true marks padding
-  bool zero_padding = false;   // padded outputs are 0, and padded x and dy are never used
-  bool channels_last = false;  // x is [N, ..., C] and not [N, C, ...]
+  /// An optional boolean tensor of x's shape without the channel axis. True marks padding, which is left out of the
+  /// statistics.
+  Tensor padding_mask = {};
+  /// Makes the result 0 at padding, where x and the result's gradient are then ignored. Otherwise, padding is
+  /// normalised with the statistics of the valid positions.
+  bool zero_padding = false;
+  /// Takes x as [N, ..., C] instead of [N, C, ...].
+  bool channels_last = false;
+  /// The function that is applied after the weight and the bias.
   Activation activation = Activation::none;
 };
+
+/// (x − mean) / sqrt(var + eps) · weight + bias, over the channels and positions of each group in each sample. x is
+/// [N, C, ...], and `groups` divides C. `weight` and `bias` are [C], or are undefined. The result has x's shape and
+/// dtype.
 [[nodiscard]] NORMA_API Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight = {},
                                           const Tensor& bias = {}, const GroupNormOptions& options = {});
 

@@ -1,3 +1,4 @@
+// Optimizers and gradient clipping.
 #pragma once
 
 #include <norma/export.hpp>
@@ -18,13 +19,15 @@ class Module;
 
 namespace optim {
 
+/// Parameters that share a learning rate and a weight decay.
 struct ParamGroup {
-  StateDict parameters = {};
-  double lr_scale = 1;
-  std::optional<double> weight_decay = {};
+  StateDict parameters = {};                ///< By name. No name or tensor may be in two groups.
+  double lr_scale = 1;                      ///< Multiplies the optimizer's learning rate.
+  std::optional<double> weight_decay = {};  ///< Replaces the optimizer's weight decay.
 };
 
-/// State is kept by parameter name where there is one. A parameter with no gradient is skipped.
+/// The base of the optimizers. It keeps each parameter's state under that parameter's name, on its device. The moments
+/// of a 16-bit parameter are f32. An optimizer can be moved but not copied.
 class NORMA_API Optimizer {
  public:
   virtual ~Optimizer() = default;
@@ -34,20 +37,29 @@ class NORMA_API Optimizer {
   Optimizer(Optimizer&&) noexcept = default;
   Optimizer& operator=(Optimizer&&) noexcept = default;
 
+  /// Updates each parameter in place from its `grad()`, and skips those that have none.
   virtual void step() = 0;
+  /// Makes the `grad()` of every parameter undefined.
   void zero_grad();
+  /// The current learning rate.
   double lr() const { return lr_; }
+  /// Sets the learning rate, for a step that a Graph has captured too. Throws Error if it is negative or not finite.
   void set_lr(double lr);
-  /// "lr", and "<parameter>.<slot>" for each parameter that has taken a step. Handles, not copies.
+  /// Returns `lr`, and for each parameter that has taken a step, `NAME.step` and its moments, such as `NAME.exp_avg`.
+  /// The parameters' entries are handles to the live state and not copies.
   [[nodiscard]] StateDict state_dict() const;
-  /// All or nothing.
+  /// Copies in what `state_dict` returned. If a key is missing or unexpected, or a shape is wrong, it throws Error and
+  /// changes nothing.
   void load_state_dict(const StateDict& state);
 
  protected:
+  /// An optimizer with no parameters, for a subclass that keeps its own and does its own `step`.
   Optimizer() : Optimizer("Optimizer", {}, 0, 0, {}) {}
-  /// `moments` names the tensors that the rule keeps for each parameter, beside its "step".
+  /// Takes the parameters of `groups`. `name` appears in error messages, and must outlive the optimizer. `moments`
+  /// names the tensors that are kept for each parameter, beside its count of steps.
   Optimizer(const char* name, std::vector<ParamGroup> groups, double lr, double weight_decay,
             std::vector<std::string> moments);
+  /// Takes one step with one of the library's own rules, whose type is not public.
   void apply(const backend::UpdateRule& rule);
 
  private:
@@ -67,37 +79,57 @@ class NORMA_API Optimizer {
   std::vector<Tensor> device_lrs_;  // the kernels read the rate from memory, so a captured step sees set_lr
 };
 
+/// The options of SGD. Its numbers must be finite and not negative.
 struct SGDConfig {
-  double lr = 1e-3, momentum = 0, weight_decay = 0;
-  bool nesterov = false;
+  double lr = 1e-3;         ///< The learning rate.
+  double momentum = 0;      ///< The factor by which the momentum buffer decays in each step.
+  double weight_decay = 0;  ///< Adds this multiple of the parameter to its gradient.
+  bool nesterov = false;    ///< Uses Nesterov's momentum, which needs a `momentum` above 0.
 };
 
+/// Stochastic gradient descent, with PyTorch's formula and state names.
 struct NORMA_API SGD : Optimizer {
+  /// Optimises the `named_parameters()` of `model`.
   explicit SGD(nn::Module& model, const SGDConfig& config = {});
+  /// Optimises `parameters`, which are named "0", "1", ... in the state.
   explicit SGD(std::vector<Tensor> parameters, const SGDConfig& config = {});
+  /// Optimises groups that each have their own learning rate and weight decay.
   explicit SGD(std::vector<ParamGroup> groups, const SGDConfig& config = {});
+  /// With d = grad + weight_decay·p and m = momentum·m + d, it subtracts lr·m from each parameter p. With `nesterov`,
+  /// it subtracts lr·(d + momentum·m).
   void step() override;
 
  private:
   SGDConfig config_;
 };
 
+/// The options of AdamW. None may be negative, and the betas are below 1.
 struct AdamWConfig {
-  double lr = 1e-3, beta1 = 0.9, beta2 = 0.999, eps = 1e-8, weight_decay = 1e-2;
+  double lr = 1e-3;            ///< The learning rate.
+  double beta1 = 0.9;          ///< The decay of the running mean of the gradient.
+  double beta2 = 0.999;        ///< The decay of the running mean of the gradient's square.
+  double eps = 1e-8;           ///< A constant that is added to the denominator, outside the square root.
+  double weight_decay = 1e-2;  ///< Each step shrinks a parameter by lr times this share.
 };
 
+/// Adam with decoupled weight decay, with PyTorch's formula and state names.
 struct NORMA_API AdamW : Optimizer {
+  /// Optimises the `named_parameters()` of `model`.
   explicit AdamW(nn::Module& model, const AdamWConfig& config = {});
+  /// Optimises `parameters`, which are named "0", "1", ... in the state.
   explicit AdamW(std::vector<Tensor> parameters, const AdamWConfig& config = {});
+  /// Optimises groups that each have their own learning rate and weight decay.
   explicit AdamW(std::vector<ParamGroup> groups, const AdamWConfig& config = {});
+  /// Subtracts lr·(weight_decay·p + m / (sqrt(v) + eps)) from each parameter p, where m and v are the bias-corrected
+  /// running means of the gradient and of its square.
   void step() override;
 
  private:
   AdamWConfig config_;
 };
 
-/// Scales the gradients so that their joint norm is at most `max_norm`, with no wait for the device.
-/// Returns the norm before clipping. It is called for its effect, so the result may be dropped.
+/// Scales the gradients of `parameters`, which are on one device, so that their joint L2 norm is at most `max_norm`. It
+/// does not wait for the device. It returns the norm before clipping, which the caller may ignore.
 NORMA_API Tensor clip_grad_norm(const std::vector<Tensor>& parameters, double max_norm);
 
 }  // namespace optim

@@ -1,4 +1,4 @@
-// Another name for <norma/conv.hpp>, which released programs may include.
+// Another name for `<norma/conv.hpp>`.
 #pragma once
 
 #include <norma/conv.hpp>

@@ -1,4 +1,6 @@
-// All of Norma's public API, except for the fmt formatters in <norma/format.hpp>.
+// Includes the whole public API except for `<norma/format.hpp>` and `<norma/distributed.hpp>`.
+//
+// Those two need libraries that a program links itself: fmt and `norma::distributed`.
 #pragma once
 
 // Programs may rely on these standard headers.

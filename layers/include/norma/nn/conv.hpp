@@ -1,3 +1,4 @@
+// Convolutions as layers.
 #pragma once
 
 #include <norma/conv.hpp>
@@ -6,25 +7,32 @@
 
 namespace norma::nn {
 
+/// The options of a convolution layer. `Size` is an integer in one dimension and a Size2 in two.
 template <class Size>
 struct ConvConfig {
-  Size stride = 1;
-  Size padding = 0;
-  Size dilation = 1;
-  std::int64_t groups = 1;
-  bool bias = true;
+  Size stride = 1;          ///< The distance between windows.
+  Size padding = 0;         ///< The number of zeros that are added on each side.
+  Size dilation = 1;        ///< The distance between the taps of the kernel.
+  std::int64_t groups = 1;  ///< Splits the input and output channels into this many independent convolutions.
+  bool bias = true;         ///< Whether the layer has a bias.
 };
 
-/// The weight is [out, in / groups, kernel...]. It and the bias start uniform in ±1/sqrt(the inputs of one output).
+/// A convolution layer, used as Conv1d or Conv2d. The weight and the bias start uniform in ±1/sqrt(n), where n is the
+/// number of inputs of one output.
 template <class Size>
 class NORMA_API Conv : public Module {
  public:
+  /// Maps `in` channels to `out` channels. Throws Error unless `config.groups` divides both.
   Conv(std::int64_t in, std::int64_t out, Size kernel, const ConvConfig<Size>& config = {});
+  /// Visits `weight` and `bias`.
   void visit(Visitor& visitor) override;
+  /// Returns `conv1d` or `conv2d` of x with the layer's parameters.
   [[nodiscard]] Tensor operator()(const Tensor& x) const { return with_weight(x, weight); }
+  /// Applies the layer with another weight in the place of its own, as WeightNorm does.
   [[nodiscard]] Tensor with_weight(const Tensor& x, const Tensor& weight) const;
 
-  Tensor weight, bias;
+  Tensor weight;  ///< Its shape is [out, in / groups, kernel...].
+  Tensor bias;    ///< Its shape is [out]. It is undefined in a layer without a bias.
 
  private:
   ConvOptions<Size> options_;
@@ -32,9 +40,16 @@ class NORMA_API Conv : public Module {
 extern template class Conv<std::int64_t>;
 extern template class Conv<Size2>;
 
+/// The options of Conv1d.
 using Conv1dConfig = ConvConfig<std::int64_t>;
+
+/// The options of Conv2d.
 using Conv2dConfig = ConvConfig<Size2>;
+
+/// A convolution layer for [batch, channels, length].
 using Conv1d = Conv<std::int64_t>;
+
+/// A convolution layer for [batch, channels, height, width].
 using Conv2d = Conv<Size2>;
 
 }  // namespace norma::nn

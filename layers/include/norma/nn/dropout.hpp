@@ -1,3 +1,4 @@
+// Dropout as a layer.
 #pragma once
 
 #include <norma/export.hpp>
@@ -6,11 +7,14 @@
 
 namespace norma::nn {
 
-/// Does nothing after train(false).
+/// Applies `dropout` in training, and passes its input through after `train(false)`.
 class NORMA_API Dropout : public Module {
  public:
+  /// p is the probability that an element is zeroed.
   explicit Dropout(double p = 0.5) : p_(p) {}
+  /// Visits nothing, since there are no parameters.
   void visit(Visitor& /*visitor*/) override {}
+  /// Returns `dropout(x, p, training())`.
   [[nodiscard]] Tensor operator()(const Tensor& x) const { return dropout(x, p_, training()); }
 
  private:

@@ -1,3 +1,4 @@
+// A table of learned vectors.
 #pragma once
 
 #include <norma/export.hpp>
@@ -5,15 +6,19 @@
 
 namespace norma::nn {
 
-/// A table of `count` rows, which start as standard normal values.
+/// Maps integer indices to the rows of a learned table.
 class NORMA_API Embedding : public Module {
  public:
+  /// Makes `count` rows of `width` standard normal values.
   Embedding(std::int64_t count, std::int64_t width);
+  /// Visits `weight`.
   void visit(Visitor& visitor) override;
+  /// Returns the rows at `indices`. The result has the shape of `indices`, followed by `width`.
   [[nodiscard]] Tensor operator()(const Tensor& indices) const;
+  /// Applies the layer with another table in the place of its own, as WeightNorm does.
   [[nodiscard]] Tensor with_weight(const Tensor& indices, const Tensor& weight) const;
 
-  Tensor weight;
+  Tensor weight;  ///< The table, of shape [count, width].
 };
 
 }  // namespace norma::nn

@@ -1,3 +1,4 @@
+// Gradient checks of layers, and of functions of one tensor.
 #pragma once
 
 #include <concepts>
@@ -8,12 +9,14 @@
 
 namespace norma {
 
-/// For a layer of several arguments: gradcheck(group_norm_layer, {x, mask}, call).
+/// Checks the inputs and the parameters of a layer that takes several arguments. `call` applies the layer to the
+/// inputs, as in `gradcheck(layer, {x, mask}, call)`. The check runs in f64 and leaves the layer as it was.
 NORMA_API GradcheckReport gradcheck(nn::Module& layer, const std::vector<Tensor>& inputs,
                                     const std::function<Tensor(const std::vector<Tensor>&)>& call,
                                     const GradcheckOptions& options = {});
 
-/// `subject` is a function of x, or a layer, whose parameters are checked too. Leaves the layer as it was.
+/// Checks the gradient of `subject(x)` in f64. `subject` is a function or a layer. A layer's parameters are checked
+/// too, and it is left as it was.
 template <class Subject, std::same_as<Tensor> X>
 requires std::invocable<Subject, const X&> GradcheckReport gradcheck(Subject&& subject, const X& x,
                                                                      const GradcheckOptions& options = {}) {

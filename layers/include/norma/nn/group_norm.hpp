@@ -1,3 +1,4 @@
+// GroupNorm as a layer.
 #pragma once
 
 #include <norma/export.hpp>
@@ -6,20 +7,27 @@
 
 namespace norma::nn {
 
+/// The options of GroupNorm.
 struct GroupNormConfig {
-  double eps = 1e-5;
-  bool affine = true;
-  bool zero_padding = false;
-  bool channels_last = false;
-  Activation activation = Activation::none;
+  double eps = 1e-5;                         ///< A constant that is added to the variance.
+  bool affine = true;                        ///< Whether the layer has a weight and a bias.
+  bool zero_padding = false;                 ///< Makes the result 0 at padding.
+  bool channels_last = false;                ///< Takes x as [N, ..., C] instead of [N, C, ...].
+  Activation activation = Activation::none;  ///< The function that is applied after the weight and the bias.
 };
 
+/// Applies `group_norm` with a learned weight and bias for each channel.
 class NORMA_API GroupNorm : public Module {
  public:
+  /// Throws Error unless `groups` divides `channels`.
   GroupNorm(std::int64_t groups, std::int64_t channels, const GroupNormConfig& config = {});
+  /// Visits `weight` and `bias`.
   void visit(Visitor& visitor) override;
+  /// Normalises x. The optional mask is boolean and has x's shape without the channel axis. True marks padding, which
+  /// is left out of the statistics.
   [[nodiscard]] Tensor operator()(const Tensor& x, const Tensor& padding_mask = {}) const;
 
+  /// Both are [channels], and start at 1 and 0. They are undefined without `affine`.
   Tensor weight, bias;
 
  private:

@@ -1,3 +1,4 @@
+// The L2 norm as a layer.
 #pragma once
 
 #include <norma/export.hpp>
@@ -6,10 +7,14 @@
 
 namespace norma::nn {
 
+/// Scales the vectors along one axis to unit length, with `l2_norm`.
 class NORMA_API L2Norm : public Module {
  public:
+  /// By default, it works along the last axis with an eps of 1e-6.
   explicit L2Norm(const L2NormOptions& options = {}) : options_(options) {}
+  /// Visits nothing, since there are no parameters.
   void visit(Visitor& /*visitor*/) override {}
+  /// Returns `l2_norm(x, options)`.
   [[nodiscard]] Tensor operator()(const Tensor& x) const { return l2_norm(x, options_); }
 
  private:

@@ -1,3 +1,4 @@
+// LayerNorm as a layer.
 #pragma once
 
 #include <norma/export.hpp>
@@ -6,22 +7,30 @@
 
 namespace norma::nn {
 
+/// The options of LayerNorm.
 struct LayerNormConfig {
-  double eps = 1e-5;
-  bool affine = true;
-  bool bias = true;
-  double weight_offset = 0;  // the weight starts at 1 - weight_offset
-  bool memory_efficient = false;
+  double eps = 1e-5;              ///< A constant that is added to the variance.
+  bool affine = true;             ///< Whether the layer has parameters.
+  bool bias = true;               ///< Whether those include a bias.
+  double weight_offset = 0;       ///< Makes the scale weight + weight_offset.
+  bool memory_efficient = false;  ///< Saves the result instead of x, as RowNormOptions describes.
 };
 
+/// Applies `layer_norm` with a learned weight and bias.
 class NORMA_API LayerNorm : public Module {
  public:
+  /// Normalises over the last axis, whose size is `width`.
   explicit LayerNorm(std::int64_t width, const LayerNormConfig& config = {});
+  /// Normalises over the last axes, whose sizes are `normalized_shape`.
   explicit LayerNorm(const Shape& normalized_shape, const LayerNormConfig& config = {});
+  /// Visits `weight` and `bias`.
   void visit(Visitor& visitor) override;
+  /// Returns the norm of x, in x's shape and dtype.
   [[nodiscard]] Tensor operator()(const Tensor& x) const;
+  /// Returns x + residual and its norm, as `add_layer_norm` does.
   [[nodiscard]] AddNormResult operator()(const Tensor& x, const Tensor& residual) const;
 
+  /// Both have the normalised shape, and start at 1 − weight_offset and 0. One that the options leave out is undefined.
   Tensor weight, bias;
 
  private:

@@ -1,3 +1,6 @@
+// The base of all layers and models.
+//
+// docs/guide/own-layers.md shows how to write one.
 #pragma once
 
 #include <norma/export.hpp>
@@ -9,42 +12,60 @@ namespace norma::nn {
 
 class Module;
 
-/// A module shows its parts to a Visitor, by the names that they have in a state dict.
-/// Norma's own visitors pass over an undefined tensor, and give a child with an empty name no prefix.
+/// A module shows its parts to a Visitor, by the names that they have in a state dict. Norma's own visitors skip an
+/// undefined tensor.
 class NORMA_API Visitor {
  public:
   virtual ~Visitor() = default;
+  /// Receives a tensor that is trained.
   virtual void parameter(std::string_view name, Tensor& tensor) = 0;
-  virtual void buffer(std::string_view name, Tensor& tensor, bool persistent = true) = 0;  // false: not saved
+  /// Receives a tensor that moves with the module but is not trained. It is in the state dict only if `persistent` is
+  /// set.
+  virtual void buffer(std::string_view name, Tensor& tensor, bool persistent = true) = 0;
+  /// Receives a child, whose tensors get the prefix `name` and a dot. An empty name gives them no prefix.
   virtual void module(std::string_view name, Module& child) = 0;
   /// Says that load_state_dict may find the tensor `name` under `other_name`.
   virtual void alias(std::string_view /*name*/, std::string_view /*other_name*/) {}
 };
 
+/// The options of `Module::load_state_dict`.
 struct LoadOptions {
-  bool strict = true;  // false: missing and unexpected keys are passed over
+  bool strict = true;  ///< Whether a missing or unexpected key is an error. A wrong shape always is.
 };
 
-/// Subclasses hold their children as plain members and define operator() with any signature.
-/// Modules move and do not copy, so weights are never shared by accident. To tie two weights, assign
-/// one handle to the other; ties survive to() and loading.
+/// A layer or a model. A subclass holds its children as plain members, lists them in `visit`, and defines `operator()`
+/// with any signature. Norma's layers start as f32 on the CPU. Modules move and do not copy, so weights are never
+/// shared by accident. To tie two weights, assign one handle to the other; the tie survives `to` and loading.
 class NORMA_API Module {
  public:
+  /// Starts in training mode.
   Module() = default;
   Module(Module&&) noexcept = default;
   Module& operator=(Module&&) noexcept = default;
   virtual ~Module() = default;
 
+  /// Shows each of this module's own parameters, buffers and children to `visitor`. The other methods work through it,
+  /// and so cover the children too.
   virtual void visit(Visitor& visitor) = 0;
 
-  [[nodiscard]] std::vector<Tensor> parameters();  // a tied weight comes once
-  [[nodiscard]] StateDict named_parameters();      // a tied weight comes under its first name
-  [[nodiscard]] StateDict state_dict();            // handles, not copies
-  void load_state_dict(const StateDict& state, const LoadOptions& options = {});  // all or nothing
-  void to(Device device);  // in place: handles stay valid, and gradients and optimizer state follow
-  void to(DType dtype);    // floating-point tensors only
+  /// All parameters, in the order in which they are visited. A tied weight comes once.
+  [[nodiscard]] std::vector<Tensor> parameters();
+  /// All parameters by name. A tied weight comes once, under its first name.
+  [[nodiscard]] StateDict named_parameters();
+  /// All parameters and persistent buffers by name, as handles and not copies.
+  [[nodiscard]] StateDict state_dict();
+  /// Copies the values of `state` into the module's tensors, which keep their dtype and device. If a key or a shape
+  /// does not match, it throws Error and changes nothing.
+  void load_state_dict(const StateDict& state, const LoadOptions& options = {});
+  /// Moves all tensors to `device` in place. Handles stay valid, and gradients and optimizer state follow.
+  void to(Device device);
+  /// Converts the floating-point tensors to `dtype` in place. Throws Error unless `dtype` is floating-point.
+  void to(DType dtype);
+  /// Switches training mode, which dropout depends on. It has no effect on what a tape records.
   void train(bool on = true);
+  /// Whether the module is in training mode.
   bool training() const { return training_; }
+  /// Makes the `grad()` of every parameter undefined.
   void zero_grad();
 
  private:

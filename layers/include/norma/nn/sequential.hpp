@@ -1,3 +1,4 @@
+// A chain of layers.
 #pragma once
 
 #include <concepts>
@@ -9,11 +10,13 @@
 
 namespace norma::nn {
 
-/// Children are named "0", "1", ... A part is a Module, or a function from Tensor to Tensor that
-/// captures nothing: a captured layer would never be trained.
+/// Applies its parts one after the other. A part is a Module, or a function from Tensor to Tensor that captures
+/// nothing, since a captured layer would never be trained.
 class NORMA_API Sequential : public Module {
  public:
+  /// An empty chain, which returns its input.
   Sequential() = default;
+  /// Takes ownership of the parts, as in `Sequential(Linear(16, 64), GELU(), Linear(64, 4))`.
   template <class... Parts>
   requires(sizeof...(Parts) > 0 &&
            !(sizeof...(Parts) == 1 && (std::same_as<Parts, Sequential> && ...))) explicit Sequential(Parts... parts) {
@@ -24,6 +27,7 @@ class NORMA_API Sequential : public Module {
   Sequential& operator=(Sequential&&) noexcept = default;
   ~Sequential() override = default;
 
+  /// Appends a part, and takes ownership of it.
   template <class Part>
   void add(Part part) {
     if constexpr (std::derived_from<Part, Module>) {
@@ -36,9 +40,13 @@ class NORMA_API Sequential : public Module {
     }
   }
 
+  /// Visits the parts as children named "0", "1", ... Functions take a number too.
   void visit(Visitor& visitor) override;
+  /// The part at `index`. Throws Error if there is none.
   Module& operator[](std::size_t index);
+  /// The number of parts.
   std::size_t size() const { return children_.size(); }
+  /// Passes x through all parts in order.
   [[nodiscard]] Tensor operator()(const Tensor& x) const;
 
  private:
