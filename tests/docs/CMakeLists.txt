@@ -1,30 +1,12 @@
-# Compiles each ```cpp block of docs/*.md. A block that starts with #include starts a program, which the test
+# Compiles each ```cpp block under docs/. A block that starts with #include starts a program, which the test
 # docs-PAGE-N runs. Until that has its `int main(`, later blocks of the page continue it, so a doctest file may come in
 # parts. Any other block is a fragment: statements that are only compiled, and that may use the names in context.hpp.
+
+include(Programs.cmake)
 
 function(write_if_changed name text)
   file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/draft "${text}")
   file(COPY_FILE ${CMAKE_CURRENT_BINARY_DIR}/draft ${CMAKE_CURRENT_BINARY_DIR}/${name} ONLY_IF_DIFFERENT)
-endfunction()
-
-function(add_docs_program name text)
-  set(libraries norma::norma doctest::doctest)
-  if(text MATCHES "<norma/distributed.hpp>")
-    if(NOT TARGET norma::distributed)
-      return()
-    endif()
-    list(APPEND libraries norma::distributed)
-    get_directory_property(environment DIRECTORY ../distributed DEFINITION environment)
-  endif()
-  write_if_changed(${name}.cpp "${text}")
-  add_executable(${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
-  norma_set_options(${name})
-  target_link_libraries(${name} PRIVATE ${libraries})
-  target_compile_options(${name} PRIVATE -O0)
-  set(folder ${CMAKE_CURRENT_BINARY_DIR}/${name}-files)
-  file(MAKE_DIRECTORY ${folder})
-  add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${folder})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 300)
 endfunction()
 
 set(fragments "#include \"tests/docs/context.hpp\"\n\nvoid fragments() {\n")
@@ -48,13 +30,12 @@ foreach(page IN LISTS pages)
     endif()
   endwhile()
   while(count GREATER 0)
-    add_docs_program(docs-${stem}-${count} "${program${count}}")
+    set(name docs-${stem}-${count})
+    write_if_changed(${name}.cpp "${program${count}}")
+    add_manual_program(${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
     math(EXPR count "${count} - 1")
   endwhile()
 endforeach()
 
 write_if_changed(fragments.cpp "${fragments}}\n")
-add_library(docs-fragments OBJECT ${CMAKE_CURRENT_BINARY_DIR}/fragments.cpp)
-norma_set_options(docs-fragments)
-target_link_libraries(docs-fragments PRIVATE norma::norma)
-target_compile_options(docs-fragments PRIVATE -O0 -Wno-unused)
+add_manual_fragments(docs-fragments ${CMAKE_CURRENT_BINARY_DIR}/fragments.cpp)
