@@ -1,5 +1,9 @@
 include(CMakePackageConfigHelpers)
 
+if(NORMA_NATIVE)
+  install(CODE [[message(WARNING "This build has NORMA_NATIVE=ON, so it may not run on another machine")]])
+endif()
+
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/norma)
 install(TARGETS norma EXPORT norma)
 install(DIRECTORY core/include/ layers/include/ TYPE INCLUDE)

@@ -11,6 +11,49 @@ function(norma_set_options target)
   endif()
 endfunction()
 
+# Hides each symbol of a library, or of a part of one, that is not marked NORMA_API or NORMA_INTERNAL_API.
+function(norma_hide_symbols target)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON
+    CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+endfunction()
+
+# The standard library's templates are visible whatever the compiler is told, so the linker hides those.
+function(norma_export_api target)
+  set(script ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+  target_link_options(${target} PRIVATE "LINKER:--version-script=${script}")
+  set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${script})
+endfunction()
+
+# The options of libnorma's C++, in whichever target it is compiled.
+function(norma_set_library_options target)
+  norma_set_options(${target})
+  norma_hide_symbols(${target})
+  norma_join_sources(${target})
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/core/include ${PROJECT_SOURCE_DIR}/layers/include)
+  target_link_libraries(${target} PRIVATE fmt::fmt hwy::hwy OpenMP::OpenMP_CXX)
+  # No errno and no traps, so that loops vectorise. No implicit fused multiply-add, so that a - a stays zero.
+  target_compile_options(${target} PRIVATE
+    $<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno -fno-trapping-math -ffp-contract=off -fno-semantic-interposition>)
+endfunction()
+
+# Adds sources to libnorma as a target of their own, which may have more options.
+function(norma_add_part target)
+  add_library(${target} OBJECT ${ARGN})
+  norma_set_library_options(${target})
+  target_sources(norma PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+# Compiles a target's C++ files as one. Most of a small file's time goes to the headers and templates that its
+# neighbours use too. So the names in their unnamed namespaces must differ.
+function(norma_join_sources target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endfunction()
+
+# For code that has no inner loop of a training step. GCC takes half as long at this level.
+function(norma_optimise_lightly target)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+endfunction()
+
 # A program that finds the library from a moved install prefix too.
 function(norma_add_program target)
   add_executable(${target} ${ARGN})

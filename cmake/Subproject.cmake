@@ -5,13 +5,7 @@ if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES AND NOT CMAKE_CXX_FLAG
   string(APPEND CMAKE_CXX_FLAGS " ${CMAKE_CXX_FLAGS_RELEASE}")
   string(APPEND CMAKE_CUDA_FLAGS " ${CMAKE_CUDA_FLAGS_RELEASE}")
 endif()
-# The library marks no symbol for export.
-foreach(language CXX CUDA)
-  if(CMAKE_${language}_VISIBILITY_PRESET)
-    set(CMAKE_${language}_VISIBILITY_PRESET default)
-  endif()
-endforeach()
-# Highway's files include themselves.
+# Norma chooses which of its files are compiled together.
 set(CMAKE_UNITY_BUILD OFF)
 # The norms rely on NaN, and on the order of their sums.
 get_directory_property(inherited_options COMPILE_OPTIONS)

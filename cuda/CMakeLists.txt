@@ -1,5 +1,4 @@
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu *.cpp)
-list(FILTER sources EXCLUDE REGEX "/norm/[^/]*\\.cu$")
+file(GLOB sources CONFIGURE_DEPENDS ops/*.cu runtime/*.cu runtime/*.cpp)
 file(GLOB norm_sources CONFIGURE_DEPENDS norm/*.cu)
 
 # The norm kernels are a target of their own, so that they alone can be compiled for one more architecture.
@@ -10,7 +9,10 @@ foreach(target norma_cuda norma_cuda_norms)
   target_sources(norma PRIVATE $<TARGET_OBJECTS:${target}>)
 endforeach()
 
+norma_join_sources(norma_cuda)
+file(GLOB kernel_sources CONFIGURE_DEPENDS */*.cu)
+set_source_files_properties(${kernel_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(norma_cuda PRIVATE fmt::fmt)
 target_compile_definitions(norma_cuda PRIVATE NORMA_TOOLKIT_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 # The static runtime loads the driver at its first call, so programs start on a machine without one.
-target_link_libraries(norma PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+target_link_libraries(norma PRIVATE norma_plans CUDA::cudart_static ${CMAKE_DL_LIBS})

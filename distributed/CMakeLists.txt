@@ -9,6 +9,10 @@ endif()
 add_library(norma_distributed SHARED bucket.cpp data_parallel.cpp job.cpp mpi.cpp world.cpp)
 add_library(norma::distributed ALIAS norma_distributed)
 norma_set_options(norma_distributed)
+norma_hide_symbols(norma_distributed)
+norma_export_api(norma_distributed)
+norma_join_sources(norma_distributed)
+norma_optimise_lightly(norma_distributed)
 set_target_properties(norma_distributed PROPERTIES
   OUTPUT_NAME norma-distributed EXPORT_NAME distributed LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)

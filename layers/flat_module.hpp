@@ -16,7 +16,7 @@ struct FlatModule {
     bool repeats;  // an earlier entry has the same handle
   };
 
-  explicit FlatModule(nn::Module& root);
+  NORMA_INTERNAL_API explicit FlatModule(nn::Module& root);
 
   std::vector<Entry> entries;
   std::vector<nn::Module*> modules;

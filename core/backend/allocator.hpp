@@ -33,7 +33,7 @@ struct Block {
 };
 
 /// Keeps freed blocks by size class, so that a steady loop asks the system for nothing.
-class CachingAllocator {
+class NORMA_INTERNAL_API CachingAllocator {
  public:
   struct System {
     std::string device;

@@ -59,9 +59,9 @@ class Backend {
 };
 
 // Back ends live until the process ends, so that static tensors can be destroyed in any order.
-Backend& cpu_backend();
+NORMA_INTERNAL_API Backend& cpu_backend();
 /// From cuda/, or from no_cuda.cpp in a build without it. Throws if there is no such GPU.
-Backend& cuda_backend(int index);
+NORMA_INTERNAL_API Backend& cuda_backend(int index);
 
 inline Backend& backend_of(Device device) { return device.is_cuda() ? cuda_backend(device.index()) : cpu_backend(); }
 

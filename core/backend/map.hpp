@@ -12,13 +12,53 @@ namespace norma::backend {
 // clang-format off
 enum class MapOp {
   copy, add, subtract, multiply, negate, abs, relu, less, less_equal, equal, not_equal, where,
-  // From here on, floating-point only.
   divide, pow, exp, log, sqrt, sin, cos, tanh, sigmoid, silu, gelu, gelu_tanh,
   abs_grad, relu_grad, pow_grad, exp_grad, log_grad, sqrt_grad, sin_grad, cos_grad, tanh_grad, sigmoid_grad,
   silu_grad, gelu_grad, gelu_tanh_grad,
-  count
 };
 // clang-format on
+
+/// What the back ends need to know of an operation, beside its formula.
+struct MapTraits {
+  int inputs = 0;
+  bool takes_integers = false, gives_boolean = false;
+  bool is_cheap = false;  // it takes about one instruction, so memory alone sets its speed
+};
+
+/// The switch has no default, so the compiler names an operation that lacks a row.
+constexpr MapTraits traits_of(MapOp op) {
+  // clang-format off
+  switch (op) {
+    case MapOp::copy: case MapOp::negate: case MapOp::abs: case MapOp::relu:
+      return {.inputs = 1, .takes_integers = true, .is_cheap = true};
+    case MapOp::add: case MapOp::subtract: case MapOp::multiply:
+      return {.inputs = 2, .takes_integers = true, .is_cheap = true};
+    case MapOp::less: case MapOp::less_equal: case MapOp::equal: case MapOp::not_equal:
+      return {.inputs = 2, .takes_integers = true, .gives_boolean = true, .is_cheap = true};
+    case MapOp::where:
+      return {.inputs = 3, .takes_integers = true, .is_cheap = true};
+    case MapOp::divide:
+      return {.inputs = 2, .is_cheap = true};
+    case MapOp::exp: case MapOp::log: case MapOp::sqrt: case MapOp::sin: case MapOp::cos: case MapOp::tanh:
+    case MapOp::sigmoid: case MapOp::silu: case MapOp::gelu: case MapOp::gelu_tanh:
+      return {.inputs = 1};
+    case MapOp::pow: case MapOp::abs_grad: case MapOp::relu_grad: case MapOp::exp_grad: case MapOp::log_grad:
+    case MapOp::sqrt_grad: case MapOp::sin_grad: case MapOp::cos_grad: case MapOp::tanh_grad:
+    case MapOp::sigmoid_grad: case MapOp::silu_grad: case MapOp::gelu_grad: case MapOp::gelu_tanh_grad:
+      return {.inputs = 2};
+    case MapOp::pow_grad:
+      return {.inputs = 3};
+  }
+  // clang-format on
+  return {};
+}
+
+/// The number of operations.
+inline constexpr int kMapOps = [] {
+  int count = 0;
+  while (traits_of(static_cast<MapOp>(count)).inputs > 0) ++count;
+  return count;
+}();
 
 /// Strided elements, or the constant `value` where there is no array.
 struct Operand {
@@ -44,8 +84,9 @@ inline Map copy_rows(Array from, int64_t pitch, int64_t rows, int64_t columns, A
           {to, {1, columns}}, {{{from, {1, pitch}}}}};
 }
 
+/// An operation that has no formula here returns void, which does not compile.
 template <MapOp Op, class A>
-NORMA_INLINE A evaluate(A a, A b, A c) {
+NORMA_INLINE auto formula(A a, A b, A c) {
   // Integers wrap around, which only unsigned arithmetic may do.
   using Ring = std::conditional_t<std::is_integral_v<A>, std::uint64_t, A>;
   if constexpr (Op == MapOp::copy) return a;
@@ -85,18 +126,25 @@ NORMA_INLINE A evaluate(A a, A b, A c) {
   if constexpr (Op == MapOp::silu_grad) return a * math::silu_slope(b, math::sigmoid(b));
   if constexpr (Op == MapOp::gelu_grad) return a * (math::normal_cdf(b) + b * math::normal_pdf(b));
   if constexpr (Op == MapOp::gelu_tanh_grad) return a * math::gelu_tanh_slope(b);
-  __builtin_unreachable();
+}
+
+/// A GPU does not load the inputs that the traits leave out. No device sees them, so a wrong row fails on a CPU too.
+template <MapOp Op, class A>
+NORMA_INLINE A evaluate(A a, A b, A c) {
+  constexpr int kInputs = traits_of(Op).inputs;
+  return formula<Op>(a, kInputs > 1 ? b : A{0}, kInputs > 2 ? c : A{0});
 }
 
 /// Calls `visit` with `op` as a compile-time constant, so that the loop inside it has no branch on the op.
+/// With an integer A, the op must be one that takes integers.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
-template <class A, int First = 0, int Last = static_cast<int>(std::is_integral_v<A> ? MapOp::divide : MapOp::count),
-          class Visit>
+template <class A, int First = 0, int Last = kMapOps, class Visit>
 NORMA_INLINE void with_op(MapOp op, Visit&& visit) {
   if constexpr (First + 1 == Last) {
-    visit(std::integral_constant<MapOp, static_cast<MapOp>(First)>{});
+    constexpr auto kOp = static_cast<MapOp>(First);
+    if constexpr (!std::is_integral_v<A> || traits_of(kOp).takes_integers) visit(std::integral_constant<MapOp, kOp>{});
   } else if (constexpr int kMiddle = (First + Last) / 2; static_cast<int>(op) < kMiddle) {
     with_op<A, First, kMiddle>(op, visit);
   } else {

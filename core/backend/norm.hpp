@@ -5,6 +5,9 @@
 
 namespace norma::backend {
 
+/// What is subtracted from a group's elements to give their deviations d.
+enum class Centre { zero, mean };
+
 /// What the deviations d of a group are divided by.
 enum class Divisor {
   root_mean_square,  // sqrt(mean(d²) + eps)
@@ -12,6 +15,10 @@ enum class Divisor {
   clamped_length,    // max(sqrt(Σd²), eps)
 };
 
+/// The most values that a group saves for the backward pass: r, the two parts of the mean, and under a mask the count.
+inline constexpr int kMaxStatFields = 4;
+
+/// A norm's numbers in the type that arithmetic uses.
 template <class A>
 struct Constants {
   A eps;
@@ -58,7 +65,7 @@ struct Norm {
   Constants<double> as_double = {};
 
   void derive() {
-    stat_fields = centred ? (padding != nullptr ? 4 : 3) : 1;
+    stat_fields = centred ? (padding != nullptr ? kMaxStatFields : 3) : 1;
     const double floor = divisor == Divisor::clamped_length ? eps * eps : eps;
     as_double = {eps, floor, static_cast<double>(width())};
     const auto bounded = [](double x) { return static_cast<float>(x < 0x1p127 ? x : 0x1p127); };

@@ -1,4 +1,4 @@
-// Softmax and its relatives on one row, for a thread group of threads: one on the CPU, a warp or a block on a GPU.
+// Softmax and its relatives on one row, for a group of threads: one on the CPU, a warp or a block on a GPU.
 #pragma once
 
 #include "core/backend/fault.hpp"

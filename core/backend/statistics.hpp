@@ -4,13 +4,9 @@
 #include <cstring>
 
 #include "core/backend/norm.hpp"
+#include "core/backend/sums.hpp"
 
 namespace norma::backend {
-
-template <class A>
-struct Pair {
-  A first, second;
-};
 
 /// Powers of two that bring a group back into range, and the limits that call for the larger one.
 template <class A>
@@ -40,10 +36,10 @@ NORMA_INLINE A scale_needed(const Moments<A>& moments, const Norm& norm) {
   return norm.as<A>().floor < R::kTinySquares ? R::kUp : 1;
 }
 
-/// Finds moments in two passes, and in more for hard input. The source is elements or the moments of parts, read
+/// Finds moments in two passes, and in more for hard input. The source is elements or the moments of slices, read
 /// by one thread or by many. It offers:
-///   total(scale)               {Σ x·scale, count}; the sum only sets the first centre, so a guess will do
-///   deviations(scale, centre)  {Σ d, Σ d²}, where d = x·scale - centre
+///   total(scale)               the SumAndCount of x·scale; the sum only sets the first centre, so a guess will do
+///   deviations(scale, centre)  the DeviationSums of d = x·scale - centre
 ///   any(flag)                  whether a thread that shares its barriers needs another pass
 template <class A, bool Centred, class Source>
 NORMA_INLINE Moments<A> compute_moments(Source&& source, const Norm& norm) {
@@ -51,20 +47,20 @@ NORMA_INLINE Moments<A> compute_moments(Source&& source, const Norm& norm) {
   for (bool rescaled = false;; rescaled = true) {
     A share = 0;
     if constexpr (Centred) {
-      const Pair<A> total = source.total(moments.scale);
-      moments.count = total.second;
+      const SumAndCount<A> total = source.total(moments.scale);
+      moments.count = total.count;
       share = moments.count > 0 ? reciprocal(moments.count) : 0;
-      moments.centre = total.first * share;
+      moments.centre = total.sum * share;
     }
     for (int moves = 0;; ++moves) {
-      const Pair<A> sums = source.deviations(moments.scale, moments.centre);
-      moments.squares = sums.second;
+      const DeviationSums<A> sums = source.deviations(moments.scale, moments.centre);
+      moments.squares = sums.squares;
       if constexpr (!Centred) break;
-      moments.residue = sums.first * share;
-      const A excess = moments.residue * sums.first;
-      moments.squares = sums.second - excess;
+      moments.residue = sums.sum * share;
+      const A excess = moments.residue * sums.sum;
+      moments.squares = sums.squares - excess;
       // After a bad guess, or in a nearly constant group, the centre's error outweighs the spread: move it and repeat.
-      const bool off_centre = moves < 3 && sums.first != 0 && 2 * excess >= sums.second;
+      const bool off_centre = moves < 3 && sums.sum != 0 && 2 * excess >= sums.squares;
       if (!source.any(off_centre)) break;
       if (off_centre) moments.centre += moments.residue;
     }
@@ -80,34 +76,34 @@ NORMA_INLINE Moments<A> compute_moments(Source&& source, const Norm& norm) {
   return moments;
 }
 
-/// The moments of a group's parts as a source for compute_moments(). Each thread of the thread group takes every
-/// size()-th part, and adds in the type Total.
+/// The moments of a group's slices as a source for compute_moments(). Each thread of the thread group takes every
+/// size()-th one, and adds in the type Total.
 template <class A, class Total, class ThreadGroup, class Index = int64_t>
-struct Parts {
-  const Moments<A>* parts;
+struct PartialMoments {
+  const Moments<A>* partials;
   Index count;
   ThreadGroup& threads;
 
-  NORMA_INLINE Pair<A> total(A scale) const {
+  NORMA_INLINE SumAndCount<A> total(A scale) const {
     Total sum = 0, elements = 0;
     NORMA_ROLLED
     for (Index i = threads.rank(); i < count; i += threads.size()) {
-      sum += parts[i].centre * (scale * reciprocal(parts[i].scale)) * parts[i].count;
-      elements += parts[i].count;
+      sum += partials[i].centre * (scale * reciprocal(partials[i].scale)) * partials[i].count;
+      elements += partials[i].count;
     }
-    return threads.sum(Pair<A>{A(sum), A(elements)});
+    return threads.sum(SumAndCount<A>{A(sum), A(elements)});
   }
-  NORMA_INLINE Pair<A> deviations(A scale, A centre) const {
+  NORMA_INLINE DeviationSums<A> deviations(A scale, A centre) const {
     Total sum = 0, squares = 0;
     NORMA_ROLLED
     for (Index i = threads.rank(); i < count; i += threads.size()) {
-      const Moments<A> part = parts[i];
-      const A factor = scale * reciprocal(part.scale);
-      const A distance = (part.centre * factor - centre) + part.residue * factor;
-      sum += part.count * distance;
-      squares += part.squares * factor * factor + part.count * distance * distance;
+      const Moments<A> partial = partials[i];
+      const A factor = scale * reciprocal(partial.scale);
+      const A distance = (partial.centre * factor - centre) + partial.residue * factor;
+      sum += partial.count * distance;
+      squares += partial.squares * factor * factor + partial.count * distance * distance;
     }
-    return threads.sum(Pair<A>{A(sum), A(squares)});
+    return threads.sum(DeviationSums<A>{A(sum), A(squares)});
   }
   NORMA_INLINE bool any(bool flag) const { return threads.any(flag); }
 };
@@ -118,6 +114,7 @@ struct Stats {
   A centre = 0, residue = 0, r = 0, scale = 1;
   A count = 0;  // of the values that a centred norm has measured
 
+  /// The values that save() writes if there is no padding mask.
   static constexpr int kUnmaskedFields = Centred ? 3 : 1;
 
   NORMA_INLINE static Stats of(const Moments<A>& moments, const Norm& norm) {
@@ -163,20 +160,20 @@ struct Stats {
     return loaded;
   }
 
-  /// From {Σg, Σg·x̂}, the two numbers in dx = r·(g - first - x̂·second).
-  NORMA_INLINE Pair<A> projection(Pair<A> sums, const Norm& norm) const {
+  /// The terms of dx, from the sums over the whole group.
+  NORMA_INLINE DxTerms<A> dx_terms(GradSums<A> sums, const Norm& norm) const {
     if (Centred || norm.divisor == Divisor::root_mean_square) {
       const A share = count > 0 ? reciprocal(count) : 0;
-      return {Centred ? sums.first * share : 0, sums.second * share};
+      return {Centred ? sums.g * share : 0, sums.g_x_hat * share};
     }
     // Below the clamp, y is x / eps. The margin covers the rounding of r.
     const bool clamped = norm.divisor == Divisor::clamped_length &&
                          r * (norm.as<A>().eps * scale) >= 1 - 2 * std::numeric_limits<A>::epsilon();
-    return {0, clamped ? 0 : sums.second};
+    return {0, clamped ? 0 : sums.g_x_hat};
   }
 
  private:
-  NORMA_INLINE static bool is_masked(const Norm& norm) { return Centred && norm.stat_fields == 4; }
+  NORMA_INLINE static bool is_masked(const Norm& norm) { return Centred && norm.stat_fields == kMaxStatFields; }
 
   using Bits = std::conditional_t<std::is_same_v<A, float>, std::uint32_t, std::uint64_t>;
   NORMA_INLINE static Bits to_bits(A x) {

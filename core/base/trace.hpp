@@ -1,11 +1,12 @@
 #pragma once
 
+#include <norma/export.hpp>
 #include <string_view>
 
 namespace norma::backend {
 
 /// Names this thread's work in a profiler while it lives: an NVTX range, or nothing in a build without CUDA.
-class Trace {
+class NORMA_INTERNAL_API Trace {
  public:
   [[nodiscard]] explicit Trace(std::string_view name);
   ~Trace();  // NOLINT(performance-trivially-destructible): it is so only without CUDA

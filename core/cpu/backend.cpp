@@ -21,7 +21,7 @@ void* allocate(std::size_t bytes) {
 class CpuBackend final : public Backend {
  public:
   std::string name() const override {
-    return fmt::format("{}, {} thread{}", vector_target(), thread_count(), thread_count() == 1 ? "" : "s");
+    return fmt::format("{}, {} thread{}", kernels().instruction_set, thread_count(), thread_count() == 1 ? "" : "s");
   }
   CachingAllocator& allocator() override { return allocator_; }
   void synchronize() override {}
@@ -36,10 +36,10 @@ class CpuBackend final : public Backend {
     return body;
   }
 
-  void map(const Map& job) override { cpu::map(job); }
-  void reduce(const Reduce& job) override { cpu::reduce(job); }
-  void softmax(const Softmax& job) override { cpu::softmax(job); }
-  void window_op(const Windows& job) override { cpu::window_op(job); }
+  void map(const Map& job) override { kernels().map(job); }
+  void reduce(const Reduce& job) override { kernels().reduce(job); }
+  void softmax(const Softmax& job) override { kernels().softmax(job); }
+  void window_op(const Windows& job) override { kernels().window_op(job); }
   void gemm(std::span<const Gemm> jobs) override {
     for (const Gemm& job : jobs) cpu::gemm(job);
   }
@@ -47,10 +47,10 @@ class CpuBackend final : public Backend {
 
   // The CPU's scratch depends on the thread count, and comes from the allocator.
   void norm_forward(const NormForward& job, Workspace /*workspace*/) override {
-    (job.channels_last ? forward_columns : forward_rows)(job);
+    (job.channels_last ? kernels().forward_columns : kernels().forward_rows)(job);
   }
   void norm_backward(const NormBackward& job, Workspace /*workspace*/) override {
-    (job.channels_last ? backward_columns : backward_rows)(job);
+    (job.channels_last ? kernels().backward_columns : kernels().backward_rows)(job);
   }
   int64_t workspace_bytes(const NormForward& /*job*/) override { return 0; }
   int64_t workspace_bytes(const NormBackward& /*job*/) override { return 0; }
@@ -93,7 +93,7 @@ class CpuBackend final : public Backend {
   void update(const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets) override {
     for (const UpdateTarget& target : targets) {
       ++*target.step;
-      cpu::update(rule, *lr, target);
+      kernels().update(rule, *lr, target);
     }
   }
 

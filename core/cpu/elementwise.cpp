@@ -1,18 +1,13 @@
 // Element-wise operations. The formulas are the shared scalar ones; compiled once for each
 // of Highway's targets, their loops become that target's vectors.
+#include <hwy/contrib/math/math-inl.h>
+
 #include <algorithm>
 #include <array>
 #include <cfloat>
 
+#include "core/cpu/convert.hpp"
 #include "core/cpu/kernels.hpp"
-
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "core/cpu/elementwise.cpp"
-#include <hwy/foreach_target.h>
-// After the line above, which includes this file again for each target.
-#include <hwy/contrib/math/math-inl.h>
-
-#include "core/cpu/convert-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace norma::cpu::HWY_NAMESPACE {
@@ -176,25 +171,11 @@ void map_range(const Map& job, int64_t first, int64_t last) {
 }  // namespace
 
 void map(const Map& job) {
-  const int64_t cost = job.op > MapOp::divide ? 24 : 8;
+  const int64_t cost = traits_of(job.op).is_cheap ? 8 : 24;
   with_wide_type(job.compute, [&]<class A>(A /*type*/) {
     parallel_for(job.count, job.count * cost, [&](int64_t first, int64_t last) { map_range<A>(job, first, last); });
   });
 }
 
-const char* vector_target() { return HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET); }
-
 }  // namespace norma::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#if HWY_ONCE
-namespace norma::cpu {
-
-HWY_EXPORT(map);
-HWY_EXPORT(vector_target);
-
-void map(const Map& job) { HWY_DYNAMIC_DISPATCH(map)(job); }
-const char* vector_target() { return HWY_DYNAMIC_DISPATCH(vector_target)(); }
-
-}  // namespace norma::cpu
-#endif

@@ -68,7 +68,7 @@ void wide_gemm(const Gemm& job, const Matrix& a, const Matrix& b, A* out) {
     if (job.bias) {
       Map spread = copy_rows(job.bias + column, 0, part.m, part.n, {corner, dtype_of<A>()});
       spread.out.strides[1] = job.n;
-      map(spread);
+      kernels().map(spread);
     }
     const Matrix rows = {a.values + row * (a.transposed ? 1 : a.pitch), a.transposed, a.pitch, 0};
     const Matrix columns = {b.values + column * (b.transposed ? b.pitch : 1), b.transposed, b.pitch, 0};
@@ -83,7 +83,7 @@ Matrix operand(Matrix matrix, int64_t index, int64_t rows, int64_t columns, Scra
   if (first.dtype == dtype_of<A>()) return {first, matrix.transposed, matrix.pitch, 0};
   if (matrix.transposed) std::swap(rows, columns);
   copy = Scratch<A>(rows * columns);
-  map(copy_rows(first, matrix.pitch, rows, columns, {copy.data(), dtype_of<A>()}));
+  kernels().map(copy_rows(first, matrix.pitch, rows, columns, {copy.data(), dtype_of<A>()}));
   return {{copy.data(), dtype_of<A>()}, matrix.transposed, columns, 0};
 }
 
@@ -97,7 +97,7 @@ void gemm_range(const Gemm& job, int64_t first, int64_t last) {
     const Array result = wide_out.data() != nullptr ? Array{wide_out.data(), dtype_of<A>()} : out;
     wide_gemm<A>(job, operand(job.a, index, job.m, job.k, left), operand(job.b, index, job.k, job.n, right),
                  result.as<A>());
-    if (result.data != out.data) map(copy_rows(result, job.n, job.m, job.n, out));
+    if (result.data != out.data) kernels().map(copy_rows(result, job.n, job.m, job.n, out));
   }
 }
 
@@ -111,7 +111,7 @@ void gemm(const Gemm& job) {
     parallel_for(job.batch, shares_batch && takes_our_threads<A>() ? bytes : 0,
                  [&](int64_t first, int64_t last) { gemm_range<A>(job, first, last); });
   });
-  if (job.row_sums) reduce(row_sums_of(job));
+  if (job.row_sums) kernels().reduce(row_sums_of(job));
 }
 
 }  // namespace norma::cpu

@@ -6,18 +6,23 @@
 
 namespace norma::cpu {
 
-void map(const Map& job);
-void reduce(const Reduce& job);
-void softmax(const Softmax& job);
-void window_op(const Windows& job);
-void gemm(const Gemm& job);
-void update(const UpdateRule& rule, double lr, const UpdateTarget& target);
-void forward_rows(const NormForward& job);
-void backward_rows(const NormBackward& job);
-void forward_columns(const NormForward& job);
-void backward_columns(const NormBackward& job);
+/// The jobs that are compiled once for each instruction set; cmake/CpuKernels.cmake lists their files.
+struct Kernels {
+  const char* instruction_set;
+  void (*map)(const Map& job);
+  void (*reduce)(const Reduce& job);
+  void (*softmax)(const Softmax& job);
+  void (*window_op)(const Windows& job);
+  void (*update)(const UpdateRule& rule, double lr, const UpdateTarget& target);
+  void (*forward_rows)(const NormForward& job);
+  void (*backward_rows)(const NormBackward& job);
+  void (*forward_columns)(const NormForward& job);
+  void (*backward_columns)(const NormBackward& job);
+};
 
-/// The instruction set that Highway has chosen.
-const char* vector_target();
+/// Those of the best instruction set that the processor has.
+const Kernels& kernels();
+
+void gemm(const Gemm& job);
 
 }  // namespace norma::cpu

@@ -1,15 +1,12 @@
 // Sums and maxima over one axis, in a fixed order. Compiled once for each of Highway's targets, the loops become that
 // target's vectors.
+#include <hwy/highway.h>
+
 #include <algorithm>
 #include <array>
 #include <vector>
 
 #include "core/cpu/kernels.hpp"
-
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "core/cpu/reduce.cpp"
-#include <hwy/foreach_target.h>
-#include <hwy/highway.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace norma::cpu::HWY_NAMESPACE {
@@ -118,13 +115,3 @@ void reduce(const Reduce& job) {
 
 }  // namespace norma::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#if HWY_ONCE
-namespace norma::cpu {
-
-HWY_EXPORT(reduce);
-
-void reduce(const Reduce& job) { HWY_DYNAMIC_DISPATCH(reduce)(job); }
-
-}  // namespace norma::cpu
-#endif

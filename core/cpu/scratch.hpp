@@ -1,5 +1,4 @@
-// What every CPU kernel works with. It leaves out the rest of the seam, so that a change there does not rebuild the
-// norms, which take minutes.
+// What every CPU kernel works with: scratch memory, prefetching and threads.
 #pragma once
 
 #include "core/backend/allocator.hpp"

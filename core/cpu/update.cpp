@@ -1,10 +1,7 @@
 // Optimizer steps, compiled once for each of Highway's targets.
-#include "core/cpu/kernels.hpp"
-
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "core/cpu/update.cpp"
-#include <hwy/foreach_target.h>
 #include <hwy/highway.h>
+
+#include "core/cpu/kernels.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace norma::cpu::HWY_NAMESPACE {
@@ -44,15 +41,3 @@ void update(const UpdateRule& rule, double lr, const UpdateTarget& target) {
 
 }  // namespace norma::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#if HWY_ONCE
-namespace norma::cpu {
-
-HWY_EXPORT(update);
-
-void update(const UpdateRule& rule, double lr, const UpdateTarget& target) {
-  HWY_DYNAMIC_DISPATCH(update)(rule, lr, target);
-}
-
-}  // namespace norma::cpu
-#endif

@@ -8,28 +8,28 @@
 namespace norma {
 namespace {
 
-struct Scope {
+struct AutocastScope {
   const Autocast* owner;
   DType dtype;
 };
-thread_local std::vector<Scope> scopes;
+thread_local std::vector<AutocastScope> autocast_scopes;
 
 }  // namespace
 
 Autocast::Autocast(DType dtype) {
   if (!is_floating(dtype)) fail("Autocast: got dtype {}, but needs f64, f32, f16 or bf16", dtype);
-  scopes.push_back({this, dtype});
+  autocast_scopes.push_back({this, dtype});
 }
 
 // Guards on the heap need not end in the reverse order of their starts.
 Autocast::~Autocast() {
-  std::erase_if(scopes, [&](const Scope& scope) { return scope.owner == this; });
+  std::erase_if(autocast_scopes, [&](const AutocastScope& scope) { return scope.owner == this; });
 }
 
 DType detail::product_dtype(DType natural) {
-  return scopes.empty() || natural == DType::f64 ? natural : scopes.back().dtype;
+  return autocast_scopes.empty() || natural == DType::f64 ? natural : autocast_scopes.back().dtype;
 }
 
-DType detail::loss_dtype(DType natural) { return scopes.empty() ? natural : backend::wide_dtype(natural); }
+DType detail::loss_dtype(DType natural) { return autocast_scopes.empty() ? natural : backend::wide_dtype(natural); }
 
 }  // namespace norma

@@ -39,7 +39,7 @@ Outline outline(std::string_view op, MapInput a, MapInput b) {
 Tensor arithmetic(std::string_view name, MapOp op, MapInput a, MapInput b) {
   const backend::Trace trace(name);
   Outline result = outline(name, a, b);
-  if (op == MapOp::divide && !is_floating(result.options.dtype)) result.options.dtype = DType::f32;
+  if (!traits_of(op).takes_integers && !is_floating(result.options.dtype)) result.options.dtype = DType::f32;
   Tensor out = empty(result.shape, result.options);
   map_into(out.impl(), op, out.dtype(), {a, b});
   return out;
@@ -68,7 +68,7 @@ Tensor record_scaled(std::string_view name, Tensor result, const Tensor& x, doub
 Tensor unary(std::string_view name, MapOp op, MapOp grad_op, const Tensor& x, double argument = 0) {
   const backend::Trace trace(name);
   require_defined(name, "x", x);
-  const bool keeps = is_floating(x.dtype()) || op < MapOp::divide;
+  const bool keeps = is_floating(x.dtype()) || traits_of(op).takes_integers;
   Tensor y = empty(x.shape(), {keeps ? x.dtype() : DType::f32, x.device()});
   map_into(y.impl(), op, y.dtype(), {x, argument});
   if (!is_recorded(x)) return y;

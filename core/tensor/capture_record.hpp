@@ -20,7 +20,7 @@ class CaptureRecord {
     Watch& operator=(const Watch&) = delete;
   };
   /// The one that this thread's work is noted in, or null.
-  static CaptureRecord* current();
+  NORMA_INTERNAL_API static CaptureRecord* current();
 
   void note_new(const std::shared_ptr<Storage>& storage);
   void note_use(const std::shared_ptr<Storage>& storage);

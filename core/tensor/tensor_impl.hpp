@@ -47,8 +47,8 @@ struct TensorImpl : View {
 };
 
 /// A new handle, with no gradient and no history.
-[[nodiscard]] Tensor make_tensor(View view);
-Strides contiguous_strides(const Shape& shape);
+[[nodiscard]] NORMA_INTERNAL_API Tensor make_tensor(View view);
+NORMA_INTERNAL_API Strides contiguous_strides(const Shape& shape);
 /// `tensor` seen with `shape`, by NumPy's rules. Not recorded.
 View broadcast_view(std::string_view op, const Tensor& tensor, const Shape& shape);
 
@@ -58,13 +58,13 @@ int checked_axis(std::string_view op, int axis, const Shape& shape);
 backend::Around around(const Shape& shape, int first, int last);
 
 /// The first element, for a job that the caller is about to queue. Null for an undefined tensor.
-backend::Array array_of(const Tensor& tensor);
+NORMA_INTERNAL_API backend::Array array_of(const Tensor& tensor);
 backend::Array array_of(const View& view);
 inline backend::Backend& backend_of(const Tensor& tensor) { return backend::backend_of(tensor.device()); }
 
 /// `tensor` itself if it is contiguous and of that dtype, else such a copy. Not recorded; undefined stays so.
-[[nodiscard]] Tensor packed(const Tensor& tensor, DType dtype);
-[[nodiscard]] Tensor packed(const Tensor& tensor);
+[[nodiscard]] NORMA_INTERNAL_API Tensor packed(const Tensor& tensor, DType dtype);
+[[nodiscard]] NORMA_INTERNAL_API Tensor packed(const Tensor& tensor);
 /// A contiguous copy. Not recorded.
 [[nodiscard]] Tensor copy_of(const Tensor& tensor, const TensorOptions& options);
 
@@ -74,7 +74,7 @@ bool may_overlap(const View& a, const View& b);
 /// Gives every handle to `tensor` the contents of `replacement`, and moves its gradient along.
 void rebind(Tensor& tensor, const Tensor& replacement);
 
-void require_defined(std::string_view op, std::string_view name, const Tensor& tensor);
+NORMA_INTERNAL_API void require_defined(std::string_view op, std::string_view name, const Tensor& tensor);
 void require_floating(std::string_view op, std::string_view name, const Tensor& tensor);
 void require_same_device(std::string_view op, std::string_view name, const Tensor& tensor, const Tensor& first);
 

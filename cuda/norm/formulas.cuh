@@ -9,61 +9,64 @@
 
 namespace norma::gpu {
 
-/// The compile-time options of a kernel. Gated: a mask or SiLU is possible.
-template <class XType, class YType, bool IsCentred, bool IsGated, bool IsFromOutput = false, Form Rows = Form::any>
+/// The compile-time options of a kernel, which the kernels call their Config.
+template <class InType, class OutType, Centre Around, Extras With, Saves Saving = Saves::input, Form Rows = Form::any>
 struct Variant {
-  using X = XType;
-  using Y = YType;
-  using A = Wide<X>;
-  using Saved = std::conditional_t<IsFromOutput, Y, X>;  // of the tensor that backward reads beside dy
-  static constexpr bool kCentred = IsCentred, kGated = IsGated, kFromOutput = IsFromOutput;
+  using In = InType;     // of x and dx
+  using Out = OutType;   // of y and dy
+  using Acc = Wide<In>;  // of arithmetic
+  static constexpr bool kCentred = Around == Centre::mean, kMaskOrSilu = With == Extras::mask_or_silu;
+  static constexpr bool kFromOutput = Saving == Saves::output;
+  using Saved = std::conditional_t<kFromOutput, Out, In>;  // of the tensor that backward reads beside dy
+  static constexpr int kPacksInRegisters = packs_in_registers(sizeof(In), Around, With, Saving);
   static constexpr bool kPlain = Rows == Form::plain, kScalar = Rows == Form::scalar;
-  static constexpr bool kAligned = kPlain || Rows == Form::aligned, kWhole = kPlain || kScalar;
-  static constexpr int kVector = 16 / sizeof(X);       // elements that move together
-  static constexpr int kPack = kScalar ? 1 : kVector;  // and that a thread works on together
+  static constexpr bool kAligned = kPlain || Rows == Form::aligned, kSingleBlock = kPlain || kScalar;
+  static constexpr int kVector = kPackBytes / sizeof(In);  // elements that move together
+  static constexpr int kPack = kScalar ? 1 : kVector;      // and that a thread works on together
 };
 
-template <class K>
-using StatsOf = Stats<typename K::A, K::kCentred>;
+template <class Config>
+using StatsOf = Stats<typename Config::Acc, Config::kCentred>;
 
-/// The sum of `count` pairs, for each member of the team.
-template <class Total, class A, class Index>
-NORMA_DEVICE Pair<A> sum_pairs(const Pair<A>* pairs, Index count, ThreadGroup& team, int stride = 1) {
-  Total first = 0, second = 0;
+/// Adds up `count` sums in the precision Total. Each of the threads gets the result.
+template <class Total, template <class> class Sums, class Acc, class Index>
+NORMA_DEVICE Sums<Acc> sum_strided(const Sums<Acc>* all, Index count, ThreadGroup& threads, int stride = 1) {
+  Sums<Total> total{0, 0};
 #pragma unroll 2
-  for (Index i = team.rank(); i < count; i += team.size()) {
-    first += pairs[i * stride].first;
-    second += pairs[i * stride].second;
+  for (Index i = threads.rank(); i < count; i += threads.size()) {
+    total = add_fields(total, convert_fields<Total>(all[i * stride]));
   }
-  return team.sum(Pair<A>{A(first), A(second)});
+  return threads.sum(convert_fields<Acc>(total));
 }
 
-/// A norm that does not centre has no use for the first of its two sums.
-template <class K, class A>
-NORMA_DEVICE Pair<A> sum_over(ThreadGroup& team, Pair<A> sums) {
-  if constexpr (K::kCentred) {
-    return team.sum(sums);
+/// Adds up the threads' DeviationSums or GradSums. A norm that does not centre has no use for their first field.
+template <class Config, class Sums>
+NORMA_DEVICE Sums sum_over(ThreadGroup& threads, Sums sums) {
+  if constexpr (Config::kCentred) {
+    return threads.sum(sums);
   } else {
-    return {0, team.sum(sums.second)};
+    const auto [unused, needed] = sums;
+    return {0, threads.sum(needed)};
   }
 }
 
 /// The coefficients of a pack that is in one group.
-template <class K, int V>
+template <class Config, int V>
 struct RowCoefficients {
-  using A = typename K::A;
-  StatsOf<K> all_stats;
-  Pack<A, V> weights, biases, inverse_weights;
+  using Acc = typename Config::Acc;
+  StatsOf<Config> all_stats;
+  Pack<Acc, V> weights, biases, inverse_weights;
 
-  NORMA_DEVICE const StatsOf<K>& stats(int /*e*/) const { return all_stats; }
-  NORMA_DEVICE A weight(int e) const { return weights[e]; }
-  NORMA_DEVICE A bias(int e) const { return biases[e]; }
-  NORMA_DEVICE A inverse_weight(int e) const { return inverse_weights[e]; }
+  NORMA_DEVICE const StatsOf<Config>& stats(int /*e*/) const { return all_stats; }
+  NORMA_DEVICE Acc weight(int e) const { return weights[e]; }
+  NORMA_DEVICE Acc bias(int e) const { return biases[e]; }
+  NORMA_DEVICE Acc inverse_weight(int e) const { return inverse_weights[e]; }
 };
 
-template <class A>
-NORMA_DEVICE A quick_sigmoid(A x) {
-  if constexpr (std::is_same_v<A, float>) {
+/// In f32, this takes four instructions.
+template <class Acc>
+NORMA_DEVICE Acc quick_sigmoid(Acc x) {
+  if constexpr (std::is_same_v<Acc, float>) {
     x *= -std::numbers::log2e_v<float>;
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return reciprocal(1 + x);
@@ -76,25 +79,27 @@ NORMA_DEVICE A quick_sigmoid(A x) {
 NORMA_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 NORMA_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 
-template <class K, class A, int V, class Coefficients>
-NORMA_DEVICE Pack<A, V> normalised(const Pack<A, V>& x, const Coefficients& c, unsigned padded, const Norm& norm) {
-  Pack<A, V> normal = make_pack<V>([&](int e) {
-    if constexpr (K::kFromOutput) {
-      return (K::kCentred ? x[e] - c.bias(e) : x[e]) * c.inverse_weight(e);
+/// x̂ = (x − mean)·r, or (y − β) / γ if the output was saved in x's place.
+template <class Config, class Acc, int V, class Coefficients>
+NORMA_DEVICE Pack<Acc, V> normalised(const Pack<Acc, V>& x, const Coefficients& c, unsigned padded, const Norm& norm) {
+  Pack<Acc, V> x_hat = make_pack<V>([&](int e) {
+    if constexpr (Config::kFromOutput) {
+      return (Config::kCentred ? x[e] - c.bias(e) : x[e]) * c.inverse_weight(e);
     } else {
-      const StatsOf<K>& s = c.stats(e);
-      return K::kCentred ? fma(fma(x[e], s.scale, -s.centre), s.r, -s.residue * s.r) : x[e] * s.scale * s.r;
+      const StatsOf<Config>& s = c.stats(e);
+      return Config::kCentred ? fma(fma(x[e], s.scale, -s.centre), s.r, -s.residue * s.r) : x[e] * s.scale * s.r;
     }
   });
-  if constexpr (K::kGated) clear(normal, norm.zero_padding || c.stats(0).count == 0 ? padded : 0);
-  return normal;
+  if constexpr (Config::kMaskOrSilu) clear(x_hat, norm.zero_padding || c.stats(0).count == 0 ? padded : 0);
+  return x_hat;
 }
 
-template <class K, class A, int V, class Coefficients>
-NORMA_DEVICE Pack<A, V> output_of(const Pack<A, V>& x, const Coefficients& c, unsigned padded, const Norm& norm) {
-  Pack<A, V> y = normalised<K>(x, c, padded, norm);
-  each_element<V>([&](int e) { y[e] = K::kCentred ? fma(y[e], c.weight(e), c.bias(e)) : y[e] * c.weight(e); });
-  if constexpr (K::kGated) {
+/// y = x̂·γ + β, and then SiLU and the mask.
+template <class Config, class Acc, int V, class Coefficients>
+NORMA_DEVICE Pack<Acc, V> output_of(const Pack<Acc, V>& x, const Coefficients& c, unsigned padded, const Norm& norm) {
+  Pack<Acc, V> y = normalised<Config>(x, c, padded, norm);
+  each_element<V>([&](int e) { y[e] = Config::kCentred ? fma(y[e], c.weight(e), c.bias(e)) : y[e] * c.weight(e); });
+  if constexpr (Config::kMaskOrSilu) {
     if (norm.silu) each_element<V>([&](int e) { y[e] *= quick_sigmoid(y[e]); });
     clear(y, norm.zero_padding ? padded : 0);
   }
@@ -102,46 +107,48 @@ NORMA_DEVICE Pack<A, V> output_of(const Pack<A, V>& x, const Coefficients& c, un
 }
 
 /// x̂, and the dy that reaches the affine part.
-template <class A, int V>
-struct Terms {
-  Pack<A, V> normal, dy;
+template <class Acc, int V>
+struct GradInputs {
+  Pack<Acc, V> x_hat, dy;
 
-  NORMA_DEVICE Terms only(unsigned valid) {
-    clear(normal, valid ^ kAll<V>);
+  NORMA_DEVICE GradInputs only(unsigned valid) {
+    clear(x_hat, valid ^ kAll<V>);
     clear(dy, valid ^ kAll<V>);
     return *this;
   }
 };
 
-template <class K, class A, int V, class Coefficients>
-NORMA_DEVICE Terms<A, V> terms_of(const Pack<A, V>& x, Pack<A, V> dy, const Coefficients& c, unsigned padded,
-                                  const Norm& norm) {
-  const Pack<A, V> normal = normalised<K>(x, c, padded, norm);
-  if constexpr (K::kGated) {
+template <class Config, class Acc, int V, class Coefficients>
+NORMA_DEVICE GradInputs<Acc, V> grad_inputs_of(const Pack<Acc, V>& x, Pack<Acc, V> dy, const Coefficients& c,
+                                               unsigned padded, const Norm& norm) {
+  const Pack<Acc, V> x_hat = normalised<Config>(x, c, padded, norm);
+  if constexpr (Config::kMaskOrSilu) {
     clear(dy, norm.zero_padding ? padded : 0);
     if (norm.silu) {
       each_element<V>([&](int e) {
-        const A z = fma(normal[e], c.weight(e), c.bias(e));
-        const A s = quick_sigmoid(z);
+        const Acc z = fma(x_hat[e], c.weight(e), c.bias(e));
+        const Acc s = quick_sigmoid(z);
         dy[e] *= fma(z, fma(-s, s, s), s);  // math::silu_slope, in two instructions
       });
     }
   }
-  return {normal, dy};
+  return {x_hat, dy};
 }
 
-/// `projection(e)` is what Stats::projection made of the group's sums.
-template <class K, class A, int V, class Coefficients, class Projection>
-NORMA_DEVICE Pack<A, V> input_grad_of(const Terms<A, V>& terms, const Coefficients& c, Projection projection,
-                                      unsigned padded, const Norm& norm) {
-  const Pack<A, V> g = make_pack<V>([&](int e) { return rounded_product(terms.dy[e], c.weight(e)); });
-  Pack<A, V> dx = make_pack<V>([&](int e) {
-    return fma(-terms.normal[e], projection(e).second, K::kCentred ? g[e] - projection(e).first : g[e]);
+/// dx = r·(g − offset − x̂·slope), with g = dy·γ. `dx_terms(e)` gives the DxTerms of an element's group.
+template <class Config, class Acc, int V, class Coefficients, class TermsOfElement>
+NORMA_DEVICE Pack<Acc, V> input_grad_of(const GradInputs<Acc, V>& inputs, const Coefficients& c,
+                                        TermsOfElement dx_terms, unsigned padded, const Norm& norm) {
+  const Pack<Acc, V> g = make_pack<V>([&](int e) { return rounded_product(inputs.dy[e], c.weight(e)); });
+  Pack<Acc, V> dx = make_pack<V>([&](int e) {
+    const auto [offset, slope] = dx_terms(e);
+    return fma(-inputs.x_hat[e], slope, Config::kCentred ? g[e] - offset : g[e]);
   });
   // A padded element has no part in the statistics.
-  if (K::kGated && padded != 0) each_element<V>([&](int e) { dx[e] = (padded >> e & 1) != 0 ? g[e] : dx[e]; });
+  if (Config::kMaskOrSilu && padded != 0)
+    each_element<V>([&](int e) { dx[e] = (padded >> e & 1) != 0 ? g[e] : dx[e]; });
   each_element<V>([&](int e) { dx[e] = dx[e] * c.stats(e).r * c.stats(e).scale; });
-  if constexpr (K::kGated) clear(dx, norm.zero_padding || c.stats(0).count == 0 ? padded : 0);
+  if constexpr (Config::kMaskOrSilu) clear(dx, norm.zero_padding || c.stats(0).count == 0 ? padded : 0);
   return dx;
 }
 

@@ -8,90 +8,81 @@
 
 namespace norma::gpu {
 
-template <class Visit>
-auto with_flag(bool flag, Visit visit) {
-  return flag ? visit(std::true_type{}) : visit(std::false_type{});
-}
-
 /// Rare variants have fewer forms, to keep the build short.
-template <class X, class Y, bool Centred, bool FromOutput, class Visit>
+template <class In, class Out, Centre Around, Saves Saving, class Visit>
 auto with_form(Form form, Visit visit) {
-  if constexpr (!FromOutput && sizeof(X) < 8) {
-    if (form == Form::plain) return visit(Variant<X, Y, Centred, false, false, Form::plain>{});
-    if constexpr (std::is_same_v<X, Y>) {
-      if (form == Form::scalar) return visit(Variant<X, Y, Centred, false, false, Form::scalar>{});
-      if (form == Form::aligned) return visit(Variant<X, Y, Centred, false, false, Form::aligned>{});
+  if constexpr (Saving == Saves::input && !std::is_same_v<In, double>) {
+    if (form == Form::plain) return visit(Variant<In, Out, Around, Extras::none, Saving, Form::plain>{});
+    if constexpr (std::is_same_v<In, Out>) {
+      if (form == Form::scalar) return visit(Variant<In, Out, Around, Extras::none, Saving, Form::scalar>{});
+      if (form == Form::aligned) return visit(Variant<In, Out, Around, Extras::none, Saving, Form::aligned>{});
     }
   }
-  return visit(Variant<X, Y, Centred, false, FromOutput>{});
+  return visit(Variant<In, Out, Around, Extras::none, Saving, Form::any>{});
 }
 
 /// Calls visit(Variant{}).
-template <class X, bool FromOutput, class Visit>
+template <class In, class Out, Saves Saving, class Visit>
 auto with_row_variant(const Norm& norm, const RowPlan& plan, Visit visit) {
-  if constexpr (!FromOutput) {
-    if constexpr (sizeof(X) < 8) {
-      if (norm.has_mask_or_silu() && !plan.per_element && plan.form() != Form::any)
-        return visit(Variant<X, X, true, true, false, Form::aligned>{});
+  if constexpr (Saving == Saves::input && std::is_same_v<In, Out>) {
+    if constexpr (!std::is_same_v<In, double>) {
+      if (norm.has_mask_or_silu() && !plan.parameters.per_element && plan.form() != Form::any) {
+        return visit(Variant<In, In, Centre::mean, Extras::mask_or_silu, Saving, Form::aligned>{});
+      }
     }
-    if (norm.has_mask_or_silu()) return visit(Variant<X, X, true, true>{});
+    if (norm.has_mask_or_silu()) return visit(Variant<In, In, Centre::mean, Extras::mask_or_silu>{});
   }
-  return with_flag(norm.centred, [&](auto centred) {
-    constexpr bool kCentred = decltype(centred)::value;
-    if constexpr (std::is_same_v<X, float>) {
-      if (norm.y_dtype == DType::f16) return with_form<X, F16, kCentred, FromOutput>(plan.form(), visit);
-      if (norm.y_dtype == DType::bf16) return with_form<X, BF16, kCentred, FromOutput>(plan.form(), visit);
-    }
-    return with_form<X, X, kCentred, FromOutput>(plan.form(), visit);
-  });
+  return norm.centred ? with_form<In, Out, Centre::mean, Saving>(plan.form(), visit)
+                      : with_form<In, Out, Centre::zero, Saving>(plan.form(), visit);
 }
 
-template <class X, class Visit>
-auto with_column_variant(const Norm& norm, Visit visit) {
-  return norm.centred ? visit(Variant<X, X, true, true>{}) : visit(Variant<X, X, false, false>{});
-}
-
-template <class X>
-NormKernel<NormForward, RowPlan> NormKernels<X>::find(const NormForward& job, const RowPlan& plan) {
-  return with_row_variant<X, false>(job, plan, [&](auto variant) -> NormKernel<NormForward, RowPlan> {
-    using K = decltype(variant);
-    if constexpr (!K::kGated || !K::kAligned) {
+template <class In, class Out>
+NormKernel<NormForward, RowPlan> row_kernel(const NormForward& job, const RowPlan& plan) {
+  return with_row_variant<In, Out, Saves::input>(job, plan, [&](auto variant) -> NormKernel<NormForward, RowPlan> {
+    using Config = decltype(variant);
+    if constexpr (!Config::kMaskOrSilu || !Config::kAligned) {
       const bool narrow = (job.weight ? job.weight : job.bias).dtype == job.x_dtype;
-      if (plan.per_element) return narrow ? forward_rows<K, X> : forward_rows<K, Wide<X>>;
+      if (plan.parameters.per_element) return narrow ? forward_rows<Config, In> : forward_rows<Config, Wide<In>>;
     }
-    return forward_rows<K, void>;
+    return forward_rows<Config, void>;
   });
 }
 
-template <class X>
-NormKernel<NormBackward, RowPlan> NormKernels<X>::find(const NormBackward& job, const RowPlan& plan) {
+template <class In, class Out>
+NormKernel<NormBackward, RowPlan> row_kernel(const NormBackward& job, const RowPlan& plan) {
   using Kernel = NormKernel<NormBackward, RowPlan>;
   if (job.from_output) {
-    return with_row_variant<X, true>(job, plan,
-                                     [](auto variant) -> Kernel { return backward_loop<decltype(variant)>; });
+    return with_row_variant<In, Out, Saves::output>(
+        job, plan, [](auto variant) -> Kernel { return backward_persistent<decltype(variant)>; });
   }
-  return with_row_variant<X, false>(job, plan, [&](auto variant) -> Kernel {
-    using K = decltype(variant);
-    if constexpr (!K::kScalar && (!K::kGated || !K::kAligned)) {
-      if (plan.loops) return backward_loop<K>;
+  return with_row_variant<In, Out, Saves::input>(job, plan, [&](auto variant) -> Kernel {
+    using Config = decltype(variant);
+    if constexpr (!Config::kScalar && (!Config::kMaskOrSilu || !Config::kAligned)) {
+      if (plan.persistent.enabled) return backward_persistent<Config>;
     }
-    return backward_rows<K>;
+    return backward_rows<Config>;
   });
 }
 
-template <class X>
-NormKernel<NormForward, ColumnPlan> NormKernels<X>::find(const NormForward& job, const ColumnPlan& plan) {
-  return with_column_variant<X>(job, [&](auto variant) -> NormKernel<NormForward, ColumnPlan> {
-    return plan.width > 1 ? forward_columns<decltype(variant), 16 / sizeof(X)> : forward_columns<decltype(variant), 1>;
-  });
+template <class Config, class Job>
+NormKernel<Job, ColumnPlan> column_kernel(const ColumnPlan& plan) {
+  const bool moves_packs = plan.tiling.pack_size > 1;
+  if constexpr (std::is_same_v<Job, NormForward>) {
+    return moves_packs ? forward_columns<Config, Config::kVector> : forward_columns<Config, 1>;
+  } else {
+    return moves_packs ? backward_columns<Config, Config::kVector> : backward_columns<Config, 1>;
+  }
 }
 
-template <class X>
-NormKernel<NormBackward, ColumnPlan> NormKernels<X>::find(const NormBackward& job, const ColumnPlan& plan) {
-  return with_column_variant<X>(job, [&](auto variant) -> NormKernel<NormBackward, ColumnPlan> {
-    return plan.width > 1 ? backward_columns<decltype(variant), 16 / sizeof(X)>
-                          : backward_columns<decltype(variant), 1>;
-  });
+template <class In, class Job, class Out>
+NormKernel<Job, RowPlan> NormKernels<In, Job, Out>::find(const Job& job, const RowPlan& plan) {
+  return row_kernel<In, Out>(job, plan);
+}
+
+template <class In, class Job, class Out>
+NormKernel<Job, ColumnPlan> NormKernels<In, Job, Out>::find(const Job& job, const ColumnPlan& plan) {
+  return job.centred ? column_kernel<Variant<In, In, Centre::mean, Extras::mask_or_silu>, Job>(plan)
+                     : column_kernel<Variant<In, In, Centre::zero, Extras::none>, Job>(plan);
 }
 
 }  // namespace norma::gpu

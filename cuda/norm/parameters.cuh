@@ -1,4 +1,4 @@
-// Reads the parameters. While a processor streams x, each trip to memory takes microseconds, so a thread asks for
+// Reads the parameters. While an SM streams x, each trip to memory takes microseconds, so a thread asks for
 // all that it needs before it looks at any.
 #pragma once
 
@@ -7,13 +7,13 @@
 
 namespace norma::gpu {
 
-/// Calls visit(P{}) with the type of the parameters, which the launch has made X or X's wide type.
-template <class X, class Visit>
+/// Calls visit(P{}) with the type of the parameters, which the host has made In or its wide type.
+template <class In, class Visit>
 NORMA_DEVICE void with_parameter_type(const Norm& norm, Visit visit) {
-  if (sizeof(X) == 2 && (norm.weight ? norm.weight : norm.bias).dtype != DType::f32) {
-    visit(X{});
+  if (sizeof(In) == 2 && (norm.weight ? norm.weight : norm.bias).dtype != DType::f32) {
+    visit(In{});
   } else {
-    visit(Wide<X>{});
+    visit(Wide<In>{});
   }
 }
 
@@ -36,10 +36,10 @@ struct RawParameters {
     if (WithBias && norm.bias) biases = read(first_bias + at, aligned, valid);
   }
 
-  template <class A>
-  NORMA_DEVICE void widen_into(Pack<A, V>& wide_weights, Pack<A, V>& wide_biases) const {
-    wide_weights = widen<A, P, V>(weights);
-    wide_biases = widen<A, P, V>(biases);
+  template <class Acc>
+  NORMA_DEVICE void widen_into(Pack<Acc, V>& wide_weights, Pack<Acc, V>& wide_biases) const {
+    wide_weights = widen<Acc, P, V>(weights);
+    wide_biases = widen<Acc, P, V>(biases);
   }
 
  private:
@@ -54,31 +54,36 @@ struct RawParameters {
   }
 };
 
-/// The weight and the bias of one channel or group.
-template <class X, bool WithBias>
-NORMA_DEVICE Pair<Wide<X>> parameters_at(const Norm& norm, int64_t index) {
-  Pack<Wide<X>, 1> weight, bias;
-  with_parameter_type<X>(norm, [&](auto type) {
+template <class Acc>
+struct Affine {
+  Acc weight, bias;
+};
+
+/// The parameters of one channel or group.
+template <class In, bool WithBias>
+NORMA_DEVICE Affine<Wide<In>> parameters_at(const Norm& norm, int64_t index) {
+  Pack<Wide<In>, 1> weight, bias;
+  with_parameter_type<In>(norm, [&](auto type) {
     RawParameters<decltype(type), 1> raw;
     raw.start_at(norm, index);
     raw.template load<WithBias>(norm);
     raw.widen_into(weight, bias);
   });
-  return {weight[0] + Wide<X>(norm.weight_offset), bias[0]};
+  return {weight[0] + Wide<In>(norm.weight_offset), bias[0]};
 }
 
 /// A group's saved statistics, as they lie in memory.
-template <class A, bool Centred>
+template <class Acc, bool Centred>
 struct RawStats {
-  A fields[4] = {};
+  Acc fields[kMaxStatFields] = {};
 
   NORMA_DEVICE void load(const void* stats, int64_t row, const Norm& norm) {
-    constexpr int kFields = Stats<A, Centred>::kUnmaskedFields;
-    const A* saved = static_cast<const A*>(stats) + row * (Centred ? norm.stat_fields : kFields);
+    constexpr int kFields = Stats<Acc, Centred>::kUnmaskedFields;
+    const Acc* saved = static_cast<const Acc*>(stats) + row * (Centred ? norm.stat_fields : kFields);
     each_element<kFields>([&](int i) { fields[i] = saved[i]; });
     if (Centred && norm.stat_fields > kFields) fields[kFields] = saved[kFields];
   }
-  NORMA_DEVICE Stats<A, Centred> get(const Norm& norm) const { return Stats<A, Centred>::load(fields, 0, norm); }
+  NORMA_DEVICE Stats<Acc, Centred> get(const Norm& norm) const { return Stats<Acc, Centred>::load(fields, 0, norm); }
 };
 
 }  // namespace norma::gpu

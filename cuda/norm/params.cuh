@@ -1,72 +1,76 @@
 // What the norm kernels are given, and where they are found.
 #pragma once
 
+#include "core/backend/fault.hpp"
 #include "cuda/norm/plan/plan.hpp"
-#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/device.cuh"
 
 namespace norma::gpu {
 
+/// A kernel reduces its slice and applies the result, or does one of the two in each launch of Strategy::two_pass.
 enum class Phase { both, reduce, apply };
 
+/// The order of the inputs in shared memory.
+enum StagedInput : int { kStagedX = 0, kStagedResidual = 1, kStagedDy = 1, kStagedDsum = 2 };
+
 /// One block's piece of work.
-struct Item {
-  unsigned bundle, slice;
+struct BlockTask {
+  unsigned group_batch, slice;
 };
 
-template <class Job, class ThePlan>
-struct NormLaunch {
+/// The one argument of a norm kernel.
+template <class Job, class AnyPlan>
+struct NormParams {
   Job job;
-  ThePlan plan;
+  AnyPlan plan;
   Phase phase = Phase::both;
   /// The kernel before this one belongs to the same call, and has already waited for whatever wrote x and dy.
   bool inputs_ready = false;
-  void* parts = nullptr;                        // [group, slice]
-  void* projections = nullptr;                  // between two backward passes: what each group's parts came to
+  void* partials = nullptr;                     // [group, slice]
+  void* dx_terms = nullptr;                     // for each group, between two backward passes
   const std::uint16_t* padding_bits = nullptr;  // for rows; see padding_pitch
   Array dweight = {}, dbias = {};               // the partial gradients
   Fault* fault = nullptr;
 
   /// The slices of an exchange are neighbours, to be resident together. In two passes, the blocks that read the same
   /// parameters are; and the second goes backwards, because the end of the first is what the L2 cache still holds.
-  template <class K>
-  NORMA_DEVICE Item item(unsigned turn) const {
-    const auto bundles = static_cast<unsigned>(plan.bundles);
+  template <class Config>
+  NORMA_DEVICE BlockTask task(unsigned index) const {
+    const auto batches = static_cast<unsigned>(plan.group_batches);
     const auto slices = static_cast<unsigned>(plan.slices);
-    if (!is_sliced<K>()) return {turn, 0};
-    if (plan.strategy == Strategy::exchange) return {turn / slices, turn % slices};
-    if (phase == Phase::apply) turn = bundles * slices - 1 - turn;
-    return {turn % bundles, turn / bundles};
+    if (!is_sliced<Config>()) return {index, 0};
+    if (plan.strategy == Strategy::multi_block) return {index / slices, index % slices};
+    if (phase == Phase::apply) index = batches * slices - 1 - index;
+    return {index % batches, index / batches};
   }
 
   /// Starts the copies of x and dy as early as they can be.
-  template <class Fetch>
-  NORMA_DEVICE void start(Fetch fetch) const {
+  template <class StartLoads>
+  NORMA_DEVICE void start(StartLoads start_loads) const {
     if (!inputs_ready) wait_for_earlier_kernels();
-    fetch();
+    start_loads();
     if (inputs_ready) wait_for_earlier_kernels();
   }
 
-  // Constants in a kernel for whole rows.
-  template <class K>
+  // These two are constants in a kernel whose rows fit one block.
+  template <class Config>
   NORMA_DEVICE bool is(Phase other) const {
-    return (K::kWhole ? Phase::both : phase) == other;
+    return (Config::kSingleBlock ? Phase::both : phase) == other;
   }
-  template <class K>
+  template <class Config>
   NORMA_DEVICE bool is_sliced() const {
-    return !K::kWhole && plan.slices > 1;
+    return !Config::kSingleBlock && plan.slices > 1;
   }
 };
 
-template <class Job, class ThePlan>
-using NormKernel = void (*)(NormLaunch<Job, ThePlan>);
+template <class Job, class AnyPlan>
+using NormKernel = void (*)(NormParams<Job, AnyPlan>);
 
-// Each dtype's kernels are compiled in a file of their own.
-template <class X>
+/// Finds the kernel for a plan. Each dtype's kernels of each direction are compiled in a file of their own.
+template <class In, class Job, class Out = In>
 struct NormKernels {
-  static NormKernel<NormForward, RowPlan> find(const NormForward& job, const RowPlan& plan);
-  static NormKernel<NormBackward, RowPlan> find(const NormBackward& job, const RowPlan& plan);
-  static NormKernel<NormForward, ColumnPlan> find(const NormForward& job, const ColumnPlan& plan);
-  static NormKernel<NormBackward, ColumnPlan> find(const NormBackward& job, const ColumnPlan& plan);
+  static NormKernel<Job, RowPlan> find(const Job& job, const RowPlan& plan);
+  static NormKernel<Job, ColumnPlan> find(const Job& job, const ColumnPlan& plan);
 };
 
 /// Word i of a sample's mask has the bits of positions 8·(i - 1) to 8·(i + 1). The words overlap, so one of them

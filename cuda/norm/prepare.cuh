@@ -1,30 +1,31 @@
 // The small kernel that goes before a norm's main one, if there is anything for it to do.
 #pragma once
 
-#include "cuda/norm/mailbox.cuh"
+#include "cuda/norm/exchange.cuh"
 #include "cuda/norm/params.cuh"
 
 namespace norma::gpu {
 
+/// Each of its three jobs may be empty.
 struct Preparation {
   Norm norm;
-  unsigned* mailbox = nullptr;  // is emptied
-  int64_t mailbox_words = 0;
+  unsigned* exchange = nullptr;  // is emptied
+  int64_t exchange_words = 0;
   std::uint16_t* padding_bits = nullptr;  // see padding_pitch
   int64_t padding_words = 0;
   Array weights = {}, biases = {};  // get `parameters` values, each of the norm's `repeats` times
   int64_t parameters = 0, repeats = 1;
-  int64_t shifted_pitch = 0;  // see Plan
+  int64_t shifted_pitch = 0;  // see ParameterPlan
   int shifts = 1;
   double offset = 0;  // for the weights
 
-  int64_t threads() const { return std::max({mailbox_words, padding_words, parameters}); }
+  int64_t threads() const { return std::max({exchange_words, padding_words, parameters}); }
 };
 
 static __global__ void prepare(const __grid_constant__ Preparation job) {
   wait_for_earlier_kernels();
   const Norm& norm = job.norm;
-  for (int64_t i = global_thread(); i < job.mailbox_words; i += global_threads()) job.mailbox[i] = kEmptyMailbox;
+  for (int64_t i = global_thread(); i < job.exchange_words; i += global_threads()) job.exchange[i] = kEmptyWord;
   for (int64_t i = global_thread(); i < job.padding_words; i += global_threads()) {
     const int64_t sample = i / padding_pitch(norm);
     const int64_t first = (i - sample * padding_pitch(norm) - 1) * 8;

@@ -16,8 +16,8 @@ __global__ void count_draw(RandomState* state) {
 }  // namespace
 
 void generate(Queue& queue, const Generate& job) {
-  launch(queue, generate_kernel, grid_for(job.count), job);
-  if (job.state != nullptr) launch(queue, count_draw, {1, 1}, job.state);
+  launch(queue, generate_kernel, starting_early(grid_for(job.count)), job);
+  if (job.state != nullptr) launch(queue, count_draw, starting_early({1, 1}), job.state);
 }
 
 }  // namespace norma::gpu

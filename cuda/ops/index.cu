@@ -1,14 +1,15 @@
+#include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/thread_group.cuh"
 
 namespace norma::gpu {
 namespace {
 
 template <class T>
-__global__ void gather_kernel(const __grid_constant__ Indexed job, int team_size, Fault* fault) {
+__global__ void gather_kernel(const __grid_constant__ Indexed job, int threads_per_row, Fault* fault) {
   wait_for_earlier_kernels();
-  const ThreadGroup team(team_size);
-  each_thread_group_task(team, job.sizes.outer * job.count, [&](int64_t row, bool active) {
-    if (active) gather_row<T>(job, row, team.rank(), team.size(), fault);
+  const ThreadGroup threads(threads_per_row);
+  each_task(threads, job.sizes.outer * job.count, [&](int64_t row, bool active) {
+    if (active) gather_row<T>(job, row, threads.rank(), threads.size(), fault);
   });
 }
 
@@ -17,14 +18,14 @@ __global__ void gather_kernel(const __grid_constant__ Indexed job, int team_size
 template <class T>
 __global__ void scatter_add_kernel(const __grid_constant__ Indexed job, int owners) {
   wait_for_earlier_kernels();
-  const ThreadGroup warp(32);
+  const ThreadGroup warp(kWarpSize);
   const Around sizes = job.sizes;
-  const int64_t across = ceil_div(sizes.inner, 32);
-  each_thread_group_task(warp, sizes.outer * owners * across, [&](int64_t task, bool active) {
-    const int64_t column = task % across * 32 + warp.rank();
+  const int64_t across = ceil_div(sizes.inner, kWarpSize);
+  each_task(warp, sizes.outer * owners * across, [&](int64_t task, bool active) {
+    const int64_t column = task % across * kWarpSize + warp.rank();
     const int64_t owner = task / across % owners;
     const int64_t outer = task / across / owners;
-    for (int64_t first = 0; active && first < job.count; first += 32) {
+    for (int64_t first = 0; active && first < job.count; first += kWarpSize) {
       const int64_t own = first + warp.rank() < job.count ? job.indices.load<int64_t>(first + warp.rank()) : -1;
       unsigned found = __ballot_sync(kWholeWarp, own >= 0 && own < sizes.length && (own & (owners - 1)) == owner);
       for (; found != 0; found &= found - 1) {
@@ -41,18 +42,20 @@ __global__ void scatter_add_kernel(const __grid_constant__ Indexed job, int owne
 }  // namespace
 
 void gather(Queue& queue, const Indexed& job) {
-  const int team = thread_group_size_for(job.sizes.inner / 2, 256);
+  const int threads_per_row = threads_for(job.sizes.inner / 2, 256);
   with_type(job.table.dtype, [&](auto type) {
-    launch(queue, gather_kernel<decltype(type)>, grid_of_thread_groups(job.sizes.outer * job.count, team), job, team,
+    launch(queue, gather_kernel<decltype(type)>,
+           starting_early(grid_of_thread_groups(job.sizes.outer * job.count, threads_per_row)), job, threads_per_row,
            queue.context().fault());
   });
 }
 
 void scatter_add(Queue& queue, const Indexed& job) {
-  const int64_t warps = job.sizes.outer * ceil_div(job.sizes.inner, 32);
-  const int owners = thread_group_size_for(std::min(job.sizes.length, 32 * queue.properties().sm_count / warps), 4096);
+  const int64_t warps = job.sizes.outer * ceil_div(job.sizes.inner, kWarpSize);
+  const int owners = threads_for(std::min(job.sizes.length, 32 * queue.properties().sm_count / warps), 4096);
   with_float_type(job.picked.dtype, [&](auto type) {
-    launch(queue, scatter_add_kernel<decltype(type)>, grid_of_thread_groups(warps * owners, 32), job, owners);
+    launch(queue, scatter_add_kernel<decltype(type)>, starting_early(grid_of_thread_groups(warps * owners, kWarpSize)),
+           job, owners);
   });
 }
 

@@ -1,6 +1,7 @@
 // The one element-wise kernel. A policy says whether its op and its dtypes are fixed, or chosen at run time.
 #pragma once
 
+#include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/pack.cuh"
 
 namespace norma::gpu {
@@ -72,7 +73,7 @@ void launch_map(const Queue& queue, const Map& job, int64_t first, int64_t last)
   for (int k = 0; k < 3; ++k) range.dense[k] = is_dense(job, job.in[k]);
   for (int axis = 0; axis + 1 < job.rank; ++axis) range.reciprocals[axis] = UINT64_MAX / job.sizes[axis];
   const int64_t blocks = ceil_div(last - first, kMapThreads * Policy::kPacks * Policy::kWidth);
-  launch(queue, map_kernel<Policy>, {blocks, kMapThreads}, range);
+  launch(queue, map_kernel<Policy>, starting_early({blocks, kMapThreads}), range);
 }
 
 /// How many of `count` elements go in packs of `width`. A short tensor with a tail is not worth a second launch.

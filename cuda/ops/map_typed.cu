@@ -6,14 +6,9 @@
 namespace norma::gpu {
 namespace {
 
-constexpr bool compares(MapOp op) { return op >= MapOp::less && op <= MapOp::not_equal; }
-constexpr bool is_arithmetic(MapOp op) { return op <= MapOp::multiply || op == MapOp::divide; }
-
-/// How many of its inputs an op reads.
-constexpr int inputs_of(MapOp op) {
-  if (op == MapOp::where || op == MapOp::pow_grad) return 3;
-  if (op == MapOp::copy) return 1;
-  return is_arithmetic(op) || compares(op) || op == MapOp::pow || op >= MapOp::abs_grad ? 2 : 1;
+/// The ops that meet odd widths, in broadcasts and in copies of views.
+constexpr bool has_gathered_kernel(MapOp op) {
+  return op == MapOp::copy || op == MapOp::add || op == MapOp::subtract || op == MapOp::multiply || op == MapOp::divide;
 }
 
 /// An exact pow is bound by arithmetic. Through the GPU's logarithm, the error is under a twentieth of a 16-bit step.
@@ -60,8 +55,8 @@ struct TypedMap {
   NORMA_DEVICE static Loaded load(const MapRange& range, const Offsets& at) {
     const Map& job = range.job;
     Loaded in = {First::load(job.in[0], at.in[0])};
-    if constexpr (inputs_of(Op) > 1) in.b = Input<In, V>::load(job.in[1], at.in[1]);
-    if constexpr (inputs_of(Op) > 2) in.c = Input<In, V>::load(job.in[2], at.in[2]);
+    if constexpr (traits_of(Op).inputs > 1) in.b = Input<In, V>::load(job.in[1], at.in[1]);
+    if constexpr (traits_of(Op).inputs > 2) in.c = Input<In, V>::load(job.in[2], at.in[2]);
     return in;
   }
 
@@ -85,11 +80,11 @@ struct GatheredMap {
 
   NORMA_DEVICE static Loaded load(const MapRange& range, const Offsets& at) {
     Loaded in = {};
-    each_element<inputs_of(Op)>([&](int k) {
+    each_element<traits_of(Op).inputs>([&](int k) {
       if (range.dense[k]) in.packs[k] = load_raw<T, V>(range.job.in[k].array.as<T>() + at.out);
     });
     const int64_t left_in_row = range.job.sizes[0] - at.column;
-    each_element<inputs_of(Op)>([&](int k) {
+    each_element<traits_of(Op).inputs>([&](int k) {
       const Operand& operand = range.job.in[k];
       if (range.dense[k] || !operand.array) return;
       const T* values = operand.array.as<T>() + at.in[k];
@@ -124,8 +119,7 @@ int64_t map_as(const Queue& queue, const Map& job) {
   constexpr int kWidth = 16 / std::max(sizeof(In), sizeof(Out));
   int64_t count = elements_in_packs(job, kWidth);
   if (count > 0) launch_map<TypedMap<Op, In, Out, kWidth>>(queue, job, 0, count);
-  // These are the ops that meet odd widths, in broadcasts and in copies of views.
-  if constexpr (is_arithmetic(Op) && std::is_same_v<In, Out>) {
+  if constexpr (has_gathered_kernel(Op) && std::is_same_v<In, Out>) {
     if (count > 0 || job.sizes[0] < kWidth || !is_dense(job, job.out)) return count;
     count = whole_packs(job.count, kWidth);
     if (count > 0) launch_map<GatheredMap<Op, In, kWidth>>(queue, job, 0, count);
@@ -136,7 +130,7 @@ int64_t map_as(const Queue& queue, const Map& job) {
 template <MapOp Op, class In>
 int64_t map_from_type(const Queue& queue, const Map& job, DType in) {
   const DType out = job.out.array.dtype;
-  if constexpr (compares(Op)) {
+  if constexpr (traits_of(Op).gives_boolean) {
     return out == DType::boolean ? map_as<Op, In, Bool>(queue, job) : 0;
   } else {
     if (out == in) return map_as<Op, In, In>(queue, job);

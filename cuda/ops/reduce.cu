@@ -1,4 +1,5 @@
 // Sums and maxima over one axis, in a fixed order. A long axis is cut into chunks, which a second launch merges.
+#include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/pack.cuh"
 #include "cuda/primitives/thread_group.cuh"
 
@@ -43,9 +44,9 @@ struct Columns {
   }
 };
 
-/// One contiguous run: in packs between its first and its last 16-byte boundary, and one by one outside them.
+/// Contiguous elements: in packs between its first and its last 16-byte boundary, and one by one outside them.
 template <class T>
-struct Run {
+struct Contiguous {
   static constexpr int kColumns = 1, kPlaces = 16 / sizeof(T);
   const T* in;
 
@@ -53,18 +54,18 @@ struct Run {
   NORMA_DEVICE void read(Pack<Accumulator, 1>& totals, int64_t start, int64_t /*pitch*/, int64_t first,
                          int64_t last) const {
     using A = typename Accumulator::Value;
-    const T* run = in + start;
+    const T* values = in + start;
     const auto one_by_one = [&](int64_t from, int64_t to) {
 #pragma unroll 1
-      for (int64_t j = from + threadIdx.y; j < to; j += blockDim.y) totals[0].add(convert<A>(run[j]), j);
+      for (int64_t j = from + threadIdx.y; j < to; j += blockDim.y) totals[0].add(convert<A>(values[j]), j);
     };
-    const int64_t to_boundary = -reinterpret_cast<std::uintptr_t>(run + first) % 16 / sizeof(T);
+    const int64_t to_boundary = -reinterpret_cast<std::uintptr_t>(values + first) % 16 / sizeof(T);
     const int64_t body = min(last, first + to_boundary);
     const int64_t tail = last - (last - body) % kPlaces;
     one_by_one(first, body);
     each_loaded(
         body + threadIdx.y * kPlaces, tail, blockDim.y * kPlaces,
-        [&](int64_t j) { return load_raw<T, kPlaces>(run + j); },
+        [&](int64_t j) { return load_raw<T, kPlaces>(values + j); },
         [&](const Raw<T, kPlaces>& raw, int64_t j) {
           const auto values = widen<A, T, kPlaces>(raw);
           Accumulator pack;
@@ -136,11 +137,11 @@ void reduce_with(Queue& queue, const Reduce& job, Around sizes, Reader reader) {
   constexpr bool kIsLast = std::is_same_v<Reader, Partials<Accumulator>>;
   const int64_t columns = sizes.inner / Reader::kColumns;
   const int64_t loads = ceil_div(sizes.length, Reader::kPlaces);
-  const int x = thread_group_size_for(columns, sizes.length > 8 ? 32 : kThreads);
+  const int x = threads_for(columns, sizes.length > 8 ? 32 : kThreads);
   // Where there are rows enough to fill the GPU, a warp for each is enough.
   const bool warp_per_row = x == 1 && sizes.outer >= 64 * queue.properties().sm_count && loads <= 2048;
-  const int y = thread_group_size_for(loads / kLoadsInFlight, warp_per_row ? 32 : kThreads / x);
-  const int z = thread_group_size_for(sizes.outer, std::min(64, kThreads / (x * y)));
+  const int y = threads_for(loads / kLoadsInFlight, warp_per_row ? 32 : kThreads / x);
+  const int z = threads_for(sizes.outer, std::min(64, kThreads / (x * y)));
   const int64_t across = ceil_div(columns, x);
   const int64_t blocks = across * ceil_div(sizes.outer, z);
 
@@ -153,7 +154,7 @@ void reduce_with(Queue& queue, const Reduce& job, Around sizes, Reader reader) {
   const int64_t chunks = std::max<int64_t>(1, ceil_div(sizes.length, chunk_length));
   auto* partials = queue.scratch<Accumulator>(chunks > 1 ? sizes.outer * chunks * sizes.inner : 0);
   launch(queue, reduce_kernel<Accumulator, Reader>,
-         {blocks * chunks, dim3(x, y, z), x * y * z * Reader::kColumns * int{sizeof(Accumulator)}}, job,
+         {blocks * chunks, dim3(x, y, z), x * y * z * Reader::kColumns * int{sizeof(Accumulator)}, Start::early}, job,
          {sizes, static_cast<unsigned>(across), static_cast<unsigned>(chunks), chunk_length}, reader, partials);
   if constexpr (!kIsLast) {
     if (chunks > 1)
@@ -172,7 +173,7 @@ void reduce(Queue& queue, const Reduce& job) {
     const T* in = job.in.as<T>();
     with_accumulator<A, A>(job.op, [&](auto empty) {
       using Accumulator = decltype(empty);
-      if (job.sizes.inner == 1) return reduce_with<Accumulator>(queue, job, job.sizes, Run<T>{in});
+      if (job.sizes.inner == 1) return reduce_with<Accumulator>(queue, job, job.sizes, Contiguous<T>{in});
       if (job.sizes.inner % kWidth == 0 && reinterpret_cast<std::uintptr_t>(in) % 16 == 0) {
         return reduce_with<Accumulator>(queue, job, job.sizes, Columns<T, kWidth>{in});
       }

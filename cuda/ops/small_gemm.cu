@@ -1,9 +1,10 @@
-// Small matrix products, whose time is mostly latency. One launch does both gradients of a product and that of its
+// Small GEMMs, whose time is mostly latency. One launch does both gradients of a product and that of its
 // bias, and rounds f32 operands to 16 bits on the way in.
 //
-// A crew of warps makes a 32 × 32 tile of the result. They share out the slices of k, and add their tiles in a fixed
-// order. The crews of a block have neighbouring tiles, so that they find each other's operands in the L1 cache.
+// One or more warps make a 32 × 32 tile of the result. They share out the slices of k, and add their tiles in a fixed
+// order. A block's tiles are neighbours, so that their warps find each other's operands in the L1 cache.
 #include "cuda/ops/small_gemm.cuh"
+#include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/thread_group.cuh"
 
 namespace norma::gpu {
@@ -25,7 +26,7 @@ struct Task {
   int k;
   int packed_slices;  // the first ones, which load in packs and with no checks
   unsigned tiles_down, tiles_across, tiles;
-  int crew_bits;  // a crew has 2^crew_bits warps
+  int log2_warps_per_tile;
 };
 
 struct Tasks {
@@ -109,11 +110,11 @@ NORMA_DEVICE void with_packed_patches(const Factor& factor, int batch, int line,
 
 template <class P>
 NORMA_DEVICE void add_slices(const Task& task, Tile tile, int slice, WarpTotals<P>& warp) {
-  const int crew = 1 << task.crew_bits;
-  const int packed = (task.packed_slices - slice + crew - 1) >> task.crew_bits;
+  const int warps_per_tile = 1 << task.log2_warps_per_tile;
+  const int packed = (task.packed_slices - slice + warps_per_tile - 1) >> task.log2_warps_per_tile;
   if (packed > 0) {
-    with_packed_patches<P>(task.a, tile.batch, tile.row, slice, crew, [&](auto left) {
-      with_packed_patches<P>(task.b, tile.batch, tile.column, slice, crew, [&](auto right) {
+    with_packed_patches<P>(task.a, tile.batch, tile.row, slice, warps_per_tile, [&](auto left) {
+      with_packed_patches<P>(task.b, tile.batch, tile.column, slice, warps_per_tile, [&](auto right) {
       // One slice at a time: the registers of a second would spill, and the other warps hide the wait.
 #pragma unroll 1
         for (int i = 0; i < packed; ++i) {
@@ -125,7 +126,7 @@ NORMA_DEVICE void add_slices(const Task& task, Tile tile, int slice, WarpTotals<
     });
   }
 #pragma unroll 1
-  for (slice += packed * crew; slice * kSlice < task.k; slice += crew) {
+  for (slice += packed * warps_per_tile; slice * kSlice < task.k; slice += warps_per_tile) {
     const auto patch = [&](const Factor& factor, int line) {
       return with_stored_type<P>(factor.values, [&](auto type) {
         return clamped_patch<decltype(type)>(factor, tile.batch, line, slice, task.k);
@@ -136,17 +137,18 @@ NORMA_DEVICE void add_slices(const Task& task, Tile tile, int slice, WarpTotals<
   }
 }
 
-/// The crew's threads add up its warps' tiles. `thread` is among them, and has the same four columns of each row.
+/// A tile's threads add up what its warps have found. `thread` is among them, and has the same four columns of each
+/// row.
 template <class P>
-NORMA_DEVICE void store_tile(const Task& task, Tile tile, int thread, WarpMemory* crew, Pack<float, 4> bias) {
-  const int m = task.a.lines, n = task.b.lines, warps = 1 << task.crew_bits;
+NORMA_DEVICE void store_tile(const Task& task, Tile tile, int thread, WarpMemory* tile_warps, Pack<float, 4> bias) {
+  const int m = task.a.lines, n = task.b.lines, warps = 1 << task.log2_warps_per_tile;
   const int pack = thread % 8, column = tile.column + 4 * pack;
 #pragma unroll 1
   for (int row = thread / 8; row < kTile && tile.row + row < m && column < n; row += 4 * warps) {
     Pack<float, 4> total = {};
 #pragma unroll 4
     for (int warp = 0; warp < warps; ++warp) {
-      const Pack<float, 4> part = crew[warp].result(row, pack);
+      const Pack<float, 4> part = tile_warps[warp].result(row, pack);
       each_element<4>([&](int c) { total[c] += part[c]; });
     }
     each_element<4>([&](int c) { total[c] += rounded<P>(bias[c]); });
@@ -162,29 +164,30 @@ NORMA_DEVICE void store_tile(const Task& task, Tile tile, int thread, WarpMemory
 }
 
 template <class P>
-__global__ void __launch_bounds__(32 * kWarps) product_kernel(const __grid_constant__ Tasks all) {
+__global__ void __launch_bounds__(kWarpSize* kWarps) small_gemm_kernel(const __grid_constant__ Tasks all) {
   const bool second = blockIdx.x >= all.first_blocks;
   const Task& task = all.tasks[second ? 1 : 0];
-  const int thread = threadIdx.x & ((32 << task.crew_bits) - 1);
-  const unsigned index = ((blockIdx.x - (second ? all.first_blocks : 0)) * kWarps + threadIdx.x / 32) >> task.crew_bits;
+  const int thread = threadIdx.x & ((kWarpSize << task.log2_warps_per_tile) - 1);
+  const unsigned index =
+      ((blockIdx.x - (second ? all.first_blocks : 0)) * kWarps + threadIdx.x / kWarpSize) >> task.log2_warps_per_tile;
   const Tile tile = tile_at(task, min(index, task.tiles - 1));
-  WarpMemory* own = reinterpret_cast<WarpMemory*>(shared_memory()) + threadIdx.x / 32;
+  WarpMemory* own = reinterpret_cast<WarpMemory*>(shared_memory()) + threadIdx.x / kWarpSize;
   WarpTotals<P> warp{*own, task.row_sums && tile.column == 0 && index < task.tiles};
   wait_for_earlier_results();
 
   const float lane_bias = with_stored_type<P>(task.bias, [&](auto type) {
-    const int column = tile.column + threadIdx.x % 32;
+    const int column = tile.column + threadIdx.x % kWarpSize;
     return task.bias && column < task.b.lines ? convert<float>(task.bias.as<decltype(type)>()[column]) : 0.0F;
   });
-  if (index < task.tiles) add_slices(task, tile, thread / 32, warp);
-  // These blocks leave no room beside them, so an earlier start would crowd the next kernel onto the idle processors.
+  if (index < task.tiles) add_slices(task, tile, thread / kWarpSize, warp);
+  // These blocks leave no room beside them, so an earlier start would crowd the next kernel onto the idle SMs.
   let_next_kernel_start();
 
   const auto bias = make_pack<4>([&](int c) { return __shfl_sync(kWholeWarp, lane_bias, thread % 8 * 4 + c); });
-  WarpMemory* crew = own - thread / 32;
+  WarpMemory* tile_warps = own - thread / kWarpSize;
   warp.leave_tile();
   __syncthreads();
-  if (index < task.tiles) store_tile<P>(task, tile, thread, crew, bias);
+  if (index < task.tiles) store_tile<P>(task, tile, thread, tile_warps, bias);
 
   // The tiles fill all the shared memory that sm_75 has, so the row sums take a turn of their own.
   if (!task.row_sums || __syncthreads_or(warp.sums_rows) == 0) return;
@@ -193,7 +196,8 @@ __global__ void __launch_bounds__(32 * kWarps) product_kernel(const __grid_const
   if (!warp.sums_rows || thread >= kTile || tile.row + thread >= task.a.lines) return;
   float total = 0;
 #pragma unroll 4
-  for (int other = 0; other < 1 << task.crew_bits; ++other) total += crew[other].rows[0][thread / 4][thread % 4];
+  for (int other = 0; other < 1 << task.log2_warps_per_tile; ++other)
+    total += tile_warps[other].rows[0][thread / 4][thread % 4];
   task.row_sums.store_float(tile.row + thread, total);
 }
 
@@ -240,18 +244,20 @@ void small_gemm(Queue& queue, std::span<const Gemm> jobs) {
   int64_t all_slices = 0;
   for (const Task& task : tasks) all_slices += task.tiles * ceil_div(task.k, kSlice);
 
-  // Crews in proportion to k, and as large as leaves one block for each processor.
+  // The warps of a tile are in proportion to k, and as many as leaves one block for each SM.
   unsigned blocks = 0;
   for (Task& task : tasks) {
-    const int64_t crew = int64_t{queue.properties().sm_count} * kWarps * ceil_div(task.k, kSlice) / all_slices;
-    task.crew_bits = std::bit_width(static_cast<unsigned>(std::clamp<int64_t>(crew, 1, kWarps))) - 1;
-    blocks += ceil_div(task.tiles << task.crew_bits, kWarps);
+    const int64_t warps_per_tile =
+        int64_t{queue.properties().sm_count} * kWarps * ceil_div(task.k, kSlice) / all_slices;
+    task.log2_warps_per_tile =
+        std::bit_width(static_cast<unsigned>(std::clamp<int64_t>(warps_per_tile, 1, kWarps))) - 1;
+    blocks += ceil_div(task.tiles << task.log2_warps_per_tile, kWarps);
     if (&task == &tasks.front()) all.first_blocks = blocks;
   }
-  auto* kernel = is_tf32_allowed() ? product_kernel<TF32> : product_kernel<float>;
-  if (jobs[0].dtype == DType::bf16) kernel = product_kernel<BF16>;
-  if (jobs[0].dtype == DType::f16) kernel = product_kernel<F16>;
-  launch(queue, kernel, {blocks, 32 * kWarps, kWarps * sizeof(WarpMemory)}, all);
+  auto* kernel = is_tf32_allowed() ? small_gemm_kernel<TF32> : small_gemm_kernel<float>;
+  if (jobs[0].dtype == DType::bf16) kernel = small_gemm_kernel<BF16>;
+  if (jobs[0].dtype == DType::f16) kernel = small_gemm_kernel<F16>;
+  launch(queue, kernel, {blocks, kWarpSize * kWarps, kWarps * sizeof(WarpMemory), Start::early}, all);
 }
 
 }  // namespace norma::gpu

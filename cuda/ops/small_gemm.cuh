@@ -20,7 +20,7 @@ inline constexpr bool kUsesMma =
     false;
 #endif
 
-NORMA_DEVICE int first_line() { return threadIdx.x % 32 / 4 * 4; }
+NORMA_DEVICE int first_line() { return threadIdx.x % kWarpSize / 4 * 4; }
 NORMA_DEVICE int first_place() { return threadIdx.x % 4 * 4; }
 
 /// A lane's share of the tile: rows from 4·(share / 4), and columns from 8·(share % 4).
@@ -30,7 +30,7 @@ using Totals = Pack<Pack<float, 8>, 4>;
 /// once.
 template <class P>
 NORMA_DEVICE int own_share() {
-  const int lane = threadIdx.x % 32;
+  const int lane = threadIdx.x % kWarpSize;
   return kUsesMma<P> ? lane : (lane & 25) | (lane & 2) << 1 | (lane & 4) >> 1;
 }
 
@@ -159,7 +159,7 @@ struct WarpTotals {
   /// In the first row of the memory.
   NORMA_DEVICE void leave_row_sums() {
     for (int distance = 1; distance < 4; distance *= 2) {
-      each_element<4>([&](int i) { row_sums[i] += __shfl_xor_sync(~0U, row_sums[i], distance); });
+      each_element<4>([&](int i) { row_sums[i] += __shfl_xor_sync(kWholeWarp, row_sums[i], distance); });
     }
     if (first_place() == 0) memory.rows[0][first_line() / 4] = row_sums;
   }

@@ -1,3 +1,4 @@
+#include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/thread_group.cuh"
 
 namespace norma::gpu {
@@ -6,62 +7,63 @@ namespace {
 constexpr int kMostThreads = 512;
 
 template <class T>
-__global__ void __launch_bounds__(kMostThreads) softmax_kernel(const __grid_constant__ Softmax job, int team_size) {
+__global__ void __launch_bounds__(kMostThreads)
+    softmax_kernel(const __grid_constant__ Softmax job, int threads_per_row) {
   wait_for_earlier_kernels();
-  ThreadGroup team(team_size, shared_memory());
-  each_thread_group_task(team, job.rows,
-                         [&](int64_t row, bool active) { SoftmaxRow<T, ThreadGroup>(job, row, team).write(active); });
+  ThreadGroup threads(threads_per_row, shared_memory());
+  each_task(threads, job.rows,
+            [&](int64_t row, bool active) { SoftmaxRow<T, ThreadGroup>(job, row, threads).write(active); });
 }
 
 NORMA_DEVICE Loss sum_over_block(Loss loss) {
-  __syncthreads();  // an earlier team may still be reading the shared memory
+  __syncthreads();  // an earlier reduction may still be reading the shared memory
   ThreadGroup block(blockDim.x, shared_memory());
-  const Pair<double> total = block.sum(Pair<double>{loss.total, loss.rows});
-  return {total.first, total.second};
+  const auto [total, rows] = block.sum(SumAndCount<double>{loss.total, loss.rows});
+  return {total, rows};
 }
 
-/// A grid of one block writes the mean itself. In a larger one, each block leaves its part for mean_loss_kernel.
+/// A grid of one block writes the mean itself. In a larger one, each block leaves its partial sum for mean_loss_kernel.
 template <class T>
 __global__ void __launch_bounds__(kMostThreads)
-    loss_kernel(const __grid_constant__ Softmax job, int team_size, Loss* parts, Fault* fault) {
+    loss_kernel(const __grid_constant__ Softmax job, int threads_per_row, Loss* partials, Fault* fault) {
   wait_for_earlier_kernels();
-  ThreadGroup team(team_size, shared_memory());
+  ThreadGroup threads(threads_per_row, shared_memory());
   Loss loss;
-  each_thread_group_task(team, job.rows, [&](int64_t index, bool active) {
-    const SoftmaxRow<T, ThreadGroup> row(job, index, team);
-    if (active && team.rank() == 0) loss.add(row.loss(fault));
+  each_task(threads, job.rows, [&](int64_t index, bool active) {
+    const SoftmaxRow<T, ThreadGroup> row(job, index, threads);
+    if (active && threads.rank() == 0) loss.add(row.loss(fault));
   });
   loss = sum_over_block(loss);
-  if (threadIdx.x == 0) gridDim.x == 1 ? loss.store_mean(job) : void(parts[blockIdx.x] = loss);
+  if (threadIdx.x == 0) gridDim.x == 1 ? loss.store_mean(job) : void(partials[blockIdx.x] = loss);
 }
 
-__global__ void mean_loss_kernel(const __grid_constant__ Softmax job, const Loss* parts, int64_t count) {
+__global__ void mean_loss_kernel(const __grid_constant__ Softmax job, const Loss* partials, int64_t count) {
   wait_for_earlier_kernels();
   Loss loss;
-  for (int64_t i = threadIdx.x; i < count; i += blockDim.x) loss.add(parts[i]);
+  for (int64_t i = threadIdx.x; i < count; i += blockDim.x) loss.add(partials[i]);
   loss = sum_over_block(loss);
   if (threadIdx.x == 0) loss.store_mean(job);
 }
 
 /// One element for each thread of a short row, and eight in a long one.
-int thread_group_size_for_row(int64_t width) {
-  return width <= 32 ? thread_group_size_for(width, 32) : std::max(32, thread_group_size_for(width / 8, kMostThreads));
+int threads_for_row(int64_t width) {
+  return width <= kWarpSize ? threads_for(width, kWarpSize) : std::max(kWarpSize, threads_for(width / 8, kMostThreads));
 }
 
 template <class T>
 void mean_loss(Queue& queue, const Softmax& job) {
-  constexpr int64_t kElementsOfOneBlock = 16 * kMostThreads, kMostParts = 1 << 14;
+  constexpr int64_t kElementsOfOneBlock = 16 * kMostThreads, kMostPartials = 1 << 14;
   const Grid one_block = grid_of_thread_groups(1, kMostThreads);
-  int team = thread_group_size_for_row(job.width);
-  Grid grid = grid_of_thread_groups(job.rows, team);
+  int threads_per_row = threads_for_row(job.width);
+  Grid grid = grid_of_thread_groups(job.rows, threads_per_row);
   if (job.rows * job.width <= kElementsOfOneBlock) {
-    team = std::min({team, 32, kMostThreads / thread_group_size_for(job.rows, kMostThreads)});
+    threads_per_row = std::min({threads_per_row, kWarpSize, kMostThreads / threads_for(job.rows, kMostThreads)});
     grid = one_block;
   }
-  grid.blocks = std::min(grid.blocks, kMostParts);
-  Loss* parts = queue.scratch<Loss>(grid.blocks > 1 ? grid.blocks : 0);
-  launch(queue, loss_kernel<T>, grid, job, team, parts, queue.context().fault());
-  if (grid.blocks > 1) launch(queue, mean_loss_kernel, one_block, job, parts, grid.blocks);
+  grid.blocks = std::min(grid.blocks, kMostPartials);
+  Loss* partials = queue.scratch<Loss>(grid.blocks > 1 ? grid.blocks : 0);
+  launch(queue, loss_kernel<T>, starting_early(grid), job, threads_per_row, partials, queue.context().fault());
+  if (grid.blocks > 1) launch(queue, mean_loss_kernel, starting_early(one_block), job, partials, grid.blocks);
 }
 
 }  // namespace
@@ -69,8 +71,9 @@ void mean_loss(Queue& queue, const Softmax& job) {
 void softmax(Queue& queue, const Softmax& job) {
   with_float_type(job.x.dtype, [&](auto type) {
     if (job.op == SoftmaxOp::cross_entropy) return mean_loss<decltype(type)>(queue, job);
-    const int team = thread_group_size_for_row(job.width);
-    launch(queue, softmax_kernel<decltype(type)>, grid_of_thread_groups(job.rows, team), job, team);
+    const int threads_per_row = threads_for_row(job.width);
+    launch(queue, softmax_kernel<decltype(type)>, starting_early(grid_of_thread_groups(job.rows, threads_per_row)), job,
+           threads_per_row);
   });
 }
 

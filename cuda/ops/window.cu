@@ -16,7 +16,7 @@ __global__ void window_kernel(const __grid_constant__ Windows job) {
 void window_op(Queue& queue, const Windows& job) {
   with_float_type(job.image.dtype, [&]<class T>(T /*type*/) {
     launch(queue, job.is_small() ? window_kernel<T, int> : window_kernel<T, int64_t>,
-           grid_for(job.planes() * job.positions()), job);
+           starting_early(grid_for(job.planes() * job.positions())), job);
   });
 }
 

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "cuda/primitives/pack.cuh"
-#include "cuda/primitives/thread_group.cuh"
 
 namespace norma::gpu {
 
+/// Without `async`, or before sm_80, the copy goes through registers and is done on return.
 template <class T, int V>
 NORMA_DEVICE void start_copy(void* shared, const T* global, bool async) {
 #if __CUDA_ARCH__ >= 800
@@ -13,7 +13,7 @@ NORMA_DEVICE void start_copy(void* shared, const T* global, bool async) {
   if constexpr (kBytes >= 4) {
     if (async) {
       const auto address = static_cast<unsigned>(__cvta_generic_to_shared(shared));
-      if constexpr (kBytes == 16) {
+      if constexpr (kBytes == kPackBytes) {
         // L2 fetches the 256 bytes around, which a narrow tile's neighbours are about to ask for.
         asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(address), "l"(global) : "memory");
       } else {
@@ -25,8 +25,6 @@ NORMA_DEVICE void start_copy(void* shared, const T* global, bool async) {
 #endif
   *static_cast<Raw<T, V>*>(shared) = load_raw<T, V>(global);
 }
-
-inline constexpr int kLineBytes = 128;
 
 NORMA_DEVICE void prefetch_line_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
@@ -47,18 +45,20 @@ NORMA_DEVICE void commit_copies() {
 #endif
 }
 
-/// Waits for all batches but the last `pending`, which the instruction needs as a constant.
-template <int First = 0, int Last = 8>
+/// Waits for all batches but the last `pending`, which is below Last. The instruction needs it as a constant.
+template <int Last, int First = 0>
 NORMA_DEVICE void wait_for_copies(int pending) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (First + 1 == Last) {
     asm volatile("cp.async.wait_group %0;" ::"n"(First) : "memory");
   } else if (pending < (First + Last) / 2) {
-    wait_for_copies<First, (First + Last) / 2>(pending);
+    wait_for_copies<(First + Last) / 2, First>(pending);
   } else {
-    wait_for_copies<(First + Last) / 2, Last>(pending);
+    wait_for_copies<Last, (First + Last) / 2>(pending);
   }
 #endif
 }
+
+NORMA_DEVICE void wait_for_all_copies() { wait_for_copies<1>(0); }
 
 }  // namespace norma::gpu

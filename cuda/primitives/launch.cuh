@@ -1,65 +1,73 @@
+// How the host starts a kernel.
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
+#include "cuda/primitives/device.cuh"
 #include "cuda/runtime/jobs.hpp"
-
-#define NORMA_DEVICE __device__ __forceinline__
 
 namespace norma::gpu {
 
-// From sm_90 on, a kernel is started while the one before it still runs, which hides the start.
+inline constexpr int kDefaultThreads = 256;
+inline constexpr int64_t kMaxBlocks = 1 << 30;
+/// A kernel has to ask for more dynamic shared memory than this.
+inline constexpr int kDefaultSharedLimit = 48 << 10;
 
-NORMA_DEVICE void wait_for_earlier_results() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-NORMA_DEVICE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-/// Every kernel calls this, or its first half, before it touches memory.
-NORMA_DEVICE void wait_for_earlier_kernels() {
-  wait_for_earlier_results();
-  let_next_kernel_start();
-}
-
-NORMA_DEVICE int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
-NORMA_DEVICE int64_t global_threads() { return int64_t{gridDim.x} * blockDim.x; }
-
-struct Grid {
-  int64_t blocks;  // kernels loop over their work, so more than a grid can hold is fine
-  dim3 threads = 256;
-  int shared_bytes = 0;
-  bool cooperative = false;  // its blocks wait for one another, so all must be resident at once
+/// When a kernel's blocks may start.
+enum class Start {
+  in_order,  // after the kernel before it has ended
+  /// From sm_90 on, while the kernel before it still runs, which hides the launch (programmatic dependent launch).
+  /// Such a kernel must call wait_for_earlier_kernels() before it touches global memory.
+  early,
+  cooperative,  // in order, and all at once, so that they can wait for one another
 };
 
+struct Grid {
+  int64_t blocks;  // kernels loop over their work, so more than kMaxBlocks is fine
+  dim3 threads = kDefaultThreads;
+  int shared_bytes = 0;
+  Start start = Start::in_order;
+};
+
+inline Grid starting_early(Grid grid) {
+  grid.start = Start::early;
+  return grid;
+}
+
 /// One thread for each of `count` things.
-inline Grid grid_for(int64_t count) { return {ceil_div(count, 256)}; }
+inline Grid grid_for(int64_t count) { return {ceil_div(count, kDefaultThreads)}; }
+
+/// The smallest power of two, up to `limit`, that gives a thread to each of `count` things.
+inline int threads_for(int64_t count, int limit) {
+  return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::clamp<int64_t>(count, 1, limit))));
+}
+
+/// A grid with one ThreadGroup of `size` threads for each of `count` things; see each_task.
+inline Grid grid_of_thread_groups(int64_t count, int size) {
+  const int threads = size > kWarpSize ? size : 4 * kWarpSize;
+  return {ceil_div(count, threads / size), dim3(threads), kThreadGroupSharedBytes};
+}
 
 template <class... Parameters>
 void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
             const std::type_identity_t<Parameters>&... arguments) {
   if (queue.is_dry_run()) return;
-  if (grid.shared_bytes > (48 << 10)) {
+  if (grid.shared_bytes > kDefaultSharedLimit) {
     check(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, queue.properties().shared_per_block),
         "cudaFuncSetAttribute");
   }
   cudaLaunchAttribute attribute{};
-  if (grid.cooperative) {
+  if (grid.start == Start::cooperative) {
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
-  } else if (queue.properties().code_version >= 90) {
+  } else if (grid.start == Start::early && queue.properties().code_version >= 90) {
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
   }
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(std::min<int64_t>(grid.blocks, 1 << 30)));
+  config.gridDim = dim3(static_cast<unsigned>(std::min<int64_t>(grid.blocks, kMaxBlocks)));
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = queue.stream();

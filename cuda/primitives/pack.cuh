@@ -1,14 +1,15 @@
-// A few neighbouring elements, moved as one vector.
+// Acc few neighbouring elements, moved as one vector.
 #pragma once
 
+#include <cstring>
 #include <numeric>
 
-#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/device.cuh"
 
 namespace norma::gpu {
 
 template <class T, int V>
-struct alignas(std::gcd(sizeof(T) * V, 16)) Pack {
+struct alignas(std::gcd(sizeof(T) * V, kPackBytes)) Pack {
   T e[V];
 
   NORMA_DEVICE T& operator[](int i) { return e[i]; }
@@ -33,7 +34,7 @@ NORMA_DEVICE void each_element(Function function) {
   for (int e = 0; e != V; ++e) function(e);
 }
 
-/// A pack as it lies in memory. Two 16-bit elements share a word, and are converted together.
+/// Acc pack as it lies in memory. Two 16-bit elements share a word, and are converted together.
 template <class T, int V>
 inline constexpr bool kPaired = sizeof(T) == 2 && V % 2 == 0;
 template <class T, int V>
@@ -44,28 +45,28 @@ NORMA_DEVICE Raw<T, V> load_raw(const void* address) {
   return *static_cast<const Raw<T, V>*>(address);
 }
 
-template <class A, class T, int V>
-NORMA_DEVICE Pack<A, V> widen(const Raw<T, V>& raw) {
+template <class Acc, class T, int V>
+NORMA_DEVICE Pack<Acc, V> widen(const Raw<T, V>& raw) {
   return make_pack<V>([&](int e) {
     if constexpr (!kPaired<T, V>) {
-      return convert<A>(raw[e]);
+      return convert<Acc>(raw[e]);
     } else if constexpr (std::is_same_v<T, BF16>) {
-      return convert<A>(__uint_as_float(e % 2 == 0 ? raw[e / 2] << 16 : raw[e / 2] & 0xffff0000U));
+      return convert<Acc>(__uint_as_float(e % 2 == 0 ? raw[e / 2] << 16 : raw[e / 2] & 0xffff0000U));
     } else {
-      return convert<A>(F16{static_cast<std::uint16_t>(raw[e / 2] >> (e % 2 * 16))});
+      return convert<Acc>(F16{static_cast<std::uint16_t>(raw[e / 2] >> (e % 2 * 16))});
     }
   });
 }
 
-template <class T, class A, int V>
-NORMA_DEVICE Raw<T, V> narrow(const Pack<A, V>& values) {
+template <class T, class Acc, int V>
+NORMA_DEVICE Raw<T, V> narrow(const Pack<Acc, V>& values) {
   if constexpr (!kPaired<T, V>) {
     return make_pack<V>([&](int e) { return convert<T>(values[e]); });
   } else {
     return make_pack<V / 2>([&](int word) -> unsigned {
-      const A low = values[2 * word];
-      const A high = values[2 * word + 1];
-      if constexpr (!std::is_same_v<A, float>) {
+      const Acc low = values[2 * word];
+      const Acc high = values[2 * word + 1];
+      if constexpr (!std::is_same_v<Acc, float>) {
         return convert<T>(low).bits | unsigned{convert<T>(high).bits} << 16;
       } else if constexpr (std::is_same_v<T, BF16>) {
         const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
@@ -78,9 +79,9 @@ NORMA_DEVICE Raw<T, V> narrow(const Pack<A, V>& values) {
   }
 }
 
-template <class A, class T, int V>
-NORMA_DEVICE Pack<A, V> load_pack(const void* address) {
-  return widen<A, T, V>(load_raw<T, V>(address));
+template <class Acc, class T, int V>
+NORMA_DEVICE Pack<Acc, V> load_pack(const void* address) {
+  return widen<Acc, T, V>(load_raw<T, V>(address));
 }
 
 /// The same address. The compiler must now keep it in registers, and not work it out again in each turn of a loop.
@@ -124,16 +125,16 @@ NORMA_DEVICE void store_raw(T* address, const Raw<T, V>& raw, unsigned valid = k
   });
 }
 
-template <class T, class A, int V>
-NORMA_DEVICE void store_pack(T* address, const Pack<A, V>& values, unsigned valid = kAll<V>) {
+template <class T, class Acc, int V>
+NORMA_DEVICE void store_pack(T* address, const Pack<Acc, V>& values, unsigned valid = kAll<V>) {
   store_raw<T, V>(address, narrow<T>(values), valid);
 }
 
 /// Sets the elements that `bits` names to zero, NaN too.
-template <class A, int V>
-NORMA_DEVICE void clear(Pack<A, V>& values, unsigned bits) {
+template <class Acc, int V>
+NORMA_DEVICE void clear(Pack<Acc, V>& values, unsigned bits) {
   if (bits == 0) return;
-  each_element<V>([&](int e) { values[e] = (bits >> e & 1) != 0 ? A{0} : values[e]; });
+  each_element<V>([&](int e) { values[e] = (bits >> e & 1) != 0 ? Acc{0} : values[e]; });
 }
 
 }  // namespace norma::gpu

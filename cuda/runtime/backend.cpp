@@ -67,8 +67,8 @@ class CudaBackend final : public Backend {
     Queue queue(context(), workspace);
     gpu::norm_backward(queue, job);
   }
-  int64_t workspace_bytes(const NormForward& job) override { return rehearse(gpu::norm_forward, job); }
-  int64_t workspace_bytes(const NormBackward& job) override { return rehearse(gpu::norm_backward, job); }
+  int64_t workspace_bytes(const NormForward& job) override { return dry_run_bytes(gpu::norm_forward, job); }
+  int64_t workspace_bytes(const NormBackward& job) override { return dry_run_bytes(gpu::norm_backward, job); }
 
  private:
   Context& context() const { return Context::of(device_); }
@@ -80,7 +80,7 @@ class CudaBackend final : public Backend {
   }
 
   template <class Job>
-  int64_t rehearse(void (*function)(Queue&, const Job&), const Job& job) {
+  int64_t dry_run_bytes(void (*function)(Queue&, const Job&), const Job& job) {
     Queue queue = Queue::dry_run(context());
     function(queue, job);
     return static_cast<int64_t>(queue.workspace_used());

@@ -13,10 +13,10 @@ using namespace backend;
 class StreamTimeline;
 
 /// Throws Error, or OutOfMemory, unless `status` is success.
-void check(cudaError_t status, const char* call);
+NORMA_INTERNAL_API void check(cudaError_t status, const char* call);
 
 /// Makes a device current for this thread while it lives.
-class DeviceScope {
+class NORMA_INTERNAL_API DeviceScope {
  public:
   explicit DeviceScope(int device);
   ~DeviceScope();
@@ -28,7 +28,7 @@ class DeviceScope {
 };
 
 /// What Norma keeps for one GPU. It is never destroyed.
-class Context {
+class NORMA_INTERNAL_API Context {
  public:
   /// Throws if there is no such GPU.
   static Context& of(int device);

@@ -25,7 +25,7 @@ const Library& cublas() {
     return function;                                                                        \
   }())
 
-void check(cublasStatus_t status) {
+void check_cublas(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_ALLOC_FAILED) throw OutOfMemory("matmul: cuBLAS is out of memory");
   if (status != CUBLAS_STATUS_SUCCESS) fail("matmul: cuBLAS says: {}", NORMA_LT(GetStatusString)(status));
 }
@@ -38,7 +38,7 @@ cublasLtHandle_t handle_of(int device) {
   cublasLtHandle_t& handle = (*handles)[device];
   if (handle == nullptr) {
     const RelaxedCapture relaxed;
-    check(NORMA_LT(Create)(&handle));
+    check_cublas(NORMA_LT(Create)(&handle));
   }
   return handle;
 }
@@ -52,12 +52,12 @@ class Descriptor {
   template <class Create, class Destroy, class... Arguments>
   Descriptor(Create create, Set set, Destroy destroy, Arguments... arguments) : set_(set) {
     Opaque* made = nullptr;
-    check(create(&made, arguments...));
+    check_cublas(create(&made, arguments...));
     owner_.reset(made, destroy);
   }
   template <class Value>
   void set(Attribute attribute, Value value) const {
-    check(set_(get(), attribute, &value, sizeof value));
+    check_cublas(set_(get(), attribute, &value, sizeof value));
   }
   Opaque* get() const { return owner_.get(); }
 
@@ -129,16 +129,16 @@ bool try_gemm(Queue& queue, const Gemm& job, double beta, cublasLtEpilogue_t epi
   const cublasStatus_t status =
       NORMA_LT(MatmulAlgoGetHeuristic)(handle, operation.get(), left.get(), right.get(), result.get(), result.get(),
                                        preference.get(), 1, &choice, &found);
-  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status);
+  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_cublas(status);
   if (status != CUBLAS_STATUS_SUCCESS || found == 0) return false;
 
   with_wide_float_type(job.dtype, [&]<class A>(A /*type*/) {
     const A one = 1;
     const auto kept = static_cast<A>(beta);
-    check(NORMA_LT(Matmul)(handle, operation.get(), &one, job.b.values.data, left.get(), job.a.values.data, right.get(),
-                           &kept, job.out.data, result.get(), job.out.data, result.get(), &choice.algo,
-                           queue.scratch<char>(static_cast<int64_t>(choice.workspaceSize)), choice.workspaceSize,
-                           queue.stream()));
+    check_cublas(NORMA_LT(Matmul)(handle, operation.get(), &one, job.b.values.data, left.get(), job.a.values.data,
+                                  right.get(), &kept, job.out.data, result.get(), job.out.data, result.get(),
+                                  &choice.algo, queue.scratch<char>(static_cast<int64_t>(choice.workspaceSize)),
+                                  choice.workspaceSize, queue.stream()));
   });
   return true;
 }

@@ -2,6 +2,15 @@
 
 namespace norma::gpu {
 
+// What all supported GPUs have in common.
+inline constexpr int kWarpSize = 32;
+/// The widest load or store of one thread.
+inline constexpr int kPackBytes = 16;
+/// The caches move sectors, and keep them in lines.
+inline constexpr int kSectorBytes = 32, kLineBytes = 128;
+/// A block's shared memory is rounded up to a multiple of this, or of half of it.
+inline constexpr int kSharedAllocationUnit = 256;
+
 /// A ThreadGroup's scratch in shared memory: two sets of two doubles for each of up to 32 warps. Reductions alternate
 /// between the sets, so one barrier is enough.
 inline constexpr int kThreadGroupSharedBytes = 2 * 32 * 16;

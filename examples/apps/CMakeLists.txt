@@ -1,24 +1,35 @@
 find_path(NORMA_CLI11_INCLUDE CLI/CLI.hpp REQUIRED)
+find_package(ZLIB REQUIRED)
+find_package(nlohmann_json 3.10 REQUIRED)
+find_path(NORMA_STB_INCLUDE stb_image.h PATH_SUFFIXES stb REQUIRED)
+find_library(NORMA_STB_LIBRARY stb REQUIRED)
+find_path(NORMA_UTF8PROC_INCLUDE utf8proc.h REQUIRED)
+find_library(NORMA_UTF8PROC_LIBRARY utf8proc REQUIRED)
+find_path(NORMA_EXIF_INCLUDE libexif/exif-data.h REQUIRED)
+find_library(NORMA_EXIF_LIBRARY exif REQUIRED)
 
-add_subdirectory(data)
 add_subdirectory(models)
 
-file(GLOB trainer_sources CONFIGURE_DEPENDS trainer/*.cpp)
-add_library(norma_example_trainer STATIC ${trainer_sources})
+file(GLOB sources CONFIGURE_DEPENDS data/*.cpp trainer/*.cpp)
+add_library(norma_example_trainer STATIC ${sources})
 norma_set_options(norma_example_trainer)
-target_include_directories(norma_example_trainer SYSTEM PUBLIC ${NORMA_CLI11_INCLUDE})
-target_link_libraries(norma_example_trainer PUBLIC norma_example_data norma_example_models)
+norma_join_sources(norma_example_trainer)
+norma_optimise_lightly(norma_example_trainer)
+target_include_directories(norma_example_trainer SYSTEM
+  PUBLIC ${NORMA_CLI11_INCLUDE} ${NORMA_STB_INCLUDE} PRIVATE ${NORMA_UTF8PROC_INCLUDE} ${NORMA_EXIF_INCLUDE})
+target_link_libraries(norma_example_trainer
+  PUBLIC norma_example_models nlohmann_json::nlohmann_json ZLIB::ZLIB ${NORMA_STB_LIBRARY}
+  PRIVATE OpenMP::OpenMP_CXX ${NORMA_UTF8PROC_LIBRARY} ${NORMA_EXIF_LIBRARY})
 if(TARGET norma::distributed)
   target_link_libraries(norma_example_trainer PUBLIC norma::distributed)
   target_compile_definitions(norma_example_trainer PUBLIC NORMA_HAS_DISTRIBUTED)
 endif()
-# Both take long to optimise, and run for a moment.
-set_source_files_properties(trainer/flags.cpp trainer/checkpoint.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 set(programs)
 foreach(trainer mlp cnn gpt)
   file(GLOB sources CONFIGURE_DEPENDS ${trainer}/*.cpp)
   norma_add_program(norma-${trainer} ${sources})
+  norma_join_sources(norma-${trainer})
   target_link_libraries(norma-${trainer} PRIVATE norma_example_trainer)
   install(TARGETS norma-${trainer})
   list(APPEND programs norma-${trainer})

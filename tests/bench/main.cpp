@@ -1,10 +1,12 @@
 // Checks and times the cases of a CSV file, beside `stream`; or a training step, or the other operations.
-// docs/benchmarks.md and docs/guide/training.md have the methods.
+// docs/benchmarks.md has the methods.
 #include <CLI/CLI.hpp>
+#include <iostream>
 #include <norma/format.hpp>
 
 #include "core/base/fail.hpp"
 #include "tests/bench/cases.hpp"
+#include "tests/bench/explain.hpp"
 #include "tests/bench/ops.hpp"
 #include "tests/bench/passes.hpp"
 #include "tests/bench/step.hpp"
@@ -37,16 +39,25 @@ int main(int argc, char** argv) try {
   std::filesystem::path file;
   std::string device_text = "auto";
   std::string model = "mlp";
-  bool tuning = false;
+  bool tuning = false, explaining = false;
   CLI::App app("Checks and times Norma's norms, forward and backward, in microseconds.", "norma-bench");
   app.add_option("cases", file, "A CSV file with the columns op,shape,arg,dtype");
   app.add_option("--device", device_text, "auto, cpu, cuda or cuda:<index>");
-  app.add_flag("--tune", tuning, "On a GPU, time a grid of launches for each case; the first row is the plan's own");
+  CLI::Option* explain_flag = app.add_flag(
+      "--explain", explaining, "Print each case's launch plans for an H100, and time nothing; needs no GPU");
+  app.add_flag("--tune", tuning, "On a GPU, time a grid of launches for each case; the first row is the plan's own")
+      ->excludes(explain_flag);
   CLI::App* step = app.add_subcommand("step", "Time a training step of an example model")->fallthrough();
   step->add_option("--model", model)->check(CLI::IsMember({"mlp", "cnn", "gpt"}))->capture_default_str();
   const CLI::App* ops = app.add_subcommand("ops", "Time element-wise operations and reductions")->fallthrough();
   app.require_subcommand(0, 1);
   CLI11_PARSE(app, argc, argv);
+
+  if (explaining) {
+    if (file.empty() || *step || *ops) fail("--explain: needs a file of cases, and no command");
+    for (const Case& c : read_cases(file)) explain(std::cout, c);
+    return 0;
+  }
 
   const Device device = Device::parse(device_text);
   fmt::print(stderr, "device: {} ({})\n", device, device_name(device));

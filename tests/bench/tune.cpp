@@ -10,14 +10,14 @@ namespace {
 
 using norma::gpu::Tuning;
 
-std::vector<Tuning> one_shot_candidates(std::int64_t row_bytes) {
+std::vector<Tuning> short_lived_candidates(std::int64_t row_bytes) {
   std::vector<Tuning> all;
   for (const int packs : {1, 2, 4, 6, 8, 12, 16}) {
     for (const int threads : {64, 128, 256, 512, 1024}) {
       if (row_bytes > 32768 && packs * threads < 512) continue;
       all.push_back({packs, threads});
       if (row_bytes <= 1024 && threads == 128) {
-        for (const int crew : {1, 2, 8, 16}) all.push_back({packs, threads, crew});
+        for (const int lanes : {1, 2, 8, 16}) all.push_back({packs, threads, lanes});
       }
       if (row_bytes > 1 << 20) all.push_back({.packs = packs, .threads = threads, .two_pass = true});
     }
@@ -25,7 +25,7 @@ std::vector<Tuning> one_shot_candidates(std::int64_t row_bytes) {
   return all;
 }
 
-std::vector<Tuning> loop_candidates(std::int64_t row_bytes) {
+std::vector<Tuning> persistent_candidates(std::int64_t row_bytes) {
   std::vector<Tuning> all;
   for (const int packs : {1, 2, 3, 4}) {
     for (const int threads : {128, 256, 512}) {
@@ -66,16 +66,16 @@ void tune(const std::string& key, const checks::NormCase& c, Passes& passes) {
       return limit / time;
     };
     std::vector<std::pair<double, Tuning>> results;
-    const bool loops = backward && (c.kind == Kind::layer || c.kind == Kind::rms);
+    const bool persistent = backward && (c.kind == Kind::layer || c.kind == Kind::rms);
     for (const Tuning& tuning :
-         columns ? column_candidates() : (loops ? loop_candidates : one_shot_candidates)(row_bytes)) {
+         columns ? column_candidates() : (persistent ? persistent_candidates : short_lived_candidates)(row_bytes)) {
       results.emplace_back(ratio_with(tuning), tuning);
     }
     std::stable_sort(results.begin(), results.end(), [](const auto& a, const auto& b) { return a.first > b.first; });
     results.insert(results.begin(), {ratio_with({}), {}});
     for (const auto& [ratio, t] : results) {
       fmt::print("{},{},{:.3f},{},{},{},{},{},{},{:d}\n", key, backward ? "bwd" : "fwd", ratio, t.packs, t.threads,
-                 t.crew, t.stages, t.steps, t.tile_bytes, t.two_pass);
+                 t.lanes_per_chunk, t.stages, t.steps, t.tile_bytes, t.two_pass);
     }
   }
 }

@@ -22,11 +22,13 @@ void check_with(const gpu::Tuning& tuning, std::initializer_list<int64_t> widths
 }  // namespace
 
 GPU_TEST("strategies: the usual choices") { check_with({}, {5, 96, 1027, 6000, 20000}, 5); }
-GPU_TEST("strategies: several rows for each team") {
+GPU_TEST("strategies: several rows for each thread") {
   check_with({.packs = 8, .stages = 3, .steps = 4}, {24, 13, 777, 200}, 70);
 }
-GPU_TEST("strategies: one lane for each run") { check_with({.packs = 4, .crew = 1, .steps = 2}, {32, 3, 21, 16}, 300); }
-GPU_TEST("strategies: several teams of several warps") {
+GPU_TEST("strategies: one lane for each chunk") {
+  check_with({.packs = 4, .lanes_per_chunk = 1, .steps = 2}, {32, 3, 21, 16}, 300);
+}
+GPU_TEST("strategies: several rows of several warps") {
   check_with({.packs = 2, .threads = 384}, {1100, 384, 768}, 11);
 }
 GPU_TEST("strategies: shifted copies of the parameters") {
@@ -41,17 +43,18 @@ GPU_TEST("strategies: exchange in several waves") {
   check_with({.packs = 1, .threads = 128, .stages = 2, .steps = 2}, {5000, 4097}, 151);
 }
 GPU_TEST("strategies: exchange with blocks that come late") {
-  check_with({.packs = 1, .threads = 64, .impatient = true}, {2000, 1024, 777, 1501}, 9);
+  check_with({.packs = 1, .threads = 64, .force_timeout = true}, {2000, 1024, 777, 1501}, 9);
 }
 GPU_TEST("strategies: two passes") {
   check_with({.packs = 2, .threads = 64, .steps = 3, .two_pass = true}, {1201, 4096, 2999, 600}, 19);
 }
 GPU_TEST("strategies: without cp.async") { check_with({.plain_copies = true}, {7, 1000, 33001, 129}, 3); }
 
-GPU_TEST("strategies: a few huge ragged rows keep no partial gradients") {
+GPU_TEST("strategies: a few huge unaligned rows keep no partial gradients") {
   const NormCase c{Kind::layer, {9, 600001}, 1, DType::bf16};
   const backend::Norm norm{.samples = 9, .channels = 600001, .centred = true, .x_dtype = DType::bf16};
-  CHECK(plan_rows(norm, {true, false, true, 2}, gpu::Context::of(0).properties(), {}).column_sums);
+  const gpu::Pass pass{.backward = true, .has_parameters = true, .input_count = 2};
+  CHECK(gpu::plan_rows({norm, pass, gpu::Context::of(0).properties()}).parameters.sums_by_column);
   CHECK(verify(c, draw_inputs(c, Device::cuda())));
 }
 
@@ -63,9 +66,11 @@ GPU_TEST("plans: both sides of each width at which a row plan changes its kind")
       const auto kind_at = [&](int64_t width) {
         backend::Norm norm{.samples = 3, .centred = kind == Kind::layer, .x_dtype = dtype};
         (kind == Kind::layer ? norm.channels : norm.positions) = width;
-        const gpu::RowPlan forward = plan_rows(norm, {false, false, norm.centred, 1}, properties, {});
-        const gpu::RowPlan backward = plan_rows(norm, {true, false, norm.centred, 2}, properties, {});
-        return std::tuple(forward.strategy, backward.strategy, std::min(forward.team, 64), std::min(backward.team, 64));
+        const gpu::RowPlan forward = gpu::plan_rows({norm, {.has_parameters = norm.centred}, properties});
+        const gpu::RowPlan backward =
+            gpu::plan_rows({norm, {.backward = true, .has_parameters = norm.centred, .input_count = 2}, properties});
+        return std::tuple(forward.strategy, backward.strategy, std::min(forward.tiling.threads_per_row, 64),
+                          std::min(backward.tiling.threads_per_row, 64));
       };
       int found = 0;
       for (int64_t width = 8; width < 1 << 23 && found < 12; width += std::max<int64_t>(8, width / 4096 / 8 * 8)) {

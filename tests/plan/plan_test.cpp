@@ -16,8 +16,9 @@ const std::array kDevices = {DeviceProperties{},                                
                              DeviceProperties{2, 16, 64 << 10, 64 << 10, 0, false, 75}};
 
 bool can_launch(const Plan& plan, const DeviceProperties& properties) {
-  return plan.threads % 32 == 0 && plan.threads >= 32 && plan.threads <= 1024 && plan.packs >= 1 && plan.blocks >= 1 &&
-         plan.shared_bytes <= properties.shared_per_block && (plan.slices == 1) == (plan.strategy == Strategy::whole);
+  return plan.threads % 32 == 0 && plan.threads >= 32 && plan.threads <= 1024 && plan.packs_per_thread >= 1 &&
+         plan.blocks >= 1 && plan.shared_bytes <= properties.shared_per_block &&
+         (plan.slices == 1) == (plan.strategy == Strategy::single_block);
 }
 
 bool is_resident(const Plan& plan, const DeviceProperties& properties) {
@@ -28,28 +29,45 @@ bool is_resident(const Plan& plan, const DeviceProperties& properties) {
 }
 
 bool covers(const RowPlan& plan, const Norm& norm) {
+  const RowTiling& tiling = plan.tiling;
   const int pack = 16 / size_of(norm.x_dtype);
-  const int64_t head = pack - std::gcd<int64_t>(plan.segment, pack);
-  const bool whole_warps = plan.team % 32 == 0 && (plan.warp_steps == 1 || (plan.team == 32 && plan.slices == 1));
-  return plan.pieces * plan.piece >= plan.segment + head && plan.crew * plan.packs * pack >= plan.piece &&
-         plan.slices * plan.team >= plan.segments * plan.pieces * plan.crew && (plan.pieces == 1 || plan.crew == 32) &&
-         plan.bundles * plan.teams * plan.warp_steps >= plan.sweep && plan.sweep * plan.steps >= norm.rows() &&
-         (plan.slices == 1 ? whole_warps || 32 % plan.team == 0 : whole_warps && plan.teams == 1);
+  const int64_t head = pack - std::gcd<int64_t>(tiling.segment_size, pack);
+  const bool whole_warps = tiling.threads_per_row % 32 == 0 &&
+                           (tiling.warp_steps == 1 || (tiling.threads_per_row == 32 && plan.slices == 1));
+  return tiling.chunks_per_segment * tiling.chunk_size >= tiling.segment_size + head &&
+         tiling.lanes_per_chunk * plan.packs_per_thread * pack >= tiling.chunk_size &&
+         plan.slices * tiling.threads_per_row >= tiling.segments * tiling.chunks_per_segment * tiling.lanes_per_chunk &&
+         (tiling.chunks_per_segment == 1 || tiling.lanes_per_chunk == 32) &&
+         plan.group_batches * tiling.rows_per_block * tiling.warp_steps >= plan.persistent.row_stride &&
+         plan.persistent.row_stride * plan.persistent.steps >= norm.rows() &&
+         (plan.slices == 1 ? whole_warps || 32 % tiling.threads_per_row == 0
+                           : whole_warps && tiling.rows_per_block == 1);
 }
 
-bool can_loop(const RowPlan& plan, const Norm& norm, const Pass& pass, const DeviceProperties& properties) {
+bool can_persist(const RowPlan& plan, const Norm& norm, const Pass& pass, const DeviceProperties& properties) {
   const int element = size_of(norm.x_dtype);
-  const bool repeats = plan.sweep * norm.width() * element % 16 == 0 && plan.sweep % norm.groups == 0;
-  return plan.packs <= packs_in_registers(element, norm.centred, norm.has_mask_or_silu(), pass.from_output) &&
-         plan.threads <= kMaxThreads && (plan.sweep == norm.rows() || repeats) && plan.stages > plan.lag &&
-         plan.stages <= 8 && (plan.strategy != Strategy::exchange || is_resident(plan, properties));
+  const bool repeats =
+      plan.persistent.row_stride * norm.width() * element % 16 == 0 && plan.persistent.row_stride % norm.groups == 0;
+  return plan.packs_per_thread <= packs_in_registers(element, norm.centred ? Centre::mean : Centre::zero,
+                                                     norm.has_mask_or_silu() ? Extras::mask_or_silu : Extras::none,
+                                                     pass.saves) &&
+         plan.threads <= kMaxThreads && (plan.persistent.row_stride == norm.rows() || repeats) &&
+         plan.shared_memory.stages > plan.persistent.lag && plan.shared_memory.stages <= 8 &&
+         (plan.strategy != Strategy::multi_block || is_resident(plan, properties));
 }
 
 bool covers(const ColumnPlan& plan, const Norm& norm) {
-  return plan.bands * plan.height * plan.packs >= norm.positions && plan.packs <= 32 &&
-         plan.pieces * plan.lanes * plan.width >= plan.tile_groups * norm.channels &&
-         plan.tile_groups * norm.channels % plan.width == 0 && (plan.pieces == 1 || plan.tile_groups == 1) &&
-         plan.lanes * plan.height <= plan.threads && plan.tile_groups * plan.group_team <= plan.threads;
+  const ColumnTiling& tiling = plan.tiling;
+  const int64_t columns = tiling.groups_per_tile * norm.channels;
+  return tiling.bands * tiling.threads_y * plan.packs_per_thread >= norm.positions && plan.packs_per_thread <= 32 &&
+         tiling.chunks * tiling.threads_x * tiling.pack_size >= columns && columns % tiling.pack_size == 0 &&
+         (tiling.chunks == 1 || tiling.groups_per_tile == 1) && tiling.threads_x * tiling.threads_y <= plan.threads &&
+         tiling.groups_per_tile * tiling.lanes_per_group <= plan.threads;
+}
+
+/// A pass of a norm with parameters and no residual.
+Pass usual_pass(bool backward) {
+  return {.backward = backward, .has_parameters = true, .input_count = backward ? 2 : 1};
 }
 
 }  // namespace
@@ -64,21 +82,22 @@ CPU_TEST("plans: any problem, device and tuning gives a launch that fits and cov
     norm.x_dtype = kFloats[below(4)];
     norm.y_dtype = norm.x_dtype;
     const bool backward = below(2) == 0;
-    const Pass pass{backward, backward && !norm.silu && below(4) == 0, below(4) != 0, 1 + int(backward) + below(2)};
+    const Pass pass{backward, backward && !norm.silu && below(4) == 0 ? Saves::output : Saves::input, below(4) != 0,
+                    1 + int(backward) + below(2)};
     const DeviceProperties& properties = kDevices[below(4)];
     Tuning tuned;
     if (below(2) == 0)
       tuned = {below(20), 32 * below(40), below(40), below(10), below(10), 16 * below(40), below(4) == 0};
     INFO("trial ", trial);
     if (norm.channels_last) {
-      const ColumnPlan plan = plan_columns(norm, pass, properties, tuned);
+      const ColumnPlan plan = plan_columns({norm, pass, properties, tuned});
       REQUIRE(can_launch(plan, properties));
       REQUIRE(covers(plan, norm));
     } else {
-      const RowPlan plan = plan_rows(norm, pass, properties, tuned);
+      const RowPlan plan = plan_rows({norm, pass, properties, tuned});
       REQUIRE(can_launch(plan, properties));
       REQUIRE(covers(plan, norm));
-      if (plan.loops) REQUIRE(can_loop(plan, norm, pass, properties));
+      if (plan.persistent.enabled) REQUIRE(can_persist(plan, norm, pass, properties));
     }
   }
 }
@@ -95,11 +114,11 @@ CPU_TEST("plans: on an H100, the scratch of a row norm is under 32 MiB or a twen
     const int64_t wide = std::max<int64_t>(4, element);
     const int64_t parameters = norm.centred ? 2 : 1;
     for (const bool backward : {false, true}) {
-      const RowPlan plan = plan_rows(norm, {backward, false, true, backward ? 2 : 1}, {}, {});
-      const bool has_partials = backward && !plan.column_sums && plan.sums.rows > 1;
+      const RowPlan plan = plan_rows({norm, usual_pass(backward)});
+      const bool has_partials = backward && !plan.parameters.sums_by_column && plan.parameters.sums.rows > 1;
       const int64_t parts = plan.slices > 1 ? norm.rows() * plan.slices * (backward ? 2 : 5) * wide : 0;
-      const int64_t partials = has_partials ? plan.sums.rows * plan.sums.count * wide : 0;
-      const int64_t scratch = parts + parameters * (partials + plan.shifted_pitch * 16 / element * wide);
+      const int64_t partials = has_partials ? plan.parameters.sums.rows * plan.parameters.sums.count * wide : 0;
+      const int64_t scratch = parts + parameters * (partials + plan.parameters.shifted_pitch * 16 / element * wide);
       INFO("trial ", trial, ": ", norm.samples, " by ", norm.channels, backward ? ", backward" : ", forward");
       REQUIRE(scratch <= std::max<int64_t>(32 << 20, bytes / 20));
     }
@@ -111,9 +130,9 @@ CPU_TEST("plans: on an H100, rows up to 262144 wide are read once") {
     for (const int64_t width : {power - 1, power, power + 1, 3 * power / 4, 5 * power / 8}) {
       const Norm norm{
           .samples = (int64_t{128} << 20) / width, .channels = width, .centred = true, .x_dtype = DType::bf16};
-      const RowPlan plan = plan_rows(norm, {true, false, true, 2}, {}, {});
+      const RowPlan plan = plan_rows({norm, usual_pass(true)});
       INFO("width ", width);
-      CHECK(plan_rows(norm, {false, false, true, 1}, {}, {}).strategy != Strategy::two_pass);
+      CHECK(plan_rows({norm, usual_pass(false)}).strategy != Strategy::two_pass);
       CHECK(plan.strategy != Strategy::two_pass);
     }
   }

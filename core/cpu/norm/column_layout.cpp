@@ -6,7 +6,7 @@ namespace norma::cpu {
 namespace {
 
 /// Memory is fastest in long runs, but each column of a centred norm has more coefficients for the L1 cache to hold.
-int64_t widest_strip(const Norm& norm) { return norm.centred ? kLongestSpan / 2 : kLongestSpan; }
+int64_t widest_strip(const Norm& norm) { return norm.centred ? kLongestStrip / 2 : kLongestStrip; }
 
 }  // namespace
 

@@ -1,16 +1,11 @@
-// Norms whose groups are columns. Vectors run along a tile's columns. Each column of each tile is reduced to a part, a
-// group's parts are merged in order, and the result is applied to each tile.
+// Norms whose groups are columns. Vectors run along a tile's columns. Each column of each tile is reduced to partial
+// sums, a group's partial sums are merged in order, and the result is applied to each tile.
 #include <algorithm>
 #include <array>
 
 #include "core/cpu/norm/column_layout.hpp"
-
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "core/cpu/norm/columns.cpp"
-#include <hwy/foreach_target.h>
-
-#include "core/cpu/norm/elements-inl.hpp"
-#include "core/cpu/norm/strip-inl.hpp"
+#include "core/cpu/norm/elements.hpp"
+#include "core/cpu/norm/strip.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace norma::cpu::HWY_NAMESPACE {
@@ -33,7 +28,7 @@ struct ColumnSums {
       const A factor = A(positions) / std::max<A>(add_positions(tile, x, positions / 32 | 1), 1);
       const A share = positions > 0 ? reciprocal(A(positions * tile.group_columns)) : 0;
       for (int64_t member = 0; member < tile.panel.groups; ++member) {
-        totals[member] = of_group(tile, member).first * factor;
+        totals[member] = of_group(tile, member).sum * factor;
         // As compute_moments() will find it.
         std::fill_n(&centres[member * tile.group_columns], tile.group_columns, totals[member] * share);
       }
@@ -42,18 +37,18 @@ struct ColumnSums {
     add_positions(tile, x, 1);
   }
 
-  Pair<A> of_group(const ColumnTile& tile, int64_t member) const {
+  DeviationSums<A> of_group(const ColumnTile& tile, int64_t member) const {
     const int64_t first = member * tile.group_columns;
-    return accumulate<A, kPacked>(tile.group_columns, Upcoming<0>{},
-                                  [&](auto p, int64_t i, auto fresh, [[maybe_unused]] auto& sum, auto& square)
-                                      NORMA_IN_LOOP {
-                                        if constexpr (Centred) add_to(sum, fresh(p.load(&sums[first + i])));
-                                        add_to(square, fresh(p.load(&squares[first + i])));
-                                      });
+    return accumulate<DeviationSums, A, kPacked>(
+        tile.group_columns, Upcoming<0>{},
+        [&](auto p, int64_t i, auto fresh, [[maybe_unused]] auto& sum, auto& square) NORMA_IN_LOOP {
+          if constexpr (Centred) add_to(sum, fresh(p.load(&sums[first + i])));
+          add_to(square, fresh(p.load(&squares[first + i])));
+        });
   }
 
   /// Adds every `step`-th valid position, and returns how many that is.
-  A add_positions(const ColumnTile& tile, Elements<T>& x, int64_t step) {
+  HWY_NOINLINE HWY_FLATTEN A add_positions(const ColumnTile& tile, Elements<T>& x, int64_t step) {
     const int64_t count = ceil_div(positions, step);
     // A core reads several distant streams faster than one. Input that may need x's one buffer goes singly.
     constexpr int kStreams = kHalfVectors ? 4 : 1;
@@ -73,7 +68,7 @@ struct ColumnSums {
       values[k] = x.read(offset, tile.columns);
       later.addresses[k] = x.address(offset + step * tile.ahead);
     }
-    accumulate<T, 1>(
+    accumulate<DeviationSums, T, 1>(
         tile.columns, later, [&](auto p, int64_t i, auto fresh, auto& /*first*/, auto& /*second*/) NORMA_IN_LOOP {
           auto sum = Centred ? p.load(&sums[i]) : p.all(0), square = p.load(&squares[i]);
 #pragma GCC unroll 4
@@ -95,18 +90,18 @@ struct ColumnSums {
 
 /// Σd and Σd² of a group's part of a tile, element by element.
 template <class A>
-HWY_NOINLINE Pair<A> read_again(const ColumnTile& tile, const void* x, int64_t member, A scale, A centre) {
+HWY_NOINLINE DeviationSums<A> read_again(const ColumnTile& tile, const void* x, int64_t member, A scale, A centre) {
   const Array elements{const_cast<void*>(x), tile.norm.x_dtype};
-  Pair<double> sums{0, 0};
+  DeviationSums<double> sums{0, 0};
   for (int64_t position = tile.first_position; position < tile.last_position; ++position) {
     if (tile.is_padded(position)) continue;
     const int64_t first = tile.offset(position) + member * tile.group_columns;
     for (int64_t i = first; i < first + tile.group_columns; ++i) {
       const A deviation = elements.load_float<A>(i) * scale - centre;
-      sums = {sums.first + deviation, sums.second + deviation * deviation};
+      sums = {sums.sum + deviation, sums.squares + deviation * deviation};
     }
   }
-  return {A(sums.first), A(sums.second)};
+  return convert_fields<A>(sums);
 }
 
 /// A group's part of a tile as a source for compute_moments(). The vector loops have answered the usual questions
@@ -120,11 +115,11 @@ struct ColumnSource {
   const ColumnSums<T, Centred>& usual;
   int64_t member;
 
-  Pair<A> total(A scale) const {
-    return {scale == 1 ? usual.totals[member] : read_again<A>(tile, x, member, scale, 0).first,
+  SumAndCount<A> total(A scale) const {
+    return {scale == 1 ? usual.totals[member] : read_again<A>(tile, x, member, scale, 0).sum,
             A(usual.positions * tile.group_columns)};
   }
-  Pair<A> deviations(A scale, A centre) const {
+  DeviationSums<A> deviations(A scale, A centre) const {
     const bool answered = scale == 1 && (!Centred || centre == usual.centres[member * tile.group_columns]);
     return answered ? usual.of_group(tile, member) : read_again(tile, x, member, scale, centre);
   }
@@ -132,13 +127,11 @@ struct ColumnSource {
 };
 
 /// The statistics and parameters of a tile's columns.
-template <class T, bool Centred, bool Plain>
+template <class A, bool Centred>
 class Coefficients {
-  using A = Wide<T>;
-
  public:
-  Coefficients(const ColumnLayout& layout, const ColumnTile& tile, const void* stats,
-               const WideParameters<A>& parameters)
+  HWY_NOINLINE Coefficients(const ColumnLayout& layout, const ColumnTile& tile, const void* stats,
+                            const WideParameters<A>& parameters)
       : tile_(tile),
         weight_(parameters.weight() + tile.column),
         bias_(Centred ? parameters.bias() + tile.column : nullptr) {
@@ -156,7 +149,8 @@ class Coefficients {
     }
   }
 
-  Span<T, Centred, Plain, const A*, const A*> span(int64_t position) const {
+  template <class T, bool Plain>
+  RowStrip<T, Centred, Plain, const A*, const A*> strip(int64_t position) const {
     return {tile_.columns,
             {scale_.data(), minus_centre_.data(), r_.data(), shift_.data()},
             weight_,
@@ -181,26 +175,30 @@ WideParameters<A> column_parameters(const Norm& norm) {
   return {norm, norm.all_channels() / columns_per_parameter(norm), columns_per_parameter(norm)};
 }
 
-/// A block's workspace holds its parts as [group, tile].
-template <class T, bool Centred, bool Plain>
-class Forward final : TwoPasses {
+/// The first pass of the forward kernels. A block's workspace holds its partial moments as [group, tile].
+template <class T, bool Centred>
+class Statistics : TwoPasses {
   using A = Wide<T>;
 
  public:
-  explicit Forward(const NormForward& job) : job_(job), layout_(job, 1), parameters_(column_parameters<A>(job)) {}
+  explicit Statistics(const NormForward& job) : job_(job), layout_(job, 1) {}
 
-  void operator()() const { run(layout_.cuts(), layout_.cuts().groups * group_parts() * sizeof(Moments<A>)); }
+  void operator()() const { run(layout_.cuts(), layout_.cuts().groups * group_partials() * sizeof(Moments<A>)); }
+
+ protected:
+  const NormForward& job_;
+  ColumnLayout layout_;
 
  private:
-  int64_t group_parts() const { return layout_.cuts().tiles; }
+  int64_t group_partials() const { return layout_.cuts().tiles; }
 
   HWY_FLATTEN void reduce(BlockTask block, int64_t index) const override {
     const ColumnTile tile = layout_.tile(block, index);
     Elements<T> x(job_.x, job_.x_dtype);
     const ColumnSums<T, Centred> sums(tile, x);
-    auto* parts = static_cast<Moments<A>*>(block.workspace);
+    auto* partials = static_cast<Moments<A>*>(block.workspace);
     for (int64_t member = 0; member < tile.panel.groups; ++member) {
-      parts[member * group_parts() + index] =
+      partials[member * group_partials() + index] =
           compute_moments<A, Centred>(ColumnSource<T, Centred>{tile, job_.x, sums, member}, job_);
     }
   }
@@ -208,30 +206,41 @@ class Forward final : TwoPasses {
   void merge(BlockTask block, int64_t first, int64_t last) const override {
     const Panel panel = layout_.panel(block);
     for (int64_t member = first; member < std::min(last, panel.groups); ++member) {
-      merge_parts<A, Centred>(static_cast<Moments<A>*>(block.workspace) + member * group_parts(), group_parts(), job_)
+      merged_stats<A, Centred>(static_cast<Moments<A>*>(block.workspace) + member * group_partials(), group_partials(),
+                               job_)
           .save(job_.stats, layout_.row(panel, member), job_);
     }
   }
+};
 
+template <class T, bool Centred, bool Plain>
+class Forward final : public Statistics<T, Centred> {
+  using A = Wide<T>;
+  using Base = Statistics<T, Centred>;
+  using Base::job_, Base::layout_;
+
+ public:
+  explicit Forward(const NormForward& job) : Base(job), parameters_(column_parameters<A>(job)) {}
+
+ private:
   HWY_FLATTEN void apply(BlockTask block, int64_t index) const override {
     const ColumnTile tile = layout_.tile(block, index);
-    const Coefficients<T, Centred, Plain> coefficients(layout_, tile, job_.stats, parameters_);
+    const Coefficients<A, Centred> coefficients(layout_, tile, job_.stats, parameters_);
     Elements<T> x(job_.x, job_.x_dtype), y(job_.y, job_.y_dtype, bypasses_cache(job_));
     for (int64_t position = tile.first_position; position < tile.last_position; ++position) {
       const int64_t offset = tile.offset(position);
-      y.write(offset, tile.columns, tile.columns, [&](Target<T> target) NORMA_IN_LOOP {
-        coefficients.span(position).forward(x.read(offset, tile.columns), target, upcoming({offset + tile.ahead}, x));
+      y.write(offset, tile.columns, tile.columns, [&](Target<T> target) HWY_ATTR {
+        coefficients.template strip<T, Plain>(position).forward(x.read(offset, tile.columns), target,
+                                                                upcoming({offset + tile.ahead}, x));
       });
     }
   }
 
-  const NormForward& job_;
-  ColumnLayout layout_;
   WideParameters<A> parameters_;
 };
 
-/// The parts are Σdy·x̂ and Σdy, as [sample, band, column]. They make the parameters' gradients, and with the weight,
-/// the groups' corrections, which a block's workspace holds.
+/// The partials are Σdy·x̂ and Σdy, as [sample, band, column]. They make the parameters' gradients, and with the weight,
+/// the groups' negated DxTerms, which a block's workspace holds.
 template <class T, bool Centred, bool Plain>
 class Backward final : TwoPasses {
   using A = Wide<T>;
@@ -241,34 +250,34 @@ class Backward final : TwoPasses {
       : job_(job),
         layout_(job, 2),
         parameters_(column_parameters<A>(job)),
-        weighted_(parts_for(job.dweight, true)),
-        plain_(parts_for(job.dbias, Centred)) {}
+        weighted_(partials_for(job.dweight, true)),
+        plain_(partials_for(job.dbias, Centred)) {}
 
   void operator()() const {
-    run(layout_.cuts(), layout_.cuts().groups * sizeof(Pair<A>));
+    run(layout_.cuts(), layout_.cuts().groups * sizeof(DxTerms<A>));
     weighted_.finish();
     plain_.finish();
   }
 
  private:
-  PartialGradient<A> parts_for(Array gradient, bool needed) const {
+  PartialGradient<A> partials_for(Array gradient, bool needed) const {
     const int64_t columns = columns_per_parameter(job_);
     return {gradient, job_.samples * layout_.bands(), job_.all_channels() / columns, columns, needed};
   }
-  int64_t first_part(const Panel& panel, int64_t band) const {
+  int64_t first_partial(const Panel& panel, int64_t band) const {
     return (panel.sample * layout_.bands() + band) * job_.all_channels();
   }
 
   HWY_FLATTEN void reduce(BlockTask block, int64_t index) const override {
     const ColumnTile tile = layout_.tile(block, index);
-    const Coefficients<T, Centred, Plain> coefficients(layout_, tile, job_.stats, parameters_);
+    const Coefficients<A, Centred> coefficients(layout_, tile, job_.stats, parameters_);
     Elements<T> x(job_.x, job_.x_dtype), dy(job_.dy, job_.y_dtype);
-    A* weighted = weighted_.cleared(first_part(tile.panel, tile.band) + tile.column, tile.columns);
-    A* plain = plain_.cleared(first_part(tile.panel, tile.band) + tile.column, tile.columns);
+    A* weighted = weighted_.cleared(first_partial(tile.panel, tile.band) + tile.column, tile.columns);
+    A* plain = plain_.cleared(first_partial(tile.panel, tile.band) + tile.column, tile.columns);
     for (int64_t position = tile.first_position; position < tile.last_position; ++position) {
       const int64_t offset = tile.offset(position);
-      coefficients.span(position).sums(x.read(offset, tile.columns), dy.read(offset, tile.columns), weighted, plain,
-                                       upcoming({offset + tile.ahead}, x, dy));
+      coefficients.template strip<T, Plain>(position).sums(x.read(offset, tile.columns), dy.read(offset, tile.columns),
+                                                           weighted, plain, upcoming({offset + tile.ahead}, x, dy));
     }
   }
 
@@ -276,35 +285,35 @@ class Backward final : TwoPasses {
     const Panel panel = layout_.panel(block);
     for (int64_t member = first; member < std::min(last, panel.groups); ++member) {
       const int64_t column = (panel.first_group + member) * job_.channels;
-      Pair<double> sums{0, 0};
+      GradSums<double> sums{0, 0};
       for (int64_t band = 0; band < layout_.bands(); ++band) {
         for (int64_t i = column; i < column + job_.channels; ++i) {
-          if constexpr (Centred) sums.first += *plain_.at(first_part(panel, band) + i) * parameters_.weight()[i];
-          sums.second += *weighted_.at(first_part(panel, band) + i) * parameters_.weight()[i];
+          if constexpr (Centred) sums.g += *plain_.at(first_partial(panel, band) + i) * parameters_.weight()[i];
+          sums.g_x_hat += *weighted_.at(first_partial(panel, band) + i) * parameters_.weight()[i];
         }
       }
-      static_cast<Pair<A>*>(block.workspace)[member] =
-          correction_of<A, Centred>(sums, job_, layout_.row(panel, member));
+      static_cast<DxTerms<A>*>(block.workspace)[member] =
+          negated_dx_terms<A, Centred>(sums, job_, layout_.row(panel, member));
     }
   }
 
   HWY_FLATTEN void apply(BlockTask block, int64_t index) const override {
     if (job_.dx == nullptr) return;
     const ColumnTile tile = layout_.tile(block, index);
-    const Coefficients<T, Centred, Plain> coefficients(layout_, tile, job_.stats, parameters_);
-    Pair<Buffer<A>> corrections;
+    const Coefficients<A, Centred> coefficients(layout_, tile, job_.stats, parameters_);
+    DxTerms<Buffer<A>> negated;
     for (int64_t member = 0; member < tile.panel.groups; ++member) {
-      const Pair<A> correction = static_cast<Pair<A>*>(block.workspace)[member];
-      std::fill_n(&corrections.first[member * tile.group_columns], tile.group_columns, correction.first);
-      std::fill_n(&corrections.second[member * tile.group_columns], tile.group_columns, correction.second);
+      const DxTerms<A> terms = static_cast<DxTerms<A>*>(block.workspace)[member];
+      std::fill_n(&negated.offset[member * tile.group_columns], tile.group_columns, terms.offset);
+      std::fill_n(&negated.slope[member * tile.group_columns], tile.group_columns, terms.slope);
     }
     Elements<T> x(job_.x, job_.x_dtype), dy(job_.dy, job_.y_dtype), dx(job_.dx, job_.x_dtype, bypasses_cache(job_));
     for (int64_t position = tile.first_position; position < tile.last_position; ++position) {
       const int64_t offset = tile.offset(position);
-      dx.write(offset, tile.columns, tile.columns, [&](Target<T> target) NORMA_IN_LOOP {
-        coefficients.span(position).backward(x.read(offset, tile.columns), dy.read(offset, tile.columns),
-                                             {corrections.first.data(), corrections.second.data()}, nullptr, target,
-                                             upcoming({offset + tile.ahead}, x, dy));
+      dx.write(offset, tile.columns, tile.columns, [&](Target<T> target) HWY_ATTR {
+        coefficients.template strip<T, Plain>(position).backward(
+            x.read(offset, tile.columns), dy.read(offset, tile.columns), {negated.offset.data(), negated.slope.data()},
+            nullptr, target, upcoming({offset + tile.ahead}, x, dy));
       });
     }
   }
@@ -330,15 +339,3 @@ void backward_columns(const NormBackward& job) { run_kernel<Backward>(job); }
 
 }  // namespace norma::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#if HWY_ONCE
-namespace norma::cpu {
-
-HWY_EXPORT(forward_columns);
-HWY_EXPORT(backward_columns);
-
-void forward_columns(const NormForward& job) { HWY_DYNAMIC_DISPATCH(forward_columns)(job); }
-void backward_columns(const NormBackward& job) { HWY_DYNAMIC_DISPATCH(backward_columns)(job); }
-
-}  // namespace norma::cpu
-#endif

@@ -5,10 +5,10 @@ namespace {
 
 constexpr int64_t kSharingRows = 4;
 
-/// Short enough for each lane's chain of f32 sums, and for the L1 cache to hold the span's parameters and their
+/// Short enough for each lane's chain of f32 sums, and for the L1 cache to hold the strip's parameters and their
 /// gradients.
-int64_t longest_span(bool per_element, int64_t lanes) {
-  return std::min(512 * lanes, per_element ? kLongestSpan / kSharingRows : kLongestSpan);
+int64_t longest_strip(bool per_element, int64_t lanes) {
+  return std::min(512 * lanes, per_element ? kLongestStrip / kSharingRows : kLongestStrip);
 }
 
 }  // namespace
@@ -16,17 +16,17 @@ int64_t longest_span(bool per_element, int64_t lanes) {
 RowLayout::RowLayout(const Norm& norm, int64_t lanes, int inputs, bool sums_parameters)
     : norm_(norm),
       per_element_(weight_per_element(norm)),
-      span_(longest_span(per_element_, lanes)),
-      pieces_(ceil_div(per_element_ ? norm.width() : norm.positions, span_)),
+      strip_(longest_strip(per_element_, lanes)),
+      pieces_(ceil_div(per_element_ ? norm.width() : norm.positions, strip_)),
       // The mask is as long as one channel.
-      span_channels_(norm.padding != nullptr ? 1 : std::max<int64_t>(span_ / norm.positions, 1)),
+      strip_channels_(norm.padding != nullptr ? 1 : std::max<int64_t>(strip_ / norm.positions, 1)),
       // Short rows come in batches so that the processor overlaps their sums, and long ones so that they share each
-      // span of the parameters while it is in the L1 cache.
-      batch_(std::min(std::clamp<int64_t>(kLongestSpan / norm.width(), per_element_ ? kSharingRows : 1, 64),
+      // strip of the parameters while it is in the L1 cache.
+      batch_(std::min(std::clamp<int64_t>(kLongestStrip / norm.width(), per_element_ ? kSharingRows : 1, 64),
                       per_element_ ? norm.samples : norm.rows())),
       cuts_{.blocks = ceil_div(norm.rows(), batch_),
             .chain = 1,
-            .tiles = pieces_ * (per_element_ ? 1 : ceil_div(norm.channels, span_channels_)),
+            .tiles = pieces_ * (per_element_ ? 1 : ceil_div(norm.channels, strip_channels_)),
             .groups = batch_,
             .block_bytes = batch_ * norm.width() * size_of(norm.x_dtype) * inputs} {
   if (!per_element_) return;
@@ -41,7 +41,7 @@ RowLayout::RowLayout(const Norm& norm, int64_t lanes, int inputs, bool sums_para
   cuts_.blocks = chunks_ * norm.groups * cuts_.chain;
 }
 
-RowTile RowLayout::tile(BlockTask block, int64_t span, Pass pass) const {
+RowTile RowLayout::tile(BlockTask block, int64_t strip, Pass pass) const {
   const int64_t width = norm_.width();
   RowTile tile{};
   if (per_element_) {
@@ -50,8 +50,8 @@ RowTile RowLayout::tile(BlockTask block, int64_t span, Pass pass) const {
     tile.first_row = sample * norm_.groups + chain % norm_.groups;
     tile.row_step = norm_.groups;
     tile.rows = std::clamp<int64_t>(norm_.samples - sample, 0, batch_);
-    tile.start = span * span_;
-    tile.count = std::min(span_, width - tile.start);
+    tile.start = strip * strip_;
+    tile.count = std::min(strip_, width - tile.start);
     tile.channels = 1;
     tile.partials = chain * width + tile.start;
     tile.opens_partials = link == 0;
@@ -59,15 +59,15 @@ RowTile RowLayout::tile(BlockTask block, int64_t span, Pass pass) const {
     tile.first_row = block.index * batch_;
     tile.row_step = 1;
     tile.rows = std::min(batch_, norm_.rows() - tile.first_row);
-    tile.channel = span / pieces_ * span_channels_;
-    tile.channels = std::min(span_channels_, norm_.channels - tile.channel);
-    tile.piece = span % pieces_;
-    tile.start = tile.channel * norm_.positions + tile.piece * span_;
-    tile.count = tile.channels * std::min(span_, norm_.positions - tile.piece * span_);
+    tile.channel = strip / pieces_ * strip_channels_;
+    tile.channels = std::min(strip_channels_, norm_.channels - tile.channel);
+    tile.piece = strip % pieces_;
+    tile.start = tile.channel * norm_.positions + tile.piece * strip_;
+    tile.count = tile.channels * std::min(strip_, norm_.positions - tile.piece * strip_);
   }
   tile.adjacent = cuts_.tiles == 1 && tile.row_step == 1 ? tile.rows : 1;
 
-  // In a run of whole blocks, each pass fetches half of the next one. Otherwise it fetches each row's next span.
+  // In a run of whole blocks, each pass fetches half of the next one. Otherwise it fetches each row's next strip.
   tile.ahead_step = tile.row_step * width;
   if (!block.whole) {
     tile.first_ahead = {tile.first_row * width + tile.start + tile.count};

@@ -1,4 +1,4 @@
-// How groups that are contiguous rows are cut: a block is a batch of rows, and a tile is the same span of each.
+// How groups that are contiguous rows are cut: a block is a batch of rows, and a tile is the same strip of each.
 #pragma once
 
 #include <algorithm>
@@ -10,11 +10,11 @@ namespace norma::cpu {
 
 struct RowTile {
   int64_t first_row, row_step, rows;
-  int64_t adjacent;      // rows at a time whose spans follow each other in memory
-  int64_t start, count;  // of the span, in its row
-  // With one weight for each channel, a span is whole channels, or one piece of a channel.
+  int64_t adjacent;      // rows at a time whose strips follow each other in memory
+  int64_t start, count;  // of the strip, in its row
+  // With one weight for each channel, a strip is whole channels, or one piece of a channel.
   int64_t channel, channels, piece;
-  int64_t partials;  // with a weight for each element: the span's place in the partial gradients
+  int64_t partials;  // with a weight for each element: the strip's place in the partial gradients
   bool opens_partials;
   // Where the first row's loop fetches ahead, and how much further each next row's does.
   Ahead first_ahead;
@@ -41,7 +41,7 @@ class RowLayout {
   }
 
   const Cuts& cuts() const { return cuts_; }
-  RowTile tile(BlockTask block, int64_t span, Pass pass) const;
+  RowTile tile(BlockTask block, int64_t strip, Pass pass) const;
 
   /// With a weight for each element, partial gradients are [chunk, group, element], and otherwise [row, channel,
   /// piece].
@@ -55,7 +55,7 @@ class RowLayout {
  private:
   const Norm& norm_;
   bool per_element_;
-  int64_t span_, pieces_, span_channels_;
+  int64_t strip_, pieces_, strip_channels_;
   int64_t batch_;       // rows in a block
   int64_t chunks_ = 1;  // of samples that add to the same partial gradients
   Cuts cuts_;

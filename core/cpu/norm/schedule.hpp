@@ -32,9 +32,9 @@ class TwoPasses {
   void run(const Cuts& cuts, std::int64_t workspace_bytes) const;
 
  private:
-  /// Sums a tile's parts of its groups.
+  /// Finds a tile's partial sums of its groups.
   virtual void reduce(BlockTask block, std::int64_t tile) const = 0;
-  /// Merges the parts of the block's groups from `first` to below `last`. A short block ends before `last`.
+  /// Merges the partial sums of the block's groups from `first` to below `last`. A short block ends before `last`.
   virtual void merge(BlockTask block, std::int64_t first, std::int64_t last) const = 0;
   /// Writes a tile of the result.
   virtual void apply(BlockTask block, std::int64_t tile) const = 0;

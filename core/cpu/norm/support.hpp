@@ -1,4 +1,4 @@
-// The parts of the CPU norms that need no vectors: shared limits, parameters in, merging, and gradients out.
+// The partials of the CPU norms that need no vectors: shared limits, parameters in, merging, and gradients out.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 namespace norma::cpu {
 
 /// The most elements that one vector loop takes.
-inline constexpr int64_t kLongestSpan = 4096;
+inline constexpr int64_t kLongestStrip = 4096;
 
 /// Whether a result of x's size is written past the caches. It would not stay there for its reader, and each of its
 /// lines would first be read from memory.
@@ -21,7 +21,7 @@ struct Ahead {
   bool half_pace = false;
 };
 
-/// The padded elements of a span.
+/// The padded elements of a strip.
 struct Padding {
   const std::uint8_t* mask = nullptr;  // null if there are none
   int64_t count = 0;
@@ -70,19 +70,22 @@ template <class A>
 void require_invertible(const A* weight, int64_t count);
 
 template <class A, bool Centred>
-NORMA_INLINE Stats<A, Centred> merge_parts(const Moments<A>* parts, int64_t count, const Norm& norm) {
-  if (count == 1) return Stats<A, Centred>::of(*parts, norm);
+[[gnu::noinline]] Moments<A> merge_moments(const Moments<A>* partials, int64_t count, const Norm& norm) {
   SingleThread threads;
-  return Stats<A, Centred>::of(compute_moments<A, Centred>(Parts<A, double, SingleThread>{parts, count, threads}, norm),
-                               norm);
+  return compute_moments<A, Centred>(PartialMoments<A, double, SingleThread>{partials, count, threads}, norm);
 }
 
-/// From a group's {Σg, Σg·x̂}, the two numbers in dx = r·(g + first + x̂·second).
+/// A group's statistics, from the moments of its `count` slices.
 template <class A, bool Centred>
-NORMA_INLINE Pair<A> correction_of(Pair<double> sums, const NormBackward& job, int64_t row) {
-  const Pair<A> projection =
-      Stats<A, Centred>::load(job.stats, row, job).projection({A(sums.first), A(sums.second)}, job);
-  return {-projection.first, -projection.second};
+NORMA_INLINE Stats<A, Centred> merged_stats(const Moments<A>* partials, int64_t count, const Norm& norm) {
+  return Stats<A, Centred>::of(count == 1 ? *partials : merge_moments<A, Centred>(partials, count, norm), norm);
+}
+
+/// A group's DxTerms with their signs turned, so that the loops need only multiply and add.
+template <class A, bool Centred>
+NORMA_INLINE DxTerms<A> negated_dx_terms(GradSums<double> sums, const NormBackward& job, int64_t row) {
+  const auto [offset, slope] = Stats<A, Centred>::load(job.stats, row, job).dx_terms(convert_fields<A>(sums), job);
+  return {-offset, -slope};
 }
 
 }  // namespace norma::cpu

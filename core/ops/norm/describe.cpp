@@ -44,9 +44,10 @@ void check_padding_mask(std::string_view op, const Tensor& x, int channel_axis, 
 
 }  // namespace
 
-NormCall describe_row_norm(std::string_view op, bool centred, const Tensor& x, const Tensor& residual,
-                           const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
-                           const RowNormOptions& options) {
+NormCall describe_row_norm(std::string_view op, backend::Centre centre, const RowNormInputs& inputs,
+                           const Shape& normalized_shape, const RowNormOptions& options) {
+  const auto& [x, weight, bias, residual] = inputs;
+  const bool centred = centre == backend::Centre::mean;
   require_floating(op, "x", x);
   const Shape shape = x.shape();
   const int first = shape.rank() - normalized_shape.rank();

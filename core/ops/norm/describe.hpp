@@ -5,13 +5,21 @@
 
 namespace norma::detail {
 
-NormCall describe_row_norm(std::string_view op, bool centred, const Tensor& x, const Tensor& residual,
-                           const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
-                           const RowNormOptions& options);
-NormCall describe_l2_norm(std::string_view op, backend::Divisor divisor, const Tensor& x, const L2NormOptions& options);
+/// All but x may be undefined. It holds references, so it lives only for the call that it is written in.
+struct RowNormInputs {
+  const Tensor& x;
+  const Tensor &weight = {}, &bias = {}, &residual = {};
+};
+
+NORMA_INTERNAL_API NormCall describe_row_norm(std::string_view op, backend::Centre centre, const RowNormInputs& inputs,
+                                              const Shape& normalized_shape, const RowNormOptions& options);
+NORMA_INTERNAL_API NormCall describe_l2_norm(std::string_view op, backend::Divisor divisor, const Tensor& x,
+                                             const L2NormOptions& options);
 /// g may be undefined, for a caller that needs only the sizes.
-NormCall describe_weight_norm(std::string_view op, const Tensor& v, const Tensor& g, const WeightNormOptions& options);
-NormCall describe_group_norm(std::string_view op, const Tensor& x, int64_t groups, const Tensor& weight,
-                             const Tensor& bias, const GroupNormOptions& options);
+NORMA_INTERNAL_API NormCall describe_weight_norm(std::string_view op, const Tensor& v, const Tensor& g,
+                                                 const WeightNormOptions& options);
+NORMA_INTERNAL_API NormCall describe_group_norm(std::string_view op, const Tensor& x, int64_t groups,
+                                                const Tensor& weight, const Tensor& bias,
+                                                const GroupNormOptions& options);
 
 }  // namespace norma::detail

@@ -3,27 +3,34 @@
 namespace norma {
 
 using namespace detail;
+using backend::Centre;
 using backend::Divisor;
 
 Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
                   const RowNormOptions& options) {
-  return run_norm(describe_row_norm("layer_norm", true, x, {}, normalized_shape, weight, bias, options)).out;
+  return run_norm(describe_row_norm("layer_norm", Centre::mean, {.x = x, .weight = weight, .bias = bias},
+                                    normalized_shape, options))
+      .out;
 }
 
 Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const RowNormOptions& options) {
-  return run_norm(describe_row_norm("rms_norm", false, x, {}, normalized_shape, weight, {}, options)).out;
+  return run_norm(describe_row_norm("rms_norm", Centre::zero, {.x = x, .weight = weight}, normalized_shape, options))
+      .out;
 }
 
 AddNormResult add_layer_norm(const Tensor& x, const Tensor& residual, const Shape& normalized_shape,
                              const Tensor& weight, const Tensor& bias, const RowNormOptions& options) {
   require_defined("add_layer_norm", "residual", residual);
-  return run_norm(describe_row_norm("add_layer_norm", true, x, residual, normalized_shape, weight, bias, options));
+  return run_norm(describe_row_norm("add_layer_norm", Centre::mean,
+                                    {.x = x, .weight = weight, .bias = bias, .residual = residual}, normalized_shape,
+                                    options));
 }
 
 AddNormResult add_rms_norm(const Tensor& x, const Tensor& residual, const Shape& normalized_shape, const Tensor& weight,
                            const RowNormOptions& options) {
   require_defined("add_rms_norm", "residual", residual);
-  return run_norm(describe_row_norm("add_rms_norm", false, x, residual, normalized_shape, weight, {}, options));
+  return run_norm(describe_row_norm("add_rms_norm", Centre::zero, {.x = x, .weight = weight, .residual = residual},
+                                    normalized_shape, options));
 }
 
 Tensor l2_norm(const Tensor& x, const L2NormOptions& options) {

@@ -17,7 +17,7 @@ struct NormCall {
 };
 
 /// The call's sizes and dtypes as the kernels take them, for an input of dtype `in`.
-backend::Norm plan_norm(const NormCall& call, DType in);
+NORMA_INTERNAL_API backend::Norm plan_norm(const NormCall& call, DType in);
 /// Completes a planned norm with its contiguous parameters and mask.
 void point_to(backend::Norm& norm, const Tensor& weight, const Tensor& bias, const Tensor& mask);
 

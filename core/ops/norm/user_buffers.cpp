@@ -10,6 +10,7 @@ namespace norma::kernels {
 
 using namespace detail;
 using backend::Array;
+using backend::Centre;
 using backend::NormBackward;
 using backend::NormForward;
 
@@ -218,37 +219,41 @@ BufferSizes sizes(const NormCall& call, Weight takes_weight) {
 }  // namespace
 
 BufferSizes layer_norm_sizes(const Tensor& x, const Shape& normalized_shape, const RowNormOptions& options) {
-  return sizes(describe_row_norm("layer_norm_sizes", true, x, {}, normalized_shape, {}, {}, options), Weight::optional);
+  return sizes(describe_row_norm("layer_norm_sizes", Centre::mean, {.x = x}, normalized_shape, options),
+               Weight::optional);
 }
 
 void layer_norm_forward(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
                         Tensor y, Tensor stats, Tensor workspace, const RowNormOptions& options) {
-  forward(describe_row_norm("layer_norm_forward", true, x, {}, normalized_shape, weight, bias, options), y, stats,
-          workspace);
+  forward(describe_row_norm("layer_norm_forward", Centre::mean, {.x = x, .weight = weight, .bias = bias},
+                            normalized_shape, options),
+          y, stats, workspace);
 }
 
 void layer_norm_backward(const Tensor& dy, const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
                          const Tensor& bias, const Tensor& stats, const RowNormGrads& grads, Tensor workspace,
                          const RowNormOptions& options) {
-  backward(describe_row_norm("layer_norm_backward", true, x, {}, normalized_shape, weight, bias, options), dy, stats,
-           grads, workspace);
+  backward(describe_row_norm("layer_norm_backward", Centre::mean, {.x = x, .weight = weight, .bias = bias},
+                             normalized_shape, options),
+           dy, stats, grads, workspace);
 }
 
 BufferSizes rms_norm_sizes(const Tensor& x, const Shape& normalized_shape, const RowNormOptions& options) {
-  return sizes(describe_row_norm("rms_norm_sizes", false, x, {}, normalized_shape, {}, {}, options), Weight::optional);
+  return sizes(describe_row_norm("rms_norm_sizes", Centre::zero, {.x = x}, normalized_shape, options),
+               Weight::optional);
 }
 
 void rms_norm_forward(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, Tensor y, Tensor stats,
                       Tensor workspace, const RowNormOptions& options) {
-  forward(describe_row_norm("rms_norm_forward", false, x, {}, normalized_shape, weight, {}, options), y, stats,
-          workspace);
+  forward(describe_row_norm("rms_norm_forward", Centre::zero, {.x = x, .weight = weight}, normalized_shape, options), y,
+          stats, workspace);
 }
 
 void rms_norm_backward(const Tensor& dy, const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
                        const Tensor& stats, const RowNormGrads& grads, Tensor workspace,
                        const RowNormOptions& options) {
-  backward(describe_row_norm("rms_norm_backward", false, x, {}, normalized_shape, weight, {}, options), dy, stats,
-           grads, workspace);
+  backward(describe_row_norm("rms_norm_backward", Centre::zero, {.x = x, .weight = weight}, normalized_shape, options),
+           dy, stats, grads, workspace);
 }
 
 BufferSizes l2_norm_sizes(const Tensor& x, const L2NormOptions& options) {

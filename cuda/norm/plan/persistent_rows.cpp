@@ -1,118 +1,135 @@
 // The plan of the backward kernel whose blocks loop over rows.
-#include "cuda/norm/plan/row_planner.hpp"
+#include <numeric>
+
+#include "cuda/norm/plan/row_tiling.hpp"
 
 namespace norma::gpu {
 namespace {
 
-constexpr int64_t kMaxChain = 512;  // rows whose gradients one thread adds up in f32
-constexpr int kMaxStages = 8;
+constexpr const PersistentPolicy& policy = kPolicy.persistent;
 
-class LoopPlanner : RowPlanner {
- public:
-  explicit LoopPlanner(const RowPlanner& start) : RowPlanner(start) {}
+bool is_small(const Rows& rows) { return rows.bytes() < kPolicy.rows.small_bytes; }
 
-  RowPlan plan() {
-    cut_for_loop();
-    plan_loop();
-    return plan_;
+int choose_packs(const Rows& rows, int threads) {
+  const Norm& norm = rows.norm;
+  const int in_registers = packs_in_registers(element_bytes(norm), norm.centred ? Centre::mean : Centre::zero,
+                                              norm.silu ? Extras::mask_or_silu : Extras::none, rows.pass.saves);
+  const int64_t enough =
+      std::max(ceil_div(rows.packs_per_segment, threads), rows.packs_to_fill(policy.threads_to_fill_sm));
+  return std::min({in_registers, packs_that_fit(rows, rows.segments, threads, 1),
+                   tuned_or(rows.tuning.packs, std::min<int64_t>(enough, kMaxPersistentPacks))});
+}
+
+RowTiling choose_tiling(const Rows& rows) {
+  const auto threads_near = [&](int wanted) { return block_threads(rows, rows.segments, wanted); };
+  const bool is_small_call = is_small(rows) && rows.packs_per_segment <= policy.small_call_segment;
+  const int threads = threads_near(is_small_call ? policy.small_call_threads : kMaxThreads);
+  const int packs = choose_packs(rows, threads);
+  const auto cut_into = [&](int64_t chunks) { return with_chunks(rows, choose_lanes(rows, packs), chunks, packs); };
+  const int64_t chunks = ceil_div(rows.packs_per_segment, int64_t{kWarpSize} * packs);
+  const int warps = threads / kWarpSize;
+  if (chunks > warps) {
+    const int slice = threads_near(rows.norm.centred ? policy.centred_slice_threads : policy.uncentred_slice_threads);
+    return with_threads(cut_into(round_up<int64_t>(chunks, slice / kWarpSize)), slice, slice);
   }
-
- private:
-  void cut_for_loop() {
-    const int threads = most_threads(bytes() < kSmallBytes && cover_ <= 512 ? 256 : kMaxThreads);
-    plan_.gathers = plan_.ragged;  // until the crew is known
-    const int in_registers = packs_in_registers(size_of(norm_.x_dtype), norm_.centred, norm_.silu, pass_.from_output);
-    const int most_packs = std::min({in_registers, chosen(tuning_.packs, 4), packs_that_fit(threads, 1)});
-    const int64_t for_one_block = ceil_div(cover_, threads);
-    const int64_t few = tuning_.packs != 0 ? most_packs : std::max(for_one_block, packs_to_fill(256));
-    const int packs = static_cast<int>(std::min<int64_t>(most_packs, few));
-    choose_crew(packs);
-    const int64_t pieces = ceil_div(cover_, int64_t{32} * packs);
-    const int warps = threads / 32;
-    if (pieces <= warps) {
-      // Warps that are too few for another team take a share of the work, if that shortens it.
-      cut_pieces(pieces, packs);
-      const int longer = plan_.packs;
-      if (pieces > 1) cut_pieces(warps / (warps / pieces), packs);
-      if (plan_.packs == longer) cut_pieces(pieces, packs);
-      form_teams(whole_team(), pieces == 1 && !plan_.ragged ? most_threads(256) : threads);
-    } else {
-      const int team = most_threads(norm_.centred ? 128 : 256);
-      cut_pieces(round_up<int64_t>(pieces, team / 32), packs);
-      form_teams(team, team);
-    }
+  RowTiling tiling = cut_into(chunks);
+  if (chunks > 1) {
+    // Warps that are too few for another row take a share of the work, if that shortens it.
+    const RowTiling finer = cut_into(warps / (warps / chunks));
+    if (packs_per_thread(rows, finer) != packs_per_thread(rows, tiling)) tiling = finer;
   }
+  const bool is_short = chunks == 1 && !tiling.unaligned;
+  return with_threads(tiling, threads_for_whole_row(tiling),
+                      is_short ? threads_near(policy.short_row_threads) : threads);
+}
 
-  void plan_loop() {
-    // All rows of a team have the same alignment and the same parameters.
-    const int64_t period = std::lcm<int64_t>(pack_ / std::gcd<int64_t>(plan_.width, pack_), norm_.groups);
-    const int blocks = kMaxThreads / plan_.threads;
-    const bool trades = can_trade() && properties_.cooperative;
-    choose_stages(blocks, trades);
-    const int64_t resident = resident_blocks(properties_, kMaxThreads, plan_);
-    const int64_t resident_teams = std::max<int64_t>(1, resident / plan_.slices) * plan_.teams;
-    const int64_t most_teams = fill_waves(resident_teams, period);
-    // The GPU balances blocks that come in waves. For short rows, that is worth their partial gradients.
-    const int64_t one_wave = ceil_div(norm_.rows(), most_teams);
-    const bool in_waves = plan_.crew < 32 && !plan_.ragged && plan_.width >= 64 && norm_.groups == 1 && one_wave >= 48;
-    const int64_t steps = std::min<int64_t>(kMaxChain, chosen(tuning_.steps, in_waves ? 16 : one_wave));
-    plan_.sweep = std::min(norm_.rows(), round_up(ceil_div(norm_.rows(), steps), period));
-    plan_.steps = static_cast<int>(ceil_div(norm_.rows(), plan_.sweep));
-    plan_.bundles = ceil_div(plan_.sweep, plan_.teams);
+/// Enough stages for the loads in flight. One more is being worked on, and in an exchange or with unaligned rows,
+/// another is waiting.
+RowPlan with_stages(const Rows& rows, const RowPlan& plan, bool exchanges) {
+  const auto with = [&](int stages) { return with_shared_memory(rows, plan, stages, exchanges); };
+  const int blocks = kMaxThreads / plan.threads;
+  const int bytes_per_stage = blocks * plan.threads / kWarpSize * with(1).shared_memory.stage_bytes;
+  const int wanted = ceil_div(policy.bytes_in_flight, bytes_per_stage) + (exchanges || plan.tiling.unaligned ? 2 : 1);
+  int stages = std::min(kMaxStages, tuned_or(rows.tuning.stages, wanted));
+  while (stages > 1 && with(stages).shared_bytes > shared_bytes_for_each(rows.device, blocks)) --stages;
+  return with(stages);
+}
 
-    plan_.folds = plan_.teams > 1 && norm_.groups == 1;
-    plan_.sums =
-        plan_sums(norm_, plan_.folds ? plan_.bundles : plan_.sweep / norm_.groups, norm_.positions, properties_);
-    plan_.column_sums = wants_column_sums();
+int64_t partial_grad_bytes(const Rows& rows, int64_t partial_rows) {
+  return partial_rows * rows.segments.width * (rows.norm.centred ? 2 : 1) * wide_bytes(rows.norm);
+}
 
-    choose_strategy(plan_, trades && !plan_.column_sums ? resident : 0, tuning_);
-    const bool exchanges = plan_.strategy == Strategy::exchange;
-    plan_.cooperative = exchanges;  // a looping block cannot go back for the slice of one that has not started
-    if (exchanges) plan_.blocks = std::min(plan_.blocks, resident / plan_.slices * plan_.slices);
-    plan_.stages = std::min(plan_.stages, plan_.steps);
-    plan_.lag = exchanges && plan_.stages >= 3 ? 1 : 0;
-    lay_out_shared_memory(exchanges);
-    if (!plan_.column_sums) return;
-    plan_.sums = plan_sums(norm_, norm_.rows(), 1, properties_, plan_.threads);
-    plan_.shared_bytes = std::max(plan_.shared_bytes, plan_.sums.shared_bytes);
+/// The row stride, a multiple of `period`, that fills as few waves as it can. If that rounding leaves many SMs idle,
+/// another wave is worth its partial gradients.
+int64_t fill_waves(const Rows& rows, int64_t resident_rows, int64_t period) {
+  const int64_t fewest = ceil_div(rows.norm.rows(), resident_rows * policy.max_steps);
+  const auto rows_in = [&](int64_t waves) { return std::max(period, waves * resident_rows / period * period); };
+  for (int64_t waves = fewest; waves < fewest + policy.wave_counts; ++waves) {
+    if (partial_grad_bytes(rows, rows_in(waves)) > kPolicy.rows.scratch_bytes) break;
+    const int64_t room = waves * resident_rows;
+    if ((room - rows_in(waves)) * policy.idle_divisor <= room) return rows_in(waves);
   }
+  return rows_in(fewest);
+}
 
-  /// The teams, a multiple of `period`, that fill as few waves as they can. If that rounding leaves many processors
-  /// idle, another wave is worth its partial gradients.
-  int64_t fill_waves(int64_t resident_teams, int64_t period) const {
-    const int64_t fewest = ceil_div(norm_.rows(), resident_teams * kMaxChain);
-    const auto teams_in = [&](int64_t waves) { return std::max(period, waves * resident_teams / period * period); };
-    for (int64_t waves = fewest; waves < fewest + 3 && partial_bytes(teams_in(waves)) <= kScratchBytes; ++waves) {
-      if (8 * teams_in(waves) >= 7 * waves * resident_teams) return teams_in(waves);
-    }
-    return teams_in(fewest);
-  }
+Persistent choose_steps(const Rows& rows, const RowPlan& plan, int64_t resident) {
+  const Norm& norm = rows.norm;
+  const RowTiling& tiling = plan.tiling;
+  // Rows that are a multiple of this apart have the same alignment and the same parameters.
+  const int64_t pack = pack_size(norm), period = std::lcm(pack / std::gcd(tiling.width, pack), norm.groups);
+  const int64_t resident_rows = std::max<int64_t>(1, resident / plan.slices) * tiling.rows_per_block;
+  const int64_t one_wave = ceil_div(norm.rows(), fill_waves(rows, resident_rows, period));
+  const bool in_waves = tiling.lanes_per_chunk < kWarpSize && !tiling.unaligned && norm.groups == 1 &&
+                        tiling.width >= policy.min_width_for_waves && one_wave >= policy.min_steps_for_waves;
+  const int steps =
+      std::min(policy.max_steps, tuned_or(rows.tuning.steps, in_waves ? policy.steps_in_waves : one_wave));
+  const int64_t row_stride = std::min(norm.rows(), round_up(ceil_div(norm.rows(), steps), period));
+  return {.enabled = true,
+          .row_stride = row_stride,
+          .steps = static_cast<int>(ceil_div(norm.rows(), row_stride)),
+          .sums_in_block = tiling.rows_per_block > 1 && norm.groups == 1};
+}
 
-  int64_t partial_bytes(int64_t rows) const { return rows * plan_.width * (norm_.centred ? 2 : 1) * wide_bytes(norm_); }
-
-  /// A small call saves a launch by them. A few huge ragged rows save a partial row for each alignment.
-  bool wants_column_sums() const {
-    if (norm_.groups > 1 || norm_.positions > 1 || norm_.silu || plan_.sums.rows == 1) return false;
-    if (plan_.slices == 1) return bytes() < kSmallBytes && norm_.rows() <= 1024 && tuning_.steps == 0;
-    return partial_bytes(plan_.sums.rows) > std::max(kScratchBytes, bytes() / 20);
-  }
-
-  /// About 32 KB of loads in flight on each processor hide the memory's latency. One more stage is being worked
-  /// on, and in an exchange another is waiting for its sums.
-  void choose_stages(int blocks, bool trades) {
-    lay_out_shared_memory(trades);
-    const int ahead = ceil_div(32 << 10, blocks * plan_.threads / 32 * plan_.stage_bytes);
-    plan_.stages = std::min(kMaxStages, chosen(tuning_.stages, ahead + (trades || plan_.ragged ? 2 : 1)));
-    lay_out_shared_memory(trades);
-    while (plan_.stages > 1 && plan_.shared_bytes > shared_share(properties_, blocks)) {
-      --plan_.stages;
-      lay_out_shared_memory(trades);
-    }
-  }
-};
+/// A small call saves a launch by it. A few huge unaligned rows save a partial row for each alignment.
+bool pays_to_sum_by_column(const Rows& rows, const RowPlan& plan, int64_t partial_rows) {
+  const Norm& norm = rows.norm;
+  if (norm.groups > 1 || norm.positions > 1 || norm.silu || partial_rows == 1) return false;
+  if (plan.slices == 1)
+    return is_small(rows) && norm.rows() <= policy.max_rows_for_column_sums && rows.tuning.steps == 0;
+  const int64_t scratch_limit = std::max(kPolicy.rows.scratch_bytes, rows.bytes() / kPolicy.rows.scratch_divisor);
+  return partial_grad_bytes(rows, partial_rows) > scratch_limit;
+}
 
 }  // namespace
 
-RowPlan plan_row_loop(const RowPlanner& start) { return LoopPlanner(start).plan(); }
+RowPlan plan_persistent_rows(const Rows& rows) {
+  const Norm& norm = rows.norm;
+  RowPlan plan = start_plan(rows, choose_tiling(rows));
+  const bool may_exchange = can_exchange(rows, plan) && rows.device.cooperative;
+  plan = with_stages(rows, plan, may_exchange);
+  const int64_t resident = resident_blocks(rows.device, kMaxThreads, plan);
+  plan.persistent = choose_steps(rows, plan, resident);
+  plan.group_batches = ceil_div(plan.persistent.row_stride, plan.tiling.rows_per_block);
+
+  const int64_t partial_rows =
+      plan.persistent.sums_in_block ? plan.group_batches : plan.persistent.row_stride / norm.groups;
+  const bool by_column = pays_to_sum_by_column(rows, plan, partial_rows);
+  plan.parameters.sums_by_column = by_column;
+  plan.parameters.sums = by_column ? plan_parameter_sums(rows, norm.rows(), 1, plan.threads)
+                                   : plan_parameter_sums(rows, partial_rows, norm.positions);
+
+  plan = with_strategy(plan, may_exchange && !by_column ? resident : 0, rows.tuning);
+  const bool exchanges = plan.strategy == Strategy::multi_block;
+  const int stages = std::min(plan.shared_memory.stages, plan.persistent.steps);
+  if (exchanges) {
+    plan.exchange.cooperative = true;  // a persistent block cannot go back for the slice of one that has not started
+    plan.blocks = std::min(plan.blocks, resident / plan.slices * plan.slices);
+    // One stage waits for its sums while the next is summed, and a third must be loading.
+    plan.persistent.lag = stages >= 3 ? 1 : 0;
+  }
+  plan = with_shared_memory(rows, plan, stages, exchanges);
+  if (by_column) plan.shared_bytes = std::max(plan.shared_bytes, plan.parameters.sums.shared_bytes);
+  return plan;
+}
 
 }  // namespace norma::gpu

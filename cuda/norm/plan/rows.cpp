@@ -1,119 +1,142 @@
 // The plan of the row kernels whose blocks are short-lived.
-#include "cuda/norm/plan/row_planner.hpp"
+#include <optional>
+
+#include "cuda/norm/plan/row_tiling.hpp"
 
 namespace norma::gpu {
 namespace {
 
-constexpr int kMaxPacks = 16;
+constexpr const ShortLivedPolicy& policy = kPolicy.short_lived;
 
-class OneShotPlanner : RowPlanner {
- public:
-  explicit OneShotPlanner(const RowPlanner& start) : RowPlanner(start) {}
-
-  RowPlan plan() {
-    cut_for_one_shot();
-    plan_one_shot();
-    return plan_;
+/// The packs for each thread, where the tensor is large enough to fill the GPU with them.
+int usual_packs(const Rows& rows) {
+  const bool reads_x_alone = rows.pass.input_count == 1;
+  if (rows.segments.unaligned) {
+    return reads_x_alone && element_bytes(rows.norm) == 2 ? policy.unaligned_16bit_packs : policy.unaligned_packs;
   }
+  if (!reads_x_alone) return policy.packs;
+  const int64_t length = rows.packs_per_segment;
+  const bool fits_one_wave = rows.packs_to_fill(policy.threads_to_fill_sm) <= policy.one_wave_packs;
+  if (length > policy.long_segment && fits_one_wave) return policy.one_wave_packs;
+  const bool is_medium = length > policy.short_segment && length <= policy.medium_segment;
+  return is_medium || rows.segments.segments > 1 ? policy.medium_row_packs : policy.packs;
+}
 
- private:
-  /// In a short ragged row, the packs at the ends would be most of the work.
-  void consider_scalar() {
-    constexpr int kThreadBytes = 280;  // of shared memory, with which three quarters of a processor's threads fit
-    const bool is_tiny = packs_to_fill(512) == 0 && tuning_.packs == 0;
-    const int widest = is_tiny ? pack_ : kThreadBytes / (pass_.staged + 1) / size_of(norm_.x_dtype);
-    const bool has_kernel =
-        !norm_.has_mask_or_silu() && !pass_.from_output && norm_.x_dtype == norm_.y_dtype && pack_ >= 4;
-    plan_.scalar = has_kernel && plan_.ragged && plan_.segments == 1 && plan_.width <= widest && tuning_.crew == 0;
-    if (!plan_.scalar) return;
-    plan_.crew = 1;
-    plan_.gathers = true;
-    plan_.shifted_pitch = 0;
-    cut_pieces(1, static_cast<int>(cover_));
-  }
+int choose_packs(const Rows& rows) {
+  const int64_t wanted = std::clamp<int64_t>(rows.packs_to_fill(policy.threads_to_fill_sm), 1, usual_packs(rows));
+  const int fitting = packs_that_fit(rows, rows.segments, block_threads(rows, rows.segments, policy.threads), 1);
+  return std::min({policy.max_packs, fitting, tuned_or(rows.tuning.packs, wanted)});
+}
 
-  /// A thread's start costs about as much as four packs, and more if its rows are ragged. Yet a short block ends
-  /// sooner, which balances the processors better, unless all blocks are resident at once.
-  int usual_packs() const {
-    if (plan_.ragged) return pass_.staged == 1 && pack_ == 8 ? 12 : 8;
-    if (pass_.staged == 1 && cover_ > 256 && packs_to_fill(512) <= 12) return 12;
-    return pass_.staged == 1 && ((cover_ > 16 && cover_ <= int64_t{6} * 32) || plan_.segments > 1) ? 6 : 4;
-  }
+bool has_huge_parameters(const Rows& rows) {
+  // With two rows, a second pass would read the parameters as often.
+  return rows.parameters.per_element && rows.norm.rows() > 2 &&
+         rows.segments.width * element_bytes(rows.norm) > policy.huge_parameter_bytes;
+}
 
-  /// Parameters that do not stay in L2 from row to row would cost as much to read as a second pass.
-  bool has_huge_parameters() const {
-    return plan_.per_element && norm_.rows() > 2 && plan_.width * size_of(norm_.x_dtype) > (8 << 20);
-  }
+/// In a short unaligned row, the packs at the ends would be most of the work, so one thread takes it.
+std::optional<RowTiling> fit_one_thread(const Rows& rows) {
+  const Norm& norm = rows.norm;
+  const bool has_kernel = !norm.has_mask_or_silu() && rows.pass.saves == Saves::input && norm.x_dtype == norm.y_dtype &&
+                          norm.x_dtype != DType::f64;
+  const bool is_tiny = rows.packs_to_fill(policy.threads_to_fill_sm) == 0 && rows.tuning.packs == 0;
+  const int widest =
+      is_tiny ? pack_size(norm) : policy.scalar_thread_bytes / (rows.pass.input_count + 1) / element_bytes(norm);
+  RowTiling tiling = rows.segments;
+  if (!has_kernel || !tiling.unaligned || tiling.segments > 1 || tiling.width > widest) return {};
+  if (rows.tuning.lanes_per_chunk != 0) return {};
+  tiling.scalar = true;
+  tiling.lanes_per_chunk = 1;
+  return with_chunks(rows, tiling, 1, static_cast<int>(rows.packs_per_segment));
+}
 
-  void cut_for_one_shot() {
-    plan_.gathers = plan_.ragged;  // until the crew is known
-    const int packs = std::min({kMaxPacks, packs_that_fit(most_threads(256), 1),
-                                chosen(tuning_.packs, std::clamp<int64_t>(packs_to_fill(512), 1, usual_packs()))});
-    consider_scalar();
-    if (!plan_.scalar) choose_crew(packs);
-    if (!plan_.scalar && !fit_one_block(packs)) return cut_into_slices(packs);
-    const int usual_threads = whole_team() > 32 ? 128 : (plan_.ragged ? 64 : 256);
-    form_teams(whole_team(), std::min(most_threads(usual_threads), plan_.scalar ? 128 : 256));
-    const int steps = std::min(packs, packs_that_fit(plan_.threads, 1)) / plan_.packs;
-    plan_.warp_steps = plan_.team <= 32 ? std::max(1, steps) : 1;
+/// One block takes the row if it can, with more packs for each thread if it must, and as a last resort alone on its
+/// SM. Even that is faster than waiting for other blocks.
+std::optional<RowTiling> fit_one_block(const Rows& rows, int packs) {
+  const RowTiling tiling = choose_lanes(rows, packs);
+  const int64_t warp_packs = int64_t{kWarpSize} * packs;
+  const int64_t nearest_chunks = std::max<int64_t>(1, (rows.packs_per_segment + warp_packs / 2) / warp_packs);
+  const int resident = resident_threads(rows, tiling);
+  for (const int blocks : policy.blocks_per_sm) {
+    const int threads =
+        std::min(block_threads(rows, tiling, resident), resident / std::max(blocks, rows.pass.backward ? 2 : 1));
+    const int64_t chunks = std::min(nearest_chunks, threads / tiling.lanes_per_chunk / tiling.segments);
+    if (chunks == 0) continue;
+    const auto used = static_cast<int>(round_up<int64_t>(chunks * tiling.segments * tiling.lanes_per_chunk, kWarpSize));
+    const bool stays_near = rows.tuning.packs != 0 || blocks == policy.blocks_per_sm.front();
+    const int most_packs = std::min(stays_near ? packs + packs / 2 : policy.max_packs,
+                                    packs_that_fit(rows, tiling, std::max(used, policy.threads / blocks), blocks));
+    if (chunks * tiling.lanes_per_chunk * most_packs < rows.packs_per_segment) continue;
+    const RowTiling cut = with_chunks(rows, tiling, chunks, most_packs);
+    const int fitting = packs_that_fit(rows, cut, std::max(threads_for_whole_row(cut), policy.threads), 1);
+    if (packs_per_thread(rows, cut) <= fitting) return cut;
   }
+  return {};
+}
 
-  /// One block takes the row if it can, with more packs for each thread if it must, and as a last resort alone on
-  /// its processor. Even that is faster than waiting for other blocks.
-  bool fit_one_block(int packs) {
-    const int64_t usual_pieces = std::max<int64_t>(1, (cover_ + int64_t{16} * packs) / (int64_t{32} * packs));
-    for (const int blocks : {4, 2, 1}) {
-      const int threads =
-          std::min(most_threads(resident_threads()), resident_threads() / std::max(blocks, pass_.backward ? 2 : 1));
-      const int64_t pieces = std::min(usual_pieces, threads / plan_.crew / plan_.segments);
-      if (pieces == 0) continue;
-      const auto used = static_cast<int>(round_up<int64_t>(pieces * plan_.segments * plan_.crew, 32));
-      const int wanted = tuning_.packs != 0 ? packs + packs / 2 : (blocks == 4 ? 3 * packs / 2 : kMaxPacks);
-      const int most_packs = std::min(wanted, packs_that_fit(std::max(used, 256 / blocks), blocks));
-      if (pieces * plan_.crew * most_packs < cover_) continue;
-      cut_pieces(pieces, most_packs);
-      if (plan_.packs <= packs_that_fit(std::max(whole_team(), 256), 1)) return true;
-    }
-    return false;
-  }
+/// Fills a block with whole rows. A warp whose rows are short takes several sets of them in turn.
+RowTiling with_whole_rows(const Rows& rows, RowTiling tiling, int packs) {
+  const int threads_per_row = threads_for_whole_row(tiling);
+  const int short_row_threads = tiling.unaligned ? policy.unaligned_row_threads : policy.threads;
+  const int wanted = threads_per_row > kWarpSize ? policy.multi_warp_row_threads : short_row_threads;
+  const int most = tiling.scalar ? policy.max_scalar_threads : policy.threads;
+  tiling = with_threads(tiling, threads_per_row, std::min(block_threads(rows, tiling, wanted), most));
+  if (threads_per_row > kWarpSize) return tiling;
+  const int fitting = packs_that_fit(rows, tiling, tiling.rows_per_block * threads_per_row, 1);
+  tiling.warp_steps = std::max(1, std::min(packs, fitting) / packs_per_thread(rows, tiling));
+  return tiling;
+}
 
-  /// A slice waits for the others, so it takes more data to keep memory busy.
-  void cut_into_slices(int packs) {
-    const int warps = most_threads(has_huge_parameters() ? 128 : 256) / 32;
-    if (tuning_.packs == 0 && packs == usual_packs() && plan_.crew == 32) {
-      packs = std::min(pass_.backward || has_huge_parameters() ? 8 : 12, packs_that_fit(32 * warps, 3));
-    }
-    packs = std::min(packs, packs_that_fit(32 * warps, 1));
-    choose_crew(packs);
-    const int64_t pieces = ceil_div(cover_, int64_t{plan_.crew} * packs);
-    cut_pieces(plan_.segments == 1 && plan_.crew == 32 ? round_up<int64_t>(pieces, warps) : pieces, packs);
-    const int64_t row_warps = ceil_div<int64_t>(lanes_of_row(), 32);
-    const auto team = static_cast<int>(32 * ceil_div(row_warps, ceil_div(row_warps, warps)));
-    form_teams(team, team);
+RowTiling cut_into_slices(const Rows& rows, int packs) {
+  const bool is_huge = has_huge_parameters(rows);
+  RowTiling tiling = choose_lanes(rows, packs);
+  const int threads = block_threads(rows, tiling, is_huge ? policy.huge_parameter_threads : policy.slice_threads);
+  if (rows.tuning.packs == 0 && packs == usual_packs(rows) && tiling.lanes_per_chunk == kWarpSize) {
+    const int usual = rows.pass.backward ? policy.backward_slice_packs : policy.forward_slice_packs;
+    packs = std::min(is_huge ? policy.huge_parameter_packs : usual,
+                     packs_that_fit(rows, tiling, threads, policy.slices_per_sm));
   }
+  packs = std::min(packs, packs_that_fit(rows, tiling, threads, 1));
+  tiling = choose_lanes(rows, packs);
 
-  void plan_one_shot() {
-    plan_.sweep = norm_.rows();
-    plan_.bundles = ceil_div(norm_.rows(), int64_t{plan_.teams} * plan_.warp_steps);
-    const bool trades = can_trade() && !has_huge_parameters();
-    lay_out_shared_memory(trades);
-    const int64_t resident = trades ? resident_blocks(properties_, resident_threads(), plan_) : 0;
-    choose_strategy(plan_, resident, tuning_);
-    // While blocks wait for each other, L2 fetches for those that start a third of a wave later. More would not stay
-    // there, and parameters for each element would queue behind it.
-    if (plan_.strategy == Strategy::exchange && !plan_.per_element) {
-      plan_.lookahead = (resident + plan_.slices) / (3 * plan_.slices) * plan_.width;
-    }
-    if (plan_.strategy == Strategy::two_pass) lay_out_shared_memory(false);
-    plan_.sums = plan_sums(norm_, norm_.samples, plan_.group_weight ? 1 : plan_.pieces, properties_);
-  }
-};
+  const int warps = threads / kWarpSize;
+  const int64_t chunks = ceil_div(rows.packs_per_segment, int64_t{tiling.lanes_per_chunk} * packs);
+  const bool has_chunk_per_warp = tiling.segments == 1 && tiling.lanes_per_chunk == kWarpSize;
+  tiling = with_chunks(rows, tiling, has_chunk_per_warp ? round_up<int64_t>(chunks, warps) : chunks, packs);
+  const auto threads_per_row =
+      static_cast<int>(kWarpSize * even_share(ceil_div<int64_t>(lanes_per_row(tiling), kWarpSize), warps));
+  return with_threads(tiling, threads_per_row, threads_per_row);
+}
+
+RowTiling choose_tiling(const Rows& rows) {
+  const int packs = choose_packs(rows);
+  if (const auto tiling = fit_one_thread(rows)) return with_whole_rows(rows, *tiling, packs);
+  if (const auto tiling = fit_one_block(rows, packs)) return with_whole_rows(rows, *tiling, packs);
+  return cut_into_slices(rows, packs);
+}
 
 }  // namespace
 
-RowPlan plan_rows(const Norm& norm, const Pass& pass, const DeviceProperties& properties, const Tuning& tuning) {
-  const RowPlanner start(norm, pass, properties, tuning);
-  return start.loops() ? plan_row_loop(start) : OneShotPlanner(start).plan();
+RowPlan plan_short_lived_rows(const Rows& rows) {
+  const RowTiling tiling = choose_tiling(rows);
+  RowPlan plan = start_plan(rows, tiling);
+  plan.persistent.row_stride = rows.norm.rows();
+  plan.group_batches = ceil_div(rows.norm.rows(), int64_t{tiling.rows_per_block} * tiling.warp_steps);
+
+  const bool may_exchange = can_exchange(rows, plan) && !has_huge_parameters(rows);
+  plan = with_shared_memory(rows, plan, 1, may_exchange);
+  const int64_t resident = may_exchange ? resident_blocks(rows.device, resident_threads(rows, tiling), plan) : 0;
+  plan = with_strategy(plan, resident, rows.tuning);
+  if (plan.strategy == Strategy::two_pass) plan = with_shared_memory(rows, plan, 1, false);
+  // Parameters for each element would queue behind what L2 fetches ahead.
+  if (plan.strategy == Strategy::multi_block && !plan.parameters.per_element) {
+    plan.exchange.lookahead = (resident + plan.slices) / (policy.lookahead_wave_divisor * plan.slices) * tiling.width;
+  }
+
+  if (tiling.scalar) plan.parameters.shifted_pitch = 0;
+  plan.parameters.sums =
+      plan_parameter_sums(rows, rows.norm.samples, plan.parameters.per_group ? 1 : tiling.chunks_per_segment);
+  return plan;
 }
 
 }  // namespace norma::gpu

@@ -5,31 +5,42 @@
 #include <bit>
 
 #include "cuda/norm/plan/plan.hpp"
+#include "cuda/norm/plan/policy.hpp"
 
 namespace norma::gpu {
 
-/// Past this many, collecting the other blocks' parts costs a block more than reading its slice again.
-inline constexpr int64_t kMaxTradedParts = 1024;
-
-inline int chosen(int tuned, int64_t usual) { return tuned != 0 ? tuned : static_cast<int>(usual); }
+/// The tuning's value if it has one, and else the rule's.
+inline int tuned_or(int tuned, int64_t usual) { return tuned != 0 ? tuned : static_cast<int>(usual); }
 inline int pow2_ceil(int64_t n) { return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(n))); }
 inline int pow2_floor(int64_t n) { return static_cast<int>(std::bit_floor(static_cast<std::uint64_t>(n))); }
+
+inline int element_bytes(const Norm& norm) { return size_of(norm.x_dtype); }
+/// The size of the type that arithmetic uses.
 inline int wide_bytes(const Norm& norm) { return size_of(wide_dtype(norm.x_dtype)); }
+/// The elements in a pack.
+inline int pack_size(const Norm& norm) { return kPackBytes / element_bytes(norm); }
 
-/// Of what a slice sends to the others.
-int part_bytes(const Norm& norm, const Pass& pass);
+/// The size of what a slice sends to the others.
+int partial_bytes(const Problem& problem);
 
-/// The shared memory that each of `blocks` blocks on a processor can have.
-int shared_share(const DeviceProperties& properties, int blocks);
+/// The shared memory that each of `blocks` blocks on an SM can have.
+int shared_bytes_for_each(const DeviceProperties& device, int blocks);
 
-/// On the whole GPU, if the registers of a processor allow `resident_threads`.
-int64_t resident_blocks(const DeviceProperties& properties, int resident_threads, const Plan& plan);
+/// The plan's blocks that the whole GPU holds at once, if the registers of an SM allow `resident_threads`.
+int64_t resident_blocks(const DeviceProperties& device, int resident_threads, const Plan& plan);
 
 /// `threads` are those of a block, if another kernel has decided that.
-GradientSums plan_sums(const Norm& norm, int64_t rows, int64_t run, const DeviceProperties& properties,
-                       int threads = 0);
+ParameterSums plan_parameter_sums(const Problem& problem, int64_t rows, int64_t inner, int threads = 0);
 
-/// Sets the fields that follow from the slices and the tuning. `resident` is 0 if the plan has no room to trade.
-void choose_strategy(Plan& plan, int64_t resident, const Tuning& tuning);
+/// The plan with the fields that follow from its slices. `resident` is 0 if it has no room for an exchange.
+template <class AnyPlan>
+AnyPlan with_strategy(AnyPlan plan, int64_t resident, const Tuning& tuning) {
+  plan.strategy = plan.slices <= resident && !tuning.two_pass ? Strategy::multi_block : Strategy::two_pass;
+  if (plan.slices == 1) plan.strategy = Strategy::single_block;
+  plan.blocks = plan.group_batches * plan.slices;
+  plan.async_copies = !tuning.plain_copies;
+  plan.exchange.max_polls = tuning.force_timeout ? 1 : kPolicy.exchange.max_polls;
+  return plan;
+}
 
 }  // namespace norma::gpu

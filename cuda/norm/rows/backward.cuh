@@ -1,88 +1,91 @@
-// The backward pass of rows whose runs have one weight each. A run's two sums are its partial gradients.
+// The backward pass of rows whose chunks have one weight each. A chunk's two sums are its partial gradients.
 #pragma once
 
+#include "cuda/norm/parameter_grads.cuh"
 #include "cuda/norm/rows/skeleton.cuh"
 
 namespace norma::gpu {
 
-template <class K>
-class RowBackward : public RowWorker<K, NormBackward> {
-  using Base = RowWorker<K, NormBackward>;
-  using X = typename K::X;
-  using Y = typename K::Y;
-  using A = typename K::A;
+/// The steps of run_rows() for the backward pass.
+template <class Config>
+class RowBackward : public RowWorker<Config, NormBackward> {
+  using Base = RowWorker<Config, NormBackward>;
+  using In = typename Config::In;
+  using Out = typename Config::Out;
+  using Acc = typename Config::Acc;
 
  public:
   using Base::Base;
-  using Base::coefficients, Base::job, Base::launch, Base::plan, Base::run, Base::span, Base::team, Base::V;
-  using Part = Pair<A>;
+  using Base::coefficients, Base::job, Base::params, Base::plan, Base::chunk, Base::tile, Base::row_threads, Base::V;
+  using Partial = GradSums<Acc>;
 
-  NORMA_DEVICE void fetch() const { fetch_for_backward<K>(span, job); }
+  NORMA_DEVICE void start_loads() const { start_backward_loads<Config>(tile, job); }
 
-  NORMA_DEVICE void locate() { this->locate_channel(); }
-  NORMA_DEVICE void enter() {
-    RawStats<A, K::kCentred> saved;
-    if (this->is_present()) saved.load(job.stats, run.row, job);
+  NORMA_DEVICE void find_parameters() { this->find_channel(); }
+  NORMA_DEVICE void load_parameters() {
+    RawStats<Acc, Config::kCentred> saved;
+    if (this->is_present()) saved.load(job.stats, chunk.row, job);
     if (this->is_present() && this->is(Phase::apply))
-      projection_ = static_cast<const Pair<A>*>(launch.projections)[run.row];
-    this->enter_channel();
+      dx_terms_ = static_cast<const DxTerms<Acc>*>(params.dx_terms)[chunk.row];
+    this->load_channel();
     coefficients.all_stats = saved.get(job);
   }
-  NORMA_DEVICE void arrived() const {
-    span.template look_ahead<X>(job.x);
-    span.template look_ahead<Y>(job.dy);
+  NORMA_DEVICE void after_loads() const {
+    tile.template look_ahead<In>(job.x);
+    tile.template look_ahead<Out>(job.dy);
   }
 
-  NORMA_DEVICE Part reduce() {
-    Part sums{0, 0};
-    run.each_pack(span, [&](int at, unsigned valid) {
-      const Terms<A, V> terms = terms_at(at).only(valid);
-      each_element<V>([&](int e) {
-        sums = {sums.first + terms.dy[e], fma(terms.dy[e], terms.normal[e], sums.second)};
-      });
+  NORMA_DEVICE Partial reduce() {
+    Partial sums{0, 0};
+    chunk.each_pack(tile, [&](int at, unsigned valid) {
+      const GradInputs<Acc, V> inputs = inputs_at(at).only(valid);
+      each_element<V>([&](int e) { sums = {sums.g + inputs.dy[e], fma(inputs.dy[e], inputs.x_hat[e], sums.g_x_hat)}; });
     });
-    if (!plan.group_weight) {
-      const bool writes = run.crew.rank() == 0 && run.segment < plan.segments && this->is_present();
-      const int64_t partial = run.row * plan.segments * plan.pieces + run.index;
-      sums = weigh<K::kCentred>(launch, sum_over<K>(run.crew, sums), coefficients.weight(0), partial, writes);
+    if (!plan.parameters.per_group) {
+      const bool writes = chunk.lanes.rank() == 0 && chunk.segment < plan.tiling.segments && this->is_present();
+      const int64_t partial = chunk.row * plan.tiling.segments * plan.tiling.chunks_per_segment + chunk.index;
+      sums = store_partial_grads<Config::kCentred>(params, sum_over<Config>(chunk.lanes, sums), coefficients.weight(0),
+                                                   partial, writes);
       if (!writes) sums = {0, 0};
     }
-    return sum_over<K>(team, sums);
+    return sum_over<Config>(row_threads, sums);
   }
 
-  NORMA_DEVICE void apply(Part sums) const {
-    Pair<A> projection = projection_;
+  NORMA_DEVICE void apply(Partial sums) const {
+    DxTerms<Acc> dx_terms = dx_terms_;
     if (this->is(Phase::both)) {
-      const bool writes = this->leads() && this->item.slice == 0;
-      if (plan.group_weight) sums = weigh<K::kCentred>(launch, sums, coefficients.weight(0), run.row, writes);
-      projection = coefficients.all_stats.projection(sums, job);
+      const bool writes = this->leads() && this->task.slice == 0;
+      if (plan.parameters.per_group)
+        sums = store_partial_grads<Config::kCentred>(params, sums, coefficients.weight(0), chunk.row, writes);
+      dx_terms = coefficients.all_stats.dx_terms(sums, job);
     }
     if (job.dx == nullptr) return;
-    X* const dx = span.template start_in<X>(job.dx);
-    run.each_pack(span, [&](int at, unsigned valid) {
-      const auto of_element = [&](int) { return projection; };
-      store_input_grad<K>(span, job, dx, at,
-                          input_grad_of<K>(terms_at(at), coefficients, of_element, this->padded(at), job), valid);
+    In* const dx = tile.template start_in<In>(job.dx);
+    chunk.each_pack(tile, [&](int at, unsigned valid) {
+      const auto of_element = [&](int) { return dx_terms; };
+      store_input_grad<Config>(tile, job, dx, at,
+                               input_grad_of<Config>(inputs_at(at), coefficients, of_element, this->padded(at), job),
+                               valid);
     });
   }
 
-  NORMA_DEVICE void flush() const {
-    if (job.dx != nullptr) span.template flush<X>(job.dx);
+  NORMA_DEVICE void store_staged() const {
+    if (job.dx != nullptr) tile.template store_staged<In>(job.dx);
   }
 
  private:
-  NORMA_DEVICE Terms<A, V> terms_at(int at) const {
-    return terms_of<K>(span.template staged<A, X>(0, at), span.template staged<A, Y>(1, at), coefficients,
-                       this->padded(at), job);
+  NORMA_DEVICE GradInputs<Acc, V> inputs_at(int at) const {
+    return grad_inputs_of<Config>(tile.template staged<Acc, In>(kStagedX, at),
+                                  tile.template staged<Acc, Out>(kStagedDy, at), coefficients, this->padded(at), job);
   }
 
-  Pair<A> projection_{};  // in a second pass
+  DxTerms<Acc> dx_terms_{};  // in a second pass
 };
 
-template <class K>
-__global__ void __launch_bounds__(kResidentThreads<K>, 1)
-    backward_rows(const __grid_constant__ NormLaunch<NormBackward, RowPlan> launch) {
-  run_rows<K, RowBackward<K>>(launch);
+template <class Config>
+__global__ void __launch_bounds__(kResidentThreads<Config>, 1)
+    backward_rows(const __grid_constant__ NormParams<NormBackward, RowPlan> params) {
+  run_rows<Config, RowBackward<Config>>(params);
 }
 
 }  // namespace norma::gpu

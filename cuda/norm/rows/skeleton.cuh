@@ -2,81 +2,82 @@
 // results and ends, so the GPU balances the work, and other blocks' loads overlap this one's arithmetic.
 #pragma once
 
+#include "cuda/norm/exchange.cuh"
 #include "cuda/norm/parameters.cuh"
 #include "cuda/norm/rows/warp_tile.cuh"
-#include "cuda/norm/slices.cuh"
 
 namespace norma::gpu {
 
-/// One attempt at one slice. K is a Variant.
-template <class K, class Job>
+/// What a thread knows of its place, in one attempt at one slice.
+template <class Config, class Job>
 class RowWorker {
  public:
-  using A = typename K::A;
-  static constexpr int V = K::kPack;
+  using Acc = typename Config::Acc;
+  static constexpr int V = Config::kPack;
 
-  NORMA_DEVICE RowWorker(const NormLaunch<Job, RowPlan>& launch, ThreadGroup& team, Item item)
-      : launch(launch),
-        job(launch.job),
-        plan(launch.plan),
-        team(team),
-        item(item),
-        run(plan, team, item),
-        span(run.span(plan)) {}
+  NORMA_DEVICE RowWorker(const NormParams<Job, RowPlan>& params, ThreadGroup& row_threads, BlockTask task)
+      : params(params),
+        job(params.job),
+        plan(params.plan),
+        row_threads(row_threads),
+        task(task),
+        chunk(plan, row_threads, task),
+        tile(chunk.tile(plan)) {}
 
-  NORMA_DEVICE bool is(Phase phase) const { return launch.template is<K>(phase); }
-  NORMA_DEVICE bool is_present() const { return run.row < plan.sweep; }
-  NORMA_DEVICE bool leads() const { return team.rank() == 0 && is_present(); }
-  NORMA_DEVICE Seat seat() const { return {run.row, 1, 0, leads()}; }  // a slice's block has one team
+  NORMA_DEVICE bool is(Phase phase) const { return params.template is<Config>(phase); }
+  NORMA_DEVICE bool is_present() const { return chunk.row < plan.persistent.row_stride; }
+  NORMA_DEVICE bool leads() const { return row_threads.rank() == 0 && is_present(); }
+  NORMA_DEVICE PartialSlot slot() const { return {chunk.row, 1, 0, leads()}; }  // a slice's block has one row
 
-  NORMA_DEVICE void locate_channel() {
+  NORMA_DEVICE void find_channel() {
     if (!job.weight && !job.bias) return;
-    const int64_t group = job.groups == 1 ? 0 : run.row % job.groups;
-    channel_ = group * job.channels + min(int64_t{run.segment}, plan.segments - 1);
+    const int64_t group = job.groups == 1 ? 0 : chunk.row % job.groups;
+    channel_ = group * job.channels + min(int64_t{chunk.segment}, plan.tiling.segments - 1);
   }
 
-  /// Loads the parameters and the mask of a run that is within one channel.
-  NORMA_DEVICE void enter_channel() {
-    if (K::kGated && job.padding != nullptr) survey_mask();
-    const Pair<A> parameters = parameters_at<typename K::X, K::kCentred>(job, channel_);
-    coefficients.weights = make_pack<V>([&](int) { return parameters.first; });
-    coefficients.biases = make_pack<V>([&](int) { return parameters.second; });
+  /// Loads the parameters and the mask of a chunk that is within one channel.
+  NORMA_DEVICE void load_channel() {
+    if (Config::kMaskOrSilu && job.padding != nullptr) scan_mask();
+    const Affine<Acc> parameters = parameters_at<typename Config::In, Config::kCentred>(job, channel_);
+    coefficients.weights = make_pack<V>([&](int) { return parameters.weight; });
+    coefficients.biases = make_pack<V>([&](int) { return parameters.bias; });
   }
 
   NORMA_DEVICE unsigned padded(int at) const {
-    if (!K::kGated) return 0;
+    if (!Config::kMaskOrSilu) return 0;
     if (padding_ == nullptr) return is_all_padding_ ? kAll<V> : 0;
     return padding_word(at) >> (bit_of(at) & 7) & kAll<V>;
   }
 
-  const NormLaunch<Job, RowPlan>& launch;
+  const NormParams<Job, RowPlan>& params;
   const Job& job;
   const RowPlan& plan;
-  ThreadGroup& team;
-  Item item;
-  Run<K> run;
-  Span<K> span;
-  RowCoefficients<K, V> coefficients;
+  ThreadGroup& row_threads;
+  BlockTask task;
+  Chunk<Config> chunk;
+  WarpTile<Config> tile;
+  RowCoefficients<Config, V> coefficients;
   int padded_count = 0;  // of this thread's elements
 
  private:
-  NORMA_DEVICE int bit_of(int at) const { return at + static_cast<int>(run.origin & 7); }
+  NORMA_DEVICE int bit_of(int at) const { return at + static_cast<int>(chunk.origin & 7); }
   NORMA_DEVICE unsigned padding_word(int at) const { return padding_[bit_of(at) >> 3]; }
 
   /// Counts the padding, with several loads in flight. Most warps have none or nothing else, and need not look again.
-  NORMA_DEVICE void survey_mask() {
+  NORMA_DEVICE void scan_mask() {
     constexpr int kBatch = 8;
-    padding_ = launch.padding_bits + run.row / job.groups * padding_pitch(job) + (run.origin >> 3) + 1;
-    const int end = min(run.end, span.last), stride = run.crew.size() * V;
+    padding_ = params.padding_bits + chunk.row / job.groups * padding_pitch(job) + (chunk.origin >> 3) + 1;
+    const int end = min(chunk.end, tile.last), stride = chunk.lanes.size() * V;
     unsigned some = 0, others = 0;
     padded_count = 0;
 #pragma unroll 1
-    for (int first = (run.begin & -V) + run.crew.rank() * V; first < end && run.begin < end; first += kBatch * stride) {
+    for (int first = (chunk.begin & -V) + chunk.lanes.rank() * V; first < end && chunk.begin < end;
+         first += kBatch * stride) {
       const auto words =
           make_pack<kBatch>([&](int i) { return padding_word(first + i * stride < end ? first + i * stride : first); });
       each_element<kBatch>([&](int i) {
         const int at = first + i * stride;
-        const unsigned valid = span.is_ragged() ? valid_in<V>(at, run.begin, end) : (at < end ? kAll<V> : 0);
+        const unsigned valid = tile.is_unaligned() ? valid_in<V>(at, chunk.begin, end) : (at < end ? kAll<V> : 0);
         const unsigned bits = words[i] >> (bit_of(first) + i * stride & 7);
         padded_count += __popc(bits & valid);
         some |= bits & valid;
@@ -92,42 +93,51 @@ class RowWorker {
   const std::uint16_t* padding_ = nullptr;
 };
 
-template <class K, class Worker, class Job>
-NORMA_DEVICE void run_rows(const NormLaunch<Job, RowPlan>& launch) {
-  ThreadGroup team(K::kScalar ? 1 : launch.plan.team, shared_memory());
-  Turns<K, NormLaunch<Job, RowPlan>> turns(launch);
-  turns.run([&](Item item) {
-    Worker worker(launch, team, item);
-    worker.locate();
-    launch.start([&] { worker.fetch(); });
+/// The body of a row kernel. The Worker has these steps:
+///   find_parameters()  works out the addresses of a row's parameters
+///   start_loads()      starts the copies of the warp tile to shared memory
+///   load_parameters()  reads a row's parameters and saved statistics, while those copies are in flight
+///   after_loads()      runs once, when the copies have arrived
+///   reduce()           returns the sums over the block's slice of the row
+///   apply(sums)        writes the results, from the sums over the whole row
+///   store_staged()     writes the results that were collected in shared memory
+template <class Config, class Worker, class Job>
+NORMA_DEVICE void run_rows(const NormParams<Job, RowPlan>& params) {
+  ThreadGroup row_threads(Config::kScalar ? 1 : params.plan.tiling.threads_per_row, shared_memory());
+  SliceFallback<Config, NormParams<Job, RowPlan>> fallback(params);
+  fallback.run([&](BlockTask task) {
+    Worker worker(params, row_threads, task);
+    worker.find_parameters();
+    params.start([&] { worker.start_loads(); });
     commit_copies();
 #pragma unroll 1
-    for (int step = 0; step < launch.plan.warp_steps; ++step) {
+    for (int step = 0; step < params.plan.tiling.warp_steps; ++step) {
       if (step > 0) {
-        worker.run.advance(launch.plan);
-        worker.locate();
+        worker.chunk.advance(params.plan);
+        worker.find_parameters();
       }
-      worker.enter();
+      worker.load_parameters();
       if (step == 0) {
-        wait_for_copies(0);
+        wait_for_all_copies();
         __syncwarp();
-        worker.arrived();
+        worker.after_loads();
       }
-      typename Worker::Part part = {};
+      typename Worker::Partial partial = {};
       if (!worker.is(Phase::apply)) {
-        part = worker.reduce();
-        if (!turns.complete(worker.seat(), ThreadGroup(32), part)) return false;
+        partial = worker.reduce();
+        if (!fallback.complete(worker.slot(), ThreadGroup(kWarpSize), partial)) return false;
       }
-      worker.apply(part);
+      worker.apply(partial);
     }
-    worker.flush();
+    worker.store_staged();
     return true;
   });
 }
 
 // A bound on a kernel's threads is at most 1024, and may be more than it is launched with.
-template <class K, bool PerElement = false>
-inline constexpr int kResidentThreads = resident_row_threads(sizeof(typename K::X),
-                                                             PerElement&& K::kCentred && !K::kAligned && !K::kScalar);
+template <class Config, bool PerElement = false>
+inline constexpr int kResidentThreads = resident_row_threads(sizeof(typename Config::In),
+                                                             PerElement&& Config::kCentred && !Config::kAligned &&
+                                                                 !Config::kScalar);
 
 }  // namespace norma::gpu

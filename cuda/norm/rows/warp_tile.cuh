@@ -1,4 +1,4 @@
-// Which elements a warp and its crews own, and how those get to shared memory and their results out of it.
+// Which elements a warp and each of its lanes own, and how those get to shared memory and their results out of it.
 #pragma once
 
 #include "cuda/norm/params.cuh"
@@ -16,8 +16,10 @@ NORMA_DEVICE unsigned valid_in(int at, int begin, int end) {
 template <int V, class Body>
 NORMA_DEVICE void each_whole_pack(int begin, int end, int lane, int lanes, bool skewed, Body body) {
   const int first = (begin + V - 1) & -V, last = end & -V;
-  // Eight neighbouring lanes read together. If they are in different crews, a skew starts each crew in other banks.
-  int skew = skewed && lanes < 8 ? ((threadIdx.x & 7 & -lanes) * V - first) & (8 * V - 1) : 0;
+  constexpr int kTogether = kLineBytes / kPackBytes;
+  // Eight neighbouring lanes read together. If they are in different chunks, a skew starts each in other banks.
+  int skew =
+      skewed && lanes < kTogether ? ((threadIdx.x & (kTogether - 1) & -lanes) * V - first) & (kTogether * V - 1) : 0;
   if (skew >= last - first) skew = 0;
 #pragma unroll 1
   for (int at = first + lane * V + skew; at < last + skew; at += lanes * V) {
@@ -37,58 +39,59 @@ NORMA_DEVICE void each_edge_pack(int begin, int end, int lane, int lanes, Body b
   }
 }
 
-/// A warp's stretch of the tensors. Offsets count elements from `base`, which is aligned to a pack.
-template <class K>
-struct Span {
-  static constexpr int V = K::kVector;
+/// The contiguous elements that one warp stages. Offsets count elements from `base`, which is aligned to a pack.
+template <class Config>
+struct WarpTile {
+  static constexpr int V = Config::kVector;
 
   const RowPlan& plan;
   int64_t base;
   int first, last;
   char *stage, *results;
 
-  /// Starts the copy of a tensor into the stage. Packs that hang over the span's ends are read whole, except at the
+  /// Starts the copy of a tensor into the stage. Packs that hang over the tile's ends are read whole, except at the
   /// end of the tensor.
   template <class T>
-  NORMA_DEVICE void fetch(const void* tensor, int index) const {
-    constexpr int kLap = 32 * V;
+  NORMA_DEVICE void start_loads(const void* tensor, int index) const {
+    constexpr int kLap = kWarpSize * V, kUnroll = 4;
     const T* source = static_cast<const T*>(tensor) + base;
     T* target = area<T>(index);
-    const bool at_end = is_ragged() && base + round_up(last, V) > plan.elements;
+    const bool at_end = is_unaligned() && base + round_up(last, V) > plan.tiling.elements;
     const int whole = at_end ? last & -V : last;
     const auto copy = [&](bool async) {
       const T* from = keep_in_register(source + lane() * V);
       T* to = target + lane() * V;
 #pragma unroll 1
-      for (int left = whole - lane() * V; left > 0; left -= 4 * kLap, from += 4 * kLap, to += 4 * kLap) {
-        each_element<4>([&](int i) {
+      for (int left = whole - lane() * V; left > 0;
+           left -= kUnroll * kLap, from += kUnroll * kLap, to += kUnroll * kLap) {
+        each_element<kUnroll>([&](int i) {
           if (left > i * kLap) start_copy<T, V>(to + i * kLap, from + i * kLap, async);
         });
       }
     };
-    K::kAligned || plan.async_copies ? copy(true) : copy(false);
+    Config::kAligned || plan.async_copies ? copy(true) : copy(false);
     if (at_end && whole + lane() < last) target[whole + lane()] = load_past_l1(source + whole + lane());
   }
 
-  /// Has L2 fetch the same span of a later row.
+  /// Has L2 fetch the same tile of a later row.
   template <class T>
   NORMA_DEVICE void look_ahead(const void* tensor) const {
-    if (K::kWhole || plan.lookahead == 0) return;
+    if (Config::kSingleBlock || plan.exchange.lookahead == 0) return;
     constexpr int kLine = kLineBytes / sizeof(T);
-    const int64_t start = base + plan.lookahead;
-    const auto count = static_cast<int>(max(min(int64_t{last}, plan.elements - start), int64_t{0}));
+    const int64_t start = base + plan.exchange.lookahead;
+    const auto count = static_cast<int>(max(min(int64_t{last}, plan.tiling.elements - start), int64_t{0}));
 #pragma unroll 1
-    for (int at = lane() * kLine; at < count; at += 32 * kLine)
+    for (int at = lane() * kLine; at < count; at += kWarpSize * kLine)
       prefetch_line_to_l2(static_cast<const T*>(tensor) + start + at);
   }
 
   template <class T>
   NORMA_DEVICE T* area(int index) const {
-    return reinterpret_cast<T*>(stage + index * plan.tensor_bytes);
+    return reinterpret_cast<T*>(stage + index * plan.shared_memory.tensor_bytes);
   }
-  template <class A, class T, int Width = K::kPack>
-  NORMA_DEVICE Pack<A, Width> staged(int index, int at) const {
-    return load_pack<A, T, Width>(area<T>(index) + at);
+  template <class Acc, class T, int Width = Config::kPack>
+  NORMA_DEVICE Pack<Acc, Width> staged(int index, int at) const {
+    return load_pack<Acc, T, Width>(area<T>(index) + at);
   }
 
   template <class T>
@@ -96,21 +99,21 @@ struct Span {
     return keep_in_register(static_cast<T*>(tensor) + base);
   }
 
-  /// `start` is from start_in(). A caller that knows that the results are not gathered says `direct`.
-  template <class T, class A, int Width>
-  NORMA_DEVICE void store(T* start, int at, const Pack<A, Width>& values, unsigned valid, bool direct = false) const {
+  /// `start` is from start_in(). A caller that knows that the results are not staged says `direct`.
+  template <class T, class Acc, int Width>
+  NORMA_DEVICE void store(T* start, int at, const Pack<Acc, Width>& values, unsigned valid, bool direct = false) const {
     const Raw<T, Width> raw = narrow<T>(values);
-    if (!direct && gathers()) {
+    if (!direct && stages_output()) {
       store_raw<T, Width, Space::shared>(reinterpret_cast<T*>(results) + at, raw, valid);
     } else {
       store_raw<T, Width>(start + at, raw, valid);
     }
   }
 
-  /// Writes what store() has gathered.
+  /// Writes what store() has staged.
   template <class T>
-  NORMA_DEVICE void flush(void* tensor) const {
-    if (!gathers()) return;
+  NORMA_DEVICE void store_staged(void* tensor) const {
+    if (!stages_output()) return;
     __syncwarp();
     each_pack([&](int at, unsigned valid) {
       store_raw<T, V>(static_cast<T*>(tensor) + base + at, load_raw<T, V>(reinterpret_cast<T*>(results) + at), valid);
@@ -119,79 +122,90 @@ struct Span {
 
   template <class Body>
   NORMA_DEVICE void each_pack(Body body) const {
-    each_whole_pack<V>(first, last, lane(), 32, false, body);
-    if (is_ragged()) each_edge_pack<V>(first, last, lane(), 32, body);
+    each_whole_pack<V>(first, last, lane(), kWarpSize, false, body);
+    if (is_unaligned()) each_edge_pack<V>(first, last, lane(), kWarpSize, body);
   }
 
-  NORMA_DEVICE bool is_ragged() const { return K::kScalar || (!K::kAligned && plan.ragged); }
-  NORMA_DEVICE bool has_aligned_parameters() const { return K::kScalar || !is_ragged() || plan.shifted_pitch != 0; }
-  NORMA_DEVICE bool gathers() const { return K::kScalar || (!K::kAligned && plan.gathers); }
-  NORMA_DEVICE static int lane() { return threadIdx.x % 32; }
+  NORMA_DEVICE bool is_unaligned() const { return Config::kScalar || (!Config::kAligned && plan.tiling.unaligned); }
+  NORMA_DEVICE bool has_aligned_parameters() const {
+    return Config::kScalar || !is_unaligned() || plan.parameters.shifted_pitch != 0;
+  }
+  NORMA_DEVICE bool stages_output() const {
+    return Config::kScalar || (!Config::kAligned && plan.tiling.stages_output);
+  }
+  NORMA_DEVICE static int lane() { return threadIdx.x % kWarpSize; }
 };
 
 /// Stages x, dy, and the gradient that reaches x by way of a residual sum.
-template <class K>
-NORMA_DEVICE void fetch_for_backward(const Span<K>& span, const NormBackward& job) {
-  span.template fetch<typename K::Saved>(job.x, 0);
-  span.template fetch<typename K::Y>(job.dy, 1);
-  if (!K::kGated && job.dsum != nullptr) span.template fetch<typename K::X>(job.dsum, 2);
+template <class Config>
+NORMA_DEVICE void start_backward_loads(const WarpTile<Config>& tile, const NormBackward& job) {
+  tile.template start_loads<typename Config::Saved>(job.x, kStagedX);
+  tile.template start_loads<typename Config::Out>(job.dy, kStagedDy);
+  if (!Config::kMaskOrSilu && job.dsum != nullptr)
+    tile.template start_loads<typename Config::In>(job.dsum, kStagedDsum);
 }
 
-template <class K, class A, int V>
-NORMA_DEVICE void store_input_grad(const Span<K>& span, const NormBackward& job, typename K::X* start, int at,
-                                   Pack<A, V> dx, unsigned valid) {
-  if (!K::kGated && job.dsum != nullptr) {
-    const auto added = span.template staged<A, typename K::X>(2, at);
+template <class Config, class Acc, int V>
+NORMA_DEVICE void store_input_grad(const WarpTile<Config>& tile, const NormBackward& job, typename Config::In* start,
+                                   int at, Pack<Acc, V> dx, unsigned valid) {
+  if (!Config::kMaskOrSilu && job.dsum != nullptr) {
+    const auto added = tile.template staged<Acc, typename Config::In>(kStagedDsum, at);
     each_element<V>([&](int e) { dx[e] += added[e]; });
   }
-  span.store(start, at, dx, valid);
+  tile.store(start, at, dx, valid);
 }
 
-/// A crew's elements, [begin, end) of its warp's span.
-template <class K>
-struct Run {
-  static constexpr int V = K::kVector;
-  using Index = std::conditional_t<K::kWhole, int, int64_t>;  // within a block's rows
+/// The elements that 1 to 32 lanes reduce together: [begin, end) of their warp's tile.
+template <class Config>
+struct Chunk {
+  static constexpr int V = Config::kVector;
+  using Index = std::conditional_t<Config::kSingleBlock, int, int64_t>;  // within a block's rows
 
-  NORMA_DEVICE Run(const RowPlan& plan, const ThreadGroup& team, Item item) : crew(K::kScalar ? 1 : plan.crew) {
-    first_row = int64_t{item.bundle} * (plan.teams * plan.warp_steps);
-    const int own_row = (team.index() & -plan.warp_teams) * plan.warp_steps + (team.index() & (plan.warp_teams - 1));
+  /// Finds the chunk of this thread. All lanes of a warp call it together.
+  NORMA_DEVICE Chunk(const RowPlan& plan, const ThreadGroup& row_threads, BlockTask task)
+      : lanes(Config::kScalar ? 1 : plan.tiling.lanes_per_chunk) {
+    first_row = int64_t{task.group_batch} * (plan.tiling.rows_per_block * plan.tiling.warp_steps);
+    const int own_row = (row_threads.index() & -plan.tiling.rows_per_warp) * plan.tiling.warp_steps +
+                        (row_threads.index() & (plan.tiling.rows_per_warp - 1));
     row = first_row + own_row;
-    const Index pieces = plan.pieces, segments = plan.segments, length = plan.segment;
-    index = (Index(item.slice) * plan.team + team.rank()) >> (__ffs(plan.crew) - 1);
+    const Index chunks = plan.tiling.chunks_per_segment, segments = plan.tiling.segments,
+                length = plan.tiling.segment_size;
+    index = (Index(task.slice) * plan.tiling.threads_per_row + row_threads.rank()) >>
+            (__ffs(plan.tiling.lanes_per_chunk) - 1);
     segment = index;
-    if (pieces > 1) segment = segments == 1 ? Index{index >= pieces} : index / pieces;
+    if (chunks > 1) segment = segments == 1 ? Index{index >= chunks} : index / chunks;
 
-    const int64_t block_start = first_row * plan.width;
-    const int head = K::kAligned ? 0 : static_cast<int>(block_start) & (V - 1);
-    // A crew past the row's last run has an empty one at the row's end.
-    const Index start = head + own_row * Index(plan.width) + min(segment, segments) * length;
+    const int64_t block_start = first_row * plan.tiling.width;
+    const int head = Config::kAligned ? 0 : static_cast<int>(block_start) & (V - 1);
+    // Lanes past the row's last chunk have an empty one at the row's end.
+    const Index start = head + own_row * Index(plan.tiling.width) + min(segment, segments) * length;
     const Index stop = segment < segments ? start + length : start;
-    const Index cut = (start & -V) + (index - segment * pieces) * plan.piece;
+    const Index cut = (start & -V) + (index - segment * chunks) * plan.tiling.chunk_size;
     const Index from = min(max(cut, start), stop);
     const Index warp_start = __shfl_sync(kWholeWarp, from, 0) & -V;
     base = block_start - head + warp_start;
     begin = static_cast<int>(from - warp_start);
-    end = static_cast<int>(min(cut + plan.piece, stop) - warp_start);
+    end = static_cast<int>(min(cut + plan.tiling.chunk_size, stop) - warp_start);
     origin = warp_start - start;
   }
 
-  NORMA_DEVICE Span<K> span(const RowPlan& plan) const {
-    const int last = __shfl_sync(kWholeWarp, end, 31) + (plan.warp_steps - 1) * step_distance(plan);
-    const int64_t present = max(min(int64_t{last}, plan.sweep * plan.width - base), int64_t{0});
-    char* area = shared_memory() + plan.staging_offset + threadIdx.x / 32 * plan.warp_bytes;
+  NORMA_DEVICE WarpTile<Config> tile(const RowPlan& plan) const {
+    const int last = __shfl_sync(kWholeWarp, end, kWarpSize - 1) + (plan.tiling.warp_steps - 1) * step_distance(plan);
+    const int64_t present = max(min(int64_t{last}, plan.persistent.row_stride * plan.tiling.width - base), int64_t{0});
+    char* area =
+        shared_memory() + plan.shared_memory.staging_offset + threadIdx.x / kWarpSize * plan.shared_memory.warp_bytes;
     return {plan,
             base,
-            K::kAligned ? 0 : __shfl_sync(kWholeWarp, begin, 0),
+            Config::kAligned ? 0 : __shfl_sync(kWholeWarp, begin, 0),
             static_cast<int>(present),
             area,
-            area + plan.stages * plan.stage_bytes};
+            area + plan.shared_memory.stages * plan.shared_memory.stage_bytes};
   }
 
-  /// On to the team's next row in the same span.
+  /// On to these lanes' next row in the same tile.
   NORMA_DEVICE void advance(const RowPlan& plan) {
     const int distance = step_distance(plan);
-    row += plan.warp_teams;
+    row += plan.tiling.rows_per_warp;
     begin += distance;
     end += distance;
     origin -= distance;
@@ -199,40 +213,42 @@ struct Run {
 
   /// Calls body(at, valid) for this thread's packs. Whole ones run a copy of the body in which `valid` is a constant.
   template <class Body>
-  NORMA_DEVICE void each_pack(const Span<K>& span, Body body) const {
-    if constexpr (K::kScalar) {
+  NORMA_DEVICE void each_pack(const WarpTile<Config>& tile, Body body) const {
+    if constexpr (Config::kScalar) {
 #pragma unroll 4
-      for (int at = begin; at < min(end, span.last); ++at) body(at, 1);
+      for (int at = begin; at < min(end, tile.last); ++at) body(at, 1);
     } else {
-      each_whole(span, span.is_ragged(), body);
-      each_edge(span, body);
+      each_whole(tile, tile.is_unaligned(), body);
+      each_edge(tile, body);
     }
   }
   template <class Body>
-  NORMA_DEVICE void each_whole(const Span<K>& span, bool skewed, Body body) const {
-    each_whole_pack<V>(begin, min(end, span.last), crew.rank(), crew.size(), skewed, body);
+  NORMA_DEVICE void each_whole(const WarpTile<Config>& tile, bool skewed, Body body) const {
+    each_whole_pack<V>(begin, min(end, tile.last), lanes.rank(), lanes.size(), skewed, body);
   }
   template <class Body>
-  NORMA_DEVICE void each_edge(const Span<K>& span, Body body) const {
-    if (span.is_ragged()) each_edge_pack<V>(begin, min(end, span.last), crew.rank(), crew.size(), body);
+  NORMA_DEVICE void each_edge(const WarpTile<Config>& tile, Body body) const {
+    if (tile.is_unaligned()) each_edge_pack<V>(begin, min(end, tile.last), lanes.rank(), lanes.size(), body);
   }
 
-  /// Where the per-element parameter of the span's offset 0 is.
+  /// Where the per-element parameter of the tile's offset 0 is.
   NORMA_DEVICE int64_t first_parameter(const Norm& norm, const RowPlan& plan) const {
-    const int64_t first = (norm.groups == 1 ? 0 : row % norm.groups * plan.width) + origin;
-    return K::kAligned || K::kScalar || plan.shifted_pitch == 0
+    const int64_t first = (norm.groups == 1 ? 0 : row % norm.groups * plan.tiling.width) + origin;
+    return Config::kAligned || Config::kScalar || plan.parameters.shifted_pitch == 0
                ? first
-               : (first & (V - 1)) * plan.shifted_pitch + (first & -V) + V;
+               : (first & (V - 1)) * plan.parameters.shifted_pitch + (first & -V) + V;
   }
 
   /// Only rows that fit a warp take more than one step.
-  NORMA_DEVICE static int step_distance(const RowPlan& plan) { return plan.warp_teams * static_cast<int>(plan.width); }
+  NORMA_DEVICE static int step_distance(const RowPlan& plan) {
+    return plan.tiling.rows_per_warp * static_cast<int>(plan.tiling.width);
+  }
 
-  ThreadGroup crew;
-  int64_t first_row, row;  // of the block, and of the team
-  Index index, segment;    // among the row's runs and segments
+  ThreadGroup lanes;
+  int64_t first_row, row;  // of the block, and of this thread
+  Index index, segment;    // among the row's chunks and segments
   int64_t base;
-  Index origin;  // where the span's offset 0 is in the segment
+  Index origin;  // where the tile's offset 0 is in the segment
   int begin, end;
 };
 

@@ -13,7 +13,7 @@ namespace {
 
 using nlohmann::json;
 
-constexpr int kVersion = 1;
+constexpr int kRecipeVersion = 1;
 
 [[noreturn]] void damaged(std::string_view cause) {
   throw norma::Error(fmt::format("the checkpoint's recipe for data is damaged: {}", printable(cause.substr(0, 200))));
@@ -58,7 +58,7 @@ TableRecipe parse_columns(const json& columns) {
 }  // namespace
 
 std::string write_recipe(const Recipe& recipe) {
-  json result = {{"version", kVersion}};
+  json result = {{"version", kRecipeVersion}};
   if (const auto* images = std::get_if<ImageRecipe>(&recipe)) {
     result["images"] = {{"channels", images->channels}, {"height", images->height}, {"width", images->width}};
     return result.dump();
@@ -74,9 +74,9 @@ std::string write_recipe(const Recipe& recipe) {
 Recipe parse_recipe(const std::string& text) {
   try {
     const json recipe = json::parse(text);
-    if (const std::int64_t version = whole_number(recipe, "version", INT32_MAX); version != kVersion) {
-      throw norma::Error(
-          fmt::format("the checkpoint's recipe for data has version {}, but this program reads {}", version, kVersion));
+    if (const std::int64_t version = whole_number(recipe, "version", INT32_MAX); version != kRecipeVersion) {
+      throw norma::Error(fmt::format("the checkpoint's recipe for data has version {}, but this program reads {}",
+                                     version, kRecipeVersion));
     }
     if (recipe.contains("images")) return parse_images(recipe.at("images"));
     return parse_columns(recipe.at("columns"));

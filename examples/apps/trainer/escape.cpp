@@ -11,7 +11,7 @@ namespace example {
 namespace {
 
 /// Or the first byte, if the text does not start with UTF-8.
-std::string_view first_character(std::string_view text) {
+std::string_view leading_character(std::string_view text) {
   const std::string_view first = text.substr(0, std::max(1, std::countl_one(static_cast<unsigned char>(text[0]))));
   return utf8_length(first) == first.size() ? first : text.substr(0, 1);
 }
@@ -29,7 +29,7 @@ bool is_formula(std::string_view text) {
 std::vector<std::string> printable_characters(std::string_view text, std::string_view allowed) {
   std::vector<std::string> characters;
   while (!text.empty()) {
-    const std::string_view character = first_character(text);
+    const std::string_view character = leading_character(text);
     // Persian, Indic scripts and emoji are spelt with the two joiners.
     const bool stays = allowed.find(character) != allowed.npos || character == "\u200c" || character == "\u200d";
     characters.push_back(stays ? std::string(character) : printable(character));

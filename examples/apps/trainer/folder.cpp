@@ -19,7 +19,7 @@ constexpr std::array kFinalReports = {kConfusionChart, kConfusionTable, kSheetFi
 constexpr std::array kFiles = {kCheckpointFile, kMetricsFile,    kCurvesFile,
                                kConfusionChart, kConfusionTable, kSheetFile};
 
-[[noreturn]] void refuse(const fs::path& path, std::string_view cause) {
+[[noreturn]] void refuse_to_write(const fs::path& path, std::string_view cause) {
   throw norma::Error(fmt::format("{:?} cannot be written: {}", path.string(), cause));
 }
 
@@ -28,17 +28,17 @@ constexpr std::array kFiles = {kCheckpointFile, kMetricsFile,    kCurvesFile,
 RunFolder::RunFolder(fs::path path) : path_(std::move(path)) {
   std::error_code error;
   create_directories(path_, error);
-  if (error) refuse(path_, error.message());
-  if (access(path_.c_str(), W_OK) != 0) refuse(path_, std::strerror(errno));
+  if (error) refuse_to_write(path_, error.message());
+  if (access(path_.c_str(), W_OK) != 0) refuse_to_write(path_, std::strerror(errno));
   for (const char* name : kFiles) {
-    if (is_directory(path_ / name, error)) refuse(path_ / name, "it is a folder");
+    if (is_directory(path_ / name, error)) refuse_to_write(path_ / name, "it is a folder");
   }
   descriptor_ = open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (descriptor_ < 0) refuse(path_, std::strerror(errno));
+  if (descriptor_ < 0) refuse_to_write(path_, std::strerror(errno));
   // Any other failure means a file system without locks, where a run goes on unguarded.
   if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     close(descriptor_);
-    refuse(path_, "another run is using it; wait for that one, or name another folder with --out");
+    refuse_to_write(path_, "another run is using it; wait for that one, or name another folder with --out");
   }
 }
 

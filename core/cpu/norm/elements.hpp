@@ -1,21 +1,16 @@
-// A tensor as the norms' loops see it. Highway includes this once for each target.
-#if defined(NORMA_CPU_NORM_ELEMENTS_INL) == defined(HWY_TARGET_TOGGLE)
-#ifdef NORMA_CPU_NORM_ELEMENTS_INL
-#undef NORMA_CPU_NORM_ELEMENTS_INL
-#else
-#define NORMA_CPU_NORM_ELEMENTS_INL
-#endif
+// A tensor as the norms' loops see it.
+#pragma once
 
 #include <array>
 
-#include "core/cpu/norm/loops-inl.hpp"
+#include "core/cpu/norm/loops.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace norma::cpu::HWY_NAMESPACE {
 
-/// Room for a span. The spare elements make neighbouring buffers start in different sets of the L1 cache.
+/// Room for a strip. The spare elements make neighbouring buffers start in different sets of the L1 cache.
 template <class T>
-struct alignas(kCacheLine) Buffer : std::array<T, kLongestSpan + 144> {};
+struct alignas(kCacheLine) Buffer : std::array<T, kLongestStrip + 144> {};
 
 /// A tensor as elements of T. One of another dtype goes through a buffer, and T is then wide.
 template <class T>
@@ -33,11 +28,11 @@ class Elements {
 
   /// Calls fill(Target<T>), whose loops write `count` elements in runs of `run`.
   template <class Fill>
-  HWY_INLINE void write(int64_t offset, int64_t count, int64_t run, Fill fill) {
+  void write(int64_t offset, int64_t count, int64_t run, Fill fill) {
     // Runs that are too short to bypass the cache are gathered into one. The 16-bit types wait for arithmetic more
     // than for memory, so they would not gain.
-    const bool gathered =
-        bypass_cache_ && run < kShortestRagged<T> && count >= kShortestRagged<T> && run * sizeof(T) % kCacheLine != 0;
+    const bool gathered = bypass_cache_ && run < kShortestUnaligned<T> && count >= kShortestUnaligned<T> &&
+                          run * sizeof(T) % kCacheLine != 0;
     const bool buffered = std::floating_point<T> && (converted() || gathered);
     fill(buffered ? Target<T>{buffer_.data(), false} : Target<T>{array_.as<T>() + offset, bypass_cache_});
     if constexpr (std::floating_point<T>) {
@@ -75,5 +70,3 @@ HWY_INLINE Upcoming<1 + sizeof...(More)> upcoming(Ahead ahead, const Elements<T>
 
 }  // namespace norma::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

@@ -1,15 +1,10 @@
-// The loops that the norms' arithmetic runs in. Highway includes this once for each target.
-#if defined(NORMA_CPU_NORM_LOOPS_INL) == defined(HWY_TARGET_TOGGLE)
-#ifdef NORMA_CPU_NORM_LOOPS_INL
-#undef NORMA_CPU_NORM_LOOPS_INL
-#else
-#define NORMA_CPU_NORM_LOOPS_INL
-#endif
+// The loops that the norms' arithmetic runs in.
+#pragma once
 
 #include <algorithm>
 #include <array>
 
-#include "core/cpu/norm/pack-inl.hpp"
+#include "core/cpu/norm/pack.hpp"
 #include "core/cpu/norm/support.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -53,7 +48,7 @@ using OneLane = Pack<hn::CappedTag<Wide<T>, 1>, 1>;
 inline constexpr int kPacked = 4;
 
 template <class T>
-inline constexpr int64_t kShortestRagged = 16 * kCacheLine / sizeof(T);
+inline constexpr int64_t kShortestUnaligned = 16 * kCacheLine / sizeof(T);
 
 /// The elements of a run that are written in whole packs.
 struct Packed {
@@ -62,15 +57,15 @@ struct Packed {
 };
 
 /// Only whole cache lines gain from the bypass, and no other store may touch them. So a run that does not start and
-/// end on a line keeps at least a vector at each ragged end, or goes without the bypass if it is short.
+/// end on a line keeps at least a vector at each such end, or goes without the bypass if it is short.
 template <class T>
 HWY_INLINE Packed packed_part(int64_t count, Target<T> target) {
   constexpr int64_t kSize = Vectors<T, kPacked>::kSize, kLanes = Vectors<T, 1>::kLanes;
   constexpr int64_t kLine = kCacheLine / sizeof(T);
   const int64_t past_line = reinterpret_cast<std::uintptr_t>(target.data) / sizeof(T) % kLine;
-  const bool ragged = (past_line | count % kLine) != 0;
-  if (!target.bypass_cache || !ragged || count < kShortestRagged<T>) {
-    return {0, count & -kSize, target.bypass_cache && !ragged};
+  const bool unaligned = (past_line | count % kLine) != 0;
+  if (!target.bypass_cache || !unaligned || count < kShortestUnaligned<T>) {
+    return {0, count & -kSize, target.bypass_cache && !unaligned};
   }
   const int64_t first = past_line == 0 ? 0 : round_up(past_line + kLanes, kLine) - past_line;
   const int64_t last = first + ((count - kLanes - first) & -std::max(kSize, kLine));
@@ -80,7 +75,7 @@ HWY_INLINE Packed packed_part(int64_t count, Target<T> target) {
 
 /// target[i] = body(P{}, i), which is a pack P. The target must not be among the body's inputs.
 template <class T, int Fetched, class Body>
-HWY_INLINE void transform(int64_t count, Target<T> target, Upcoming<Fetched> upcoming, Body body) {
+void transform(int64_t count, Target<T> target, Upcoming<Fetched> upcoming, Body body) {
   using Whole = Vectors<T, kPacked>;
   if (HWY_UNLIKELY(count < Whole::kLanes)) {
 #pragma GCC unroll 1
@@ -104,9 +99,9 @@ HWY_INLINE void transform(int64_t count, Target<T> target, Upcoming<Fetched> upc
 }
 
 /// Calls body(P{}, i, fresh, first, second), which adds packs P to two running sums of `Chains` vectors, and returns
-/// their totals. fresh(pack) clears the lanes that an earlier call has seen.
-template <class T, int Chains, int Fetched, class Body>
-HWY_INLINE Pair<Wide<T>> accumulate(int64_t count, Upcoming<Fetched> upcoming, Body body) {
+/// their totals as Sums. fresh(pack) clears the lanes that an earlier call has seen.
+template <template <class> class Sums, class T, int Chains, int Fetched, class Body>
+Sums<Wide<T>> accumulate(int64_t count, Upcoming<Fetched> upcoming, Body body) {
   using Whole = Vectors<T, kPacked>;
   const auto all_fresh = [](auto values) NORMA_IN_LOOP { return values; };
   if (HWY_UNLIKELY(count < Whole::kLanes)) {
@@ -134,5 +129,3 @@ HWY_INLINE Pair<Wide<T>> accumulate(int64_t count, Upcoming<Fetched> upcoming, B
 
 }  // namespace norma::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

@@ -1,10 +1,5 @@
-// Vectors and runs of elements, to and from the type that arithmetic uses. Highway includes this once for each target.
-#if defined(NORMA_CPU_CONVERT_INL) == defined(HWY_TARGET_TOGGLE)
-#ifdef NORMA_CPU_CONVERT_INL
-#undef NORMA_CPU_CONVERT_INL
-#else
-#define NORMA_CPU_CONVERT_INL
-#endif
+// Vectors and runs of elements, to and from the type that arithmetic uses.
+#pragma once
 
 #include <hwy/highway.h>
 
@@ -147,5 +142,3 @@ HWY_INLINE void narrow(const A* values, int64_t count, Array target) {
 
 }  // namespace norma::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

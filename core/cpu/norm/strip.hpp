@@ -1,17 +1,12 @@
-// The norms' arithmetic on a span: a run of neighbouring elements. Highway includes this once for each target.
-#if defined(NORMA_CPU_NORM_STRIP_INL) == defined(HWY_TARGET_TOGGLE)
-#ifdef NORMA_CPU_NORM_STRIP_INL
-#undef NORMA_CPU_NORM_STRIP_INL
-#else
-#define NORMA_CPU_NORM_STRIP_INL
-#endif
+// The norms' arithmetic on a strip: neighbouring elements that one vector loop takes.
+#pragma once
 
-#include "core/cpu/norm/loops-inl.hpp"
+#include "core/cpu/norm/loops.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace norma::cpu::HWY_NAMESPACE {
 
-// A coefficient is one value for the whole span, or a pointer to one for each element.
+// A coefficient is one value for the whole strip, or a pointer to one for each element.
 template <class P, std::floating_point A>
 HWY_INLINE P load(P /*pack*/, A value, int64_t /*i*/) {
   return P::all(value);
@@ -21,9 +16,9 @@ HWY_INLINE P load(P /*pack*/, const T* values, int64_t i) {
   return P::load(values + i);
 }
 
-/// A span's valid values as a source for compute_moments().
+/// A strip's valid values as a source for compute_moments().
 template <class T, bool Centred>
-struct SpanSource {
+struct StripSource {
   using A = Wide<T>;
 
   const T* x;
@@ -33,14 +28,14 @@ struct SpanSource {
 
   /// An estimate from the first few values saves a pass. It costs at most one bit of the variance: compute_moments()
   /// repeats if the centre is a standard deviation off.
-  Pair<A> total(A scale) const {
+  SumAndCount<A> total(A scale) const {
     constexpr int64_t kSample = 16;
     if (padding.mask != nullptr || count < kSample || scale != 1) {
-      return {sums_of_any(x, count, padding.mask, scale, 0).first, A(count - padding.count)};
+      return {sums_of_any(x, count, padding.mask, scale, 0).sum, A(count - padding.count)};
     }
     return {Vectors<T, kSample / Vectors<T, 1>::kLanes>::load(x).total() * (A(count) / kSample), A(count)};
   }
-  Pair<A> deviations(A scale, A centre) const {
+  DeviationSums<A> deviations(A scale, A centre) const {
     if (padding.mask != nullptr || scale != 1) return sums_of_any(x, count, padding.mask, scale, centre);
     return sums(x, count, upcoming, [&](auto values, int64_t /*i*/) NORMA_IN_LOOP {
       return Centred ? values - values.all(centre) : values;
@@ -48,7 +43,8 @@ struct SpanSource {
   }
   static bool any(bool flag) { return flag; }
 
-  HWY_NOINLINE static Pair<A> sums_of_any(const T* x, int64_t count, const std::uint8_t* mask, A scale, A centre) {
+  HWY_NOINLINE static DeviationSums<A> sums_of_any(const T* x, int64_t count, const std::uint8_t* mask, A scale,
+                                                   A centre) {
     return sums(x, count, Upcoming<0>{}, [&](auto values, int64_t i) NORMA_IN_LOOP {
       const auto deviation = mul_add(values, values.all(scale), values.all(-centre));
       return mask != nullptr ? select(mask + i, values.all(0), deviation) : deviation;
@@ -56,8 +52,8 @@ struct SpanSource {
   }
 
   template <int Fetched, class Deviation>
-  HWY_INLINE static Pair<A> sums(const T* x, int64_t count, Upcoming<Fetched> upcoming, Deviation deviation_of) {
-    return accumulate<T, kPacked>(
+  static DeviationSums<A> sums(const T* x, int64_t count, Upcoming<Fetched> upcoming, Deviation deviation_of) {
+    return accumulate<DeviationSums, T, kPacked>(
         count, upcoming, [&](auto p, int64_t i, auto fresh, [[maybe_unused]] auto& sum, auto& squares) NORMA_IN_LOOP {
           const auto deviation = fresh(deviation_of(p.load(x + i), i));
           if constexpr (Centred) add_to(sum, deviation);
@@ -77,7 +73,7 @@ HWY_INLINE Normaliser<A> normaliser_of(const Stats<A, Centred>& stats) {
   return {stats.scale, -stats.centre, stats.r, -stats.residue * stats.r};
 }
 
-/// What a span may need beyond the plain formulas.
+/// What a strip may need beyond the plain formulas.
 struct Extras {
   const std::uint8_t* padded;  // null if no element is
   bool zero_padding;
@@ -86,10 +82,10 @@ struct Extras {
   bool from_output = false;
 };
 
-/// One span of the problem. S is the coefficient type of its statistics, and W that of its parameters. A plain span
+/// One strip of the problem. S is the coefficient type of its statistics, and W that of its parameters. A plain strip
 /// has no extras: even a branch around them would take registers from its loops.
 template <class T, bool Centred, bool Plain, class S, class W>
-struct Span {
+struct RowStrip {
   using A = Wide<T>;
 
   int64_t count;
@@ -97,9 +93,9 @@ struct Span {
   W weight, bias;
   Extras extras;
 
-  HWY_INLINE void forward(const T* x, Target<T> y, Upcoming<1> upcoming) const {
+  void forward(const T* x, Target<T> y, Upcoming<1> upcoming) const {
     transform(count, y, upcoming, [&](auto p, int64_t i) NORMA_IN_LOOP {
-      auto z = affine(normal_at(p, x, i), i);
+      auto z = affine(x_hat_at(p, x, i), i);
       if (silu()) z = z * sigmoid(z);
       return clear_padding(extras.zero_padding, z, i);
     });
@@ -107,28 +103,27 @@ struct Span {
 
   /// With one weight: {Σdy, Σdy·x̂}. With one for each element: {Σg, Σg·x̂}, where g = dy·weight, and it adds
   /// dy·x̂ and dy to `dweight` and `dbias`, unless they are null.
-  HWY_INLINE Pair<A> sums(const T* x, const T* dy, A* dweight, A* dbias, Upcoming<2> upcoming) const {
-    return accumulate<T, 2>(
+  GradSums<A> sums(const T* x, const T* dy, A* dweight, A* dbias, Upcoming<2> upcoming) const {
+    return accumulate<GradSums, T, 2>(
         count, upcoming, [&](auto p, int64_t i, auto fresh, [[maybe_unused]] auto& sum, auto& weighted) NORMA_IN_LOOP {
-          const auto normal = backward_normal_at(p, x, i);
-          auto g = fresh(inner_dy_at(dy, normal, i));
+          const auto x_hat = backward_x_hat_at(p, x, i);
+          auto g = fresh(inner_dy_at(dy, x_hat, i));
           if constexpr (std::is_pointer_v<W>) {
-            if (dweight != nullptr) mul_add(g, normal, p.load(dweight + i)).store(dweight + i);
+            if (dweight != nullptr) mul_add(g, x_hat, p.load(dweight + i)).store(dweight + i);
             if (Centred && dbias != nullptr) (g + p.load(dbias + i)).store(dbias + i);
             g = g * load(p, weight, i);
           }
           if constexpr (Centred) add_to(sum, g);
-          add_product_to(weighted, g, normal);
+          add_product_to(weighted, g, x_hat);
         });
   }
 
-  /// dx = r·(g + correction.first + x̂·correction.second), plus `dsum` unless that is null.
-  HWY_INLINE void backward(const T* x, const T* dy, Pair<S> correction, const T* dsum, Target<T> dx,
-                           Upcoming<2> upcoming) const {
+  /// dx = r·(g + negated.offset + x̂·negated.slope), plus `dsum` unless that is null.
+  void backward(const T* x, const T* dy, DxTerms<S> negated, const T* dsum, Target<T> dx, Upcoming<2> upcoming) const {
     transform(count, dx, upcoming, [&](auto p, int64_t i) NORMA_IN_LOOP {
-      const auto normal = backward_normal_at(p, x, i);
-      const auto g = inner_dy_at(dy, normal, i) * load(p, weight, i);
-      auto result = mul_add(normal, load(p, correction.second, i), Centred ? g + load(p, correction.first, i) : g);
+      const auto x_hat = backward_x_hat_at(p, x, i);
+      const auto g = inner_dy_at(dy, x_hat, i) * load(p, weight, i);
+      auto result = mul_add(x_hat, load(p, negated.slope, i), Centred ? g + load(p, negated.offset, i) : g);
       // A padded element has no part in the statistics.
       if (has_padding()) result = select(extras.padded + i, g, result);
       result = result * load(p, normaliser.r, i) * load(p, normaliser.scale, i);
@@ -148,29 +143,29 @@ struct Span {
   }
 
   template <class P>
-  HWY_INLINE P affine(P normal, int64_t i) const {
-    return Centred ? mul_add(normal, load(P{}, weight, i), load(P{}, bias, i)) : normal * load(P{}, weight, i);
+  HWY_INLINE P affine(P x_hat, int64_t i) const {
+    return Centred ? mul_add(x_hat, load(P{}, weight, i), load(P{}, bias, i)) : x_hat * load(P{}, weight, i);
   }
 
   template <class P>
-  HWY_INLINE P normal_at(P p, const T* x, int64_t i) const {
+  HWY_INLINE P x_hat_at(P p, const T* x, int64_t i) const {
     if constexpr (!Centred) return load(p, x, i) * load(p, normaliser.scale, i) * load(p, normaliser.r, i);
     const P deviation = mul_add(load(p, x, i), load(p, normaliser.scale, i), load(p, normaliser.minus_centre, i));
-    const P normal = mul_add(deviation, load(p, normaliser.r, i), load(p, normaliser.shift, i));
-    return clear_padding(extras.zero_padding || extras.all_padding, normal, i);
+    const P x_hat = mul_add(deviation, load(p, normaliser.r, i), load(p, normaliser.shift, i));
+    return clear_padding(extras.zero_padding || extras.all_padding, x_hat, i);
   }
 
   template <class P>
-  HWY_INLINE P backward_normal_at(P p, const T* saved, int64_t i) const {
-    if (Plain || !extras.from_output) return normal_at(p, saved, i);
+  HWY_INLINE P backward_x_hat_at(P p, const T* saved, int64_t i) const {
+    if (Plain || !extras.from_output) return x_hat_at(p, saved, i);
     return (Centred ? load(p, saved, i) - load(p, bias, i) : load(p, saved, i)) / load(p, weight, i);
   }
 
   /// The dy that reaches the affine part.
   template <class P>
-  HWY_INLINE P inner_dy_at(const T* dy, P normal, int64_t i) const {
+  HWY_INLINE P inner_dy_at(const T* dy, P x_hat, int64_t i) const {
     if (!silu()) return clear_padding(extras.zero_padding, P::load(dy + i), i);
-    const P z = affine(normal, i);
+    const P z = affine(x_hat, i);
     const P gate = sigmoid(z);
     const P slope = mul_add(z * gate, P::all(1) - gate, gate);
     return clear_padding(extras.zero_padding, P::load(dy + i) * slope, i);
@@ -178,7 +173,7 @@ struct Span {
 };
 
 /// Calls visit(T{}, std::bool_constant<Centred>{}, std::bool_constant<Plain>{}), where T is the type that the loops
-/// load and store. Loops for the 16-bit types and for plain spans are compiled only where speed matters most.
+/// load and store. Loops for the 16-bit types and for plain strips are compiled only where speed matters most.
 template <class Visit>
 void with_variant(const Norm& norm, bool plain, Visit visit) {
   const auto with_flags = [&]<class T>(T type) {
@@ -199,5 +194,3 @@ void with_variant(const Norm& norm, bool plain, Visit visit) {
 
 }  // namespace norma::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

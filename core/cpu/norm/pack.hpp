@@ -1,18 +1,13 @@
-// A few vectors that go through each operation together. Highway includes this once for each target.
-#if defined(NORMA_CPU_NORM_PACK_INL) == defined(HWY_TARGET_TOGGLE)
-#ifdef NORMA_CPU_NORM_PACK_INL
-#undef NORMA_CPU_NORM_PACK_INL
-#else
-#define NORMA_CPU_NORM_PACK_INL
-#endif
+// A few vectors that go through each operation together.
+#pragma once
 
 #include <array>
 #include <utility>
 
-#include "core/cpu/convert-inl.hpp"
+#include "core/cpu/convert.hpp"
 
-// For a lambda that is part of a vector loop. Left to itself, the compiler would call the longer ones.
-#undef NORMA_IN_LOOP
+// For a lambda that is part of a vector loop's body. The functions around a loop are not marked so: they are inlined
+// by HWY_FLATTEN on the outermost one. GCC would otherwise copy and optimise the loop again at each level of calls.
 #define NORMA_IN_LOOP HWY_ATTR __attribute__((always_inline))
 
 HWY_BEFORE_NAMESPACE();
@@ -142,5 +137,3 @@ HWY_INLINE Pack<D, N> sigmoid(Pack<D, N> z) {
 
 }  // namespace norma::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

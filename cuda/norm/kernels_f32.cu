@@ -1,3 +1,0 @@
-#include "cuda/norm/kernels.cuh"
-
-template struct norma::gpu::NormKernels<float>;

@@ -1,0 +1,54 @@
+// The steps that both planners of rows take: segments, chunks, threads, and shared memory.
+#pragma once
+
+#include "cuda/norm/plan/rules.hpp"
+
+namespace norma::gpu {
+
+/// A problem with the choices that come before its planner's.
+struct Rows : Problem {
+  ParameterPlan parameters;
+  RowTiling segments;             // with only the fields of the row and its segments
+  int64_t packs_per_segment = 0;  // those that it touches, if it is unaligned
+
+  bool is_persistent() const { return parameters.per_element && pass.backward; }
+  int64_t bytes() const { return segments.elements * element_bytes(norm); }
+  /// The packs of each thread, if `threads` threads on each SM shared the tensor.
+  int64_t packs_to_fill(int threads) const {
+    return norm.rows() * segments.segments * packs_per_segment / (int64_t{device.sm_count} * threads);
+  }
+};
+
+Rows cut_into_segments(const Problem& problem);
+
+/// The segments, with enough lanes for each to have at most about `packs` packs.
+RowTiling choose_lanes(const Rows& rows, int packs);
+/// Cuts a segment into about `chunks` chunks, of at most `most_packs` for each lane.
+RowTiling with_chunks(const Rows& rows, RowTiling tiling, int64_t chunks, int most_packs);
+/// Fills a block of about `threads` with rows.
+RowTiling with_threads(RowTiling tiling, int threads_per_row, int threads);
+
+int packs_per_thread(const Rows& rows, const RowTiling& tiling);
+/// The lanes of all of a row's chunks.
+inline int64_t lanes_per_row(const RowTiling& tiling) {
+  return tiling.segments * tiling.chunks_per_segment * tiling.lanes_per_chunk;
+}
+/// The size of the ThreadGroup that has a whole row.
+int threads_for_whole_row(const RowTiling& tiling);
+
+/// The threads that an SM holds of the kernel for this tiling.
+int resident_threads(const Rows& rows, const RowTiling& tiling);
+/// `wanted` threads in a block, within the tuning and the kernel's limit.
+int block_threads(const Rows& rows, const RowTiling& tiling, int wanted);
+/// The packs for each thread that fit `blocks` blocks of `threads` on an SM.
+int packs_that_fit(const Rows& rows, const RowTiling& tiling, int threads, int blocks);
+
+/// The plan of a tiling, without its grid and its shared memory.
+RowPlan start_plan(const Rows& rows, const RowTiling& tiling);
+bool can_exchange(const Rows& rows, const RowPlan& plan);
+RowPlan with_shared_memory(const Rows& rows, RowPlan plan, int stages, bool exchanges);
+
+RowPlan plan_short_lived_rows(const Rows& rows);
+RowPlan plan_persistent_rows(const Rows& rows);
+
+}  // namespace norma::gpu
