@@ -2,6 +2,8 @@
 // and columns alike. A Partial is Moments in the forward pass, and GradSums in the backward pass.
 #pragma once
 
+#include <cuda/atomic>
+
 #include "cuda/norm/formulas.cuh"
 #include "cuda/norm/params.cuh"
 
@@ -26,7 +28,7 @@ class PartialExchange {
   /// How many kEmptyWord it takes to empty the places of so many partials.
   static int64_t words(int64_t partials) { return partials * kSent * int64_t{sizeof(Word) / sizeof(kEmptyWord)}; }
 
-  NORMA_DEVICE explicit PartialExchange(void* all) : all_(static_cast<volatile Word*>(all)) {}
+  NORMA_DEVICE explicit PartialExchange(void* all) : all_(static_cast<Word*>(all)) {}
 
   NORMA_DEVICE void post(int64_t index, const Partial& partial) const {
     Word words[kFields];
@@ -34,7 +36,7 @@ class PartialExchange {
 #pragma unroll
     for (int i = 0; i < kSent; ++i) {
       const Word word = words[kUnsent + i];
-      all_[index * kSent + i] = word == kEmpty ? kEmpty >> 1 : word;
+      at(index * kSent + i).store(word == kEmpty ? kEmpty >> 1 : word, cuda::memory_order_relaxed);
     }
   }
 
@@ -51,7 +53,7 @@ class PartialExchange {
 #pragma unroll 1
       for (int polls = 1;; ++polls) {
         each_element<kBatch>([&](int i) {
-          if (words[i] == kEmpty) words[i] = all_[first * kSent + index(i)];
+          if (words[i] == kEmpty) words[i] = at(first * kSent + index(i)).load(cuda::memory_order_relaxed);
         });
         missing = false;
         each_element<kBatch>([&](int i) { missing |= words[i] == kEmpty; });
@@ -69,7 +71,10 @@ class PartialExchange {
   }
 
  private:
-  volatile Word* all_;
+  using Atomic = cuda::atomic_ref<Word, cuda::thread_scope_device>;
+  NORMA_DEVICE Atomic at(int64_t word) const { return Atomic(all_[word]); }
+
+  Word* all_;
 };
 
 /// Merges the partials of a group's slices, in the precision Total and in a fixed order.
