@@ -48,21 +48,22 @@ class RowBackward : public RowWorker<Config, NormBackward> {
                                                    partial, writes);
       if (!writes) sums = {0, 0};
     }
+    dx_terms_ = {};  // tells the compiler that they need no registers during the loop above
     return sum_over<Config>(row_threads, sums);
   }
 
-  NORMA_DEVICE void apply(Partial sums) const {
-    DxTerms<Acc> dx_terms = dx_terms_;
+  NORMA_DEVICE void apply(Partial sums) {
     if (this->is(Phase::both)) {
       const bool writes = this->leads() && this->task.slice == 0;
-      if (plan.parameters.per_group)
+      if (plan.parameters.per_group) {
         sums = store_partial_grads<Config::kCentred>(params, sums, coefficients.weight(0), chunk.row, writes);
-      dx_terms = coefficients.all_stats.dx_terms(sums, job);
+      }
+      dx_terms_ = coefficients.all_stats.dx_terms(sums, job);
     }
     if (job.dx == nullptr) return;
     In* const dx = tile.template start_in<In>(job.dx);
     chunk.each_pack(tile, [&](int at, unsigned valid) {
-      const auto of_element = [&](int) { return dx_terms; };
+      const auto of_element = [&](int) { return dx_terms_; };
       store_input_grad<Config>(tile, job, dx, at,
                                input_grad_of<Config>(inputs_at(at), coefficients, of_element, this->padded(at), job),
                                valid);
@@ -79,7 +80,7 @@ class RowBackward : public RowWorker<Config, NormBackward> {
                                   tile.template staged<Acc, Out>(kStagedDy, at), coefficients, this->padded(at), job);
   }
 
-  DxTerms<Acc> dx_terms_{};  // in a second pass
+  DxTerms<Acc> dx_terms_{};
 };
 
 template <class Config>
