@@ -58,6 +58,12 @@ void add_row(const T* HWY_RESTRICT row, int64_t columns, int64_t index, int64_t 
   for (; first < columns; ++first) totals[first].add(convert<A>(row[first]), index);
 }
 
+/// It is out of line because it has code for each dtype of the result.
+template <class Accumulator>
+HWY_NOINLINE void store_totals(const Reduce& job, const Accumulator* totals, int64_t first, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) totals[i].store(job, first + i);
+}
+
 template <class Accumulator, class T, class A = typename Accumulator::Value>
 void reduce_with(const Reduce& job) {
   const Around sizes = job.sizes;
@@ -87,17 +93,16 @@ void reduce_with(const Reduce& job) {
                        add_row(in + j * sizes.inner, columns, j, ahead, totals.data());
                      }
                    }
-                   for (int64_t i = 0; i < columns; ++i) {
-                     const int64_t at = outer * sizes.inner + column + i;
-                     chunks == 1 ? totals[i].store(job, at) : void(partials[at * chunks + chunk] = totals[i]);
-                   }
+                   const int64_t at = outer * sizes.inner + column;
+                   if (chunks == 1) store_totals(job, totals.data(), at, columns);
+                   for (int64_t i = 0; chunks > 1 && i < columns; ++i) partials[(at + i) * chunks + chunk] = totals[i];
                  }
                });
 
   for (int64_t at = 0; chunks > 1 && at < outputs; ++at) {
     Accumulator total;
     for (int64_t chunk = 0; chunk < chunks; ++chunk) total.merge(partials[at * chunks + chunk]);
-    total.store(job, at);
+    store_totals(job, &total, at, 1);
   }
 }
 

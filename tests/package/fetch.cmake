@@ -30,17 +30,7 @@ if(HAS_CUDA AND NOT commands MATCHES "norm\\.cu")
   message(FATAL_ERROR "As a subproject, Norma does not build its CUDA back end")
 endif()
 
-# A second build of the library takes minutes. ccache has the main build's objects if that kept its paths relative, as
-# ./dev makes it, and if this build's are the same: so it lies in the clone. Without that, the build is the cheapest.
-set(clone ${WORK}/build/_deps/norma-src)
-cmake_path(GET BUILD_DIR PARENT_PATH above_build)
-if(LAUNCHER MATCHES "ccache$" AND "$ENV{CCACHE_BASEDIR}" STREQUAL SOURCE_DIR AND above_build STREQUAL SOURCE_DIR)
-  set(ENV{CCACHE_BASEDIR} ${clone})
-  set(flags -DCMAKE_BUILD_TYPE=${BUILD_TYPE} -DCMAKE_CXX_FLAGS=${FLAGS} -DNORMA_WERROR=${WERROR})
-else()
-  set(flags -DCMAKE_BUILD_TYPE= -DCMAKE_CXX_FLAGS=-O0 -DNORMA_NATIVE=ON)
-endif()
-set(user_build ${clone}/build)
-configure_user(${fetch} -DFETCHCONTENT_SOURCE_DIR_NORMA=${clone} -DNORMA_CUDA=OFF -DCOMPONENTS=${COMPONENTS}
-               -DCMAKE_CXX_COMPILER_LAUNCHER=${LAUNCHER} ${flags})
+# A second build of the library takes minutes, so this one is the cheapest that there is.
+configure_user(${fetch} -DNORMA_CUDA=OFF -DNORMA_NATIVE=ON -DCOMPONENTS=${COMPONENTS} -DCMAKE_CXX_FLAGS=-O0
+               -DCMAKE_CXX_COMPILER_LAUNCHER=${LAUNCHER} -DCMAKE_CXX_VISIBILITY_PRESET=hidden)
 check_user()

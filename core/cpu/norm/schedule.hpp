@@ -26,10 +26,11 @@ struct BlockTask {
 
 class TwoPasses {
  public:
-  virtual ~TwoPasses() = default;
-
   /// Each block gets `workspace_bytes` that last from its first reduce() to its last apply().
   void run(const Cuts& cuts, std::int64_t workspace_bytes) const;
+
+ protected:
+  ~TwoPasses() = default;
 
  private:
   /// Finds a tile's partial sums of its groups.

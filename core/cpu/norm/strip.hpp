@@ -96,7 +96,9 @@ struct RowStrip {
   void forward(const T* x, Target<T> y, Upcoming<1> upcoming) const {
     transform(count, y, upcoming, [&](auto p, int64_t i) NORMA_IN_LOOP {
       auto z = affine(x_hat_at(p, x, i), i);
-      if (silu()) z = z * sigmoid(z);
+      if constexpr (kMaskOrSilu) {
+        if (extras.silu) z = z * sigmoid(z);
+      }
       return clear_padding(extras.zero_padding, z, i);
     });
   }
@@ -125,7 +127,7 @@ struct RowStrip {
       const auto g = inner_dy_at(dy, x_hat, i) * load(p, weight, i);
       auto result = mul_add(x_hat, load(p, negated.slope, i), Centred ? g + load(p, negated.offset, i) : g);
       // A padded element has no part in the statistics.
-      if (has_padding()) result = select(extras.padded + i, g, result);
+      result = where_padded(true, g, result, i);
       result = result * load(p, normaliser.r, i) * load(p, normaliser.scale, i);
       if (dsum != nullptr) result = result + load(p, dsum, i);
       return clear_padding(extras.zero_padding || extras.all_padding, result, i);
@@ -133,42 +135,64 @@ struct RowStrip {
   }
 
  private:
-  HWY_INLINE bool silu() const { return !Plain && Centred && extras.silu; }
-  HWY_INLINE bool has_padding() const { return !Plain && Centred && extras.padded != nullptr; }
+  // Code for the extras stands under `if constexpr`. GCC would otherwise inline all of it before it drops any.
+  static constexpr bool kMaskOrSilu = Centred && !Plain;
+
+  template <class P>
+  HWY_INLINE P where_padded([[maybe_unused]] bool applies, [[maybe_unused]] P padded, P values,
+                            [[maybe_unused]] int64_t i) const {
+    if constexpr (kMaskOrSilu) {
+      if (extras.padded != nullptr && applies) return select(extras.padded + i, padded, values);
+    }
+    return values;
+  }
 
   template <class P>
   HWY_INLINE P clear_padding(bool clear, P values, int64_t i) const {
-    if (!has_padding() || !clear) return values;
-    return select(extras.padded + i, P::all(0), values);
+    return where_padded(clear, P::all(0), values, i);
   }
 
   template <class P>
   HWY_INLINE P affine(P x_hat, int64_t i) const {
-    return Centred ? mul_add(x_hat, load(P{}, weight, i), load(P{}, bias, i)) : x_hat * load(P{}, weight, i);
+    if constexpr (Centred) {
+      return mul_add(x_hat, load(P{}, weight, i), load(P{}, bias, i));
+    } else {
+      return x_hat * load(P{}, weight, i);
+    }
   }
 
   template <class P>
   HWY_INLINE P x_hat_at(P p, const T* x, int64_t i) const {
-    if constexpr (!Centred) return load(p, x, i) * load(p, normaliser.scale, i) * load(p, normaliser.r, i);
-    const P deviation = mul_add(load(p, x, i), load(p, normaliser.scale, i), load(p, normaliser.minus_centre, i));
-    const P x_hat = mul_add(deviation, load(p, normaliser.r, i), load(p, normaliser.shift, i));
-    return clear_padding(extras.zero_padding || extras.all_padding, x_hat, i);
+    if constexpr (Centred) {
+      const P deviation = mul_add(load(p, x, i), load(p, normaliser.scale, i), load(p, normaliser.minus_centre, i));
+      const P x_hat = mul_add(deviation, load(p, normaliser.r, i), load(p, normaliser.shift, i));
+      return clear_padding(extras.zero_padding || extras.all_padding, x_hat, i);
+    } else {
+      return load(p, x, i) * load(p, normaliser.scale, i) * load(p, normaliser.r, i);
+    }
   }
 
   template <class P>
   HWY_INLINE P backward_x_hat_at(P p, const T* saved, int64_t i) const {
-    if (Plain || !extras.from_output) return x_hat_at(p, saved, i);
-    return (Centred ? load(p, saved, i) - load(p, bias, i) : load(p, saved, i)) / load(p, weight, i);
+    if constexpr (!Plain) {
+      if (extras.from_output)
+        return (Centred ? load(p, saved, i) - load(p, bias, i) : load(p, saved, i)) / load(p, weight, i);
+    }
+    return x_hat_at(p, saved, i);
   }
 
   /// The dy that reaches the affine part.
   template <class P>
-  HWY_INLINE P inner_dy_at(const T* dy, P x_hat, int64_t i) const {
-    if (!silu()) return clear_padding(extras.zero_padding, P::load(dy + i), i);
-    const P z = affine(x_hat, i);
-    const P gate = sigmoid(z);
-    const P slope = mul_add(z * gate, P::all(1) - gate, gate);
-    return clear_padding(extras.zero_padding, P::load(dy + i) * slope, i);
+  HWY_INLINE P inner_dy_at(const T* dy, [[maybe_unused]] P x_hat, int64_t i) const {
+    P values = P::load(dy + i);
+    if constexpr (kMaskOrSilu) {
+      if (extras.silu) {
+        const P z = affine(x_hat, i);
+        const P gate = sigmoid(z);
+        values = values * mul_add(z * gate, P::all(1) - gate, gate);
+      }
+    }
+    return clear_padding(extras.zero_padding, values, i);
   }
 };
 

@@ -34,6 +34,9 @@ WideParameters<A>::WideParameters(const Norm& norm, int64_t count, int64_t repea
 }
 
 template <class A>
+WideParameters<A>::~WideParameters() = default;
+
+template <class A>
 PartialGradient<A>::PartialGradient(Array gradient, int64_t rows, int64_t count, int64_t run, bool needed)
     : gradient_(gradient), rows_(rows), count_(count), run_(run), values_(gradient.as<A>()) {
   // A single term is the gradient itself.
@@ -41,6 +44,9 @@ PartialGradient<A>::PartialGradient(Array gradient, int64_t rows, int64_t count,
   scratch_ = Scratch<A>(rows * count * run);
   values_ = scratch_.data();
 }
+
+template <class A>
+PartialGradient<A>::~PartialGradient() = default;
 
 template <class A>
 void PartialGradient<A>::finish() const {

@@ -33,6 +33,7 @@ template <class A>
 class WideParameters {
  public:
   WideParameters(const Norm& norm, int64_t count, int64_t repeat);
+  ~WideParameters();  // out of line, since each of many kernels would have a copy
   const A* weight() const { return weight_; }
   const A* bias() const { return bias_; }
 
@@ -48,6 +49,7 @@ template <class A>
 class PartialGradient {
  public:
   PartialGradient(Array gradient, int64_t rows, int64_t count, int64_t run, bool needed = false);
+  ~PartialGradient();
   /// Null if there are none.
   A* at(int64_t index) const { return values_ == nullptr ? nullptr : values_ + index; }
   /// The same, after `count` of them are set to zero.
