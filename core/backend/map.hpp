@@ -114,7 +114,7 @@ NORMA_INLINE auto formula(A a, A b, A c) {
   if constexpr (Op == MapOp::gelu) return a * math::normal_cdf(a);
   if constexpr (Op == MapOp::gelu_tanh) return a * math::sigmoid(math::gelu_logit(a));
   if constexpr (Op == MapOp::abs_grad) return b > 0 ? a : (b < 0 ? -a : A{0});
-  if constexpr (Op == MapOp::relu_grad) return b > 0 ? a : A{0};
+  if constexpr (Op == MapOp::relu_grad) return b <= 0 ? A{0} : a;
   if constexpr (Op == MapOp::pow_grad) return c == 0 ? A{0} : a * c * (c == 2 ? b : std::pow(b, c - 1));
   if constexpr (Op == MapOp::exp_grad) return a * math::exp(b);
   if constexpr (Op == MapOp::log_grad) return a / b;

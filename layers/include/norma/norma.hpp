@@ -34,6 +34,7 @@
 #include <norma/ops.hpp>
 #include <norma/optim.hpp>
 #include <norma/tensor.hpp>
+#include <norma/warnings.hpp>
 #include <norma/windows.hpp>
 
 // The layers.
