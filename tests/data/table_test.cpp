@@ -79,6 +79,13 @@ CPU_TEST("data: labels") {
   CHECK_NOTE(merged, "read the label \"cat\" on line 4 as \"Cat\"");
   CHECK_NOTE(merged, "passed over 8 rows with no label; the first is line 5");
 
+  const Dataset versions = with_labels({"3.10", "3.1", "3.9", "3.100", "4.0", "4.00"});
+  CHECK(versions.class_names == Strings{"3.1", "3.10", "3.100", "3.9", "4"});
+  CHECK(sum(eq(cat({versions.train.labels, versions.test.labels}, 0), 1)).item<int>() == 4);
+  CHECK_NOTE(versions, R"(the labels "3.1" and "3.10", "3.10" and "3.100" are different classes)");
+  CHECK_NOTE(versions, R"(read the label "4.00" on line 7 as "4")");
+  CHECK(with_labels({"3,10", "3,9"}).class_names == Strings{"3,10", "3.9"});
+
   Strings prices;
   for (int i = 0; i < 30; ++i) prices.push_back(fmt::format("{}.5", i));
   CHECK_ERROR(with_labels(prices), "has 30 different values in the 120 rows of column \"label\"");
@@ -86,6 +93,53 @@ CPU_TEST("data: labels") {
   CHECK_ERROR(with_labels({"a"}), "has 1 class, \"a\", but needs from 2");
   CHECK_ERROR(with_labels({""}), "has no label in column");
   CHECK_ERROR(scratch.table("x,label\n1,a\n2,b\n"), "has one sample of each class");
+}
+
+CPU_TEST("data: a row of totals is not a sample") {
+  const Scratch scratch;
+  const auto group = [](const char* site, int first) {
+    return lines(6, [&](int i) { return fmt::format("{};{},5;{};{}", site, first + i, 7 - i, 1 + i % 2); });
+  };
+  const std::string header = "site;x;y;label\n", north = group("North", 1), south = group("South", 11);
+  const std::string body = north + south;
+  const Dataset expected = scratch.table(header + body);
+  for (const std::string& rows :
+       {body + "Total;108;54;18\n", body + "TOTAL:;108,04;4,5;1\n", "Sum;108;54;18\n" + body,
+        body + "Total;108;54;18\nSource: our lab;;;\n", body + ";Total;54;18\n",
+        north + "North Total;24;27;9\n" + south + "South Total;84;27;9\nGrand Total;108;54;18\n",
+        north + ";24;27;Subtotal\n" + south + ";84;27;Subtotal\n"}) {
+    CAPTURE(rows);
+    const Dataset data = scratch.table(header + rows);
+    CHECK(data.class_names == Strings{"1", "2"});
+    CHECK(identical({data.train.x, data.test.x}, {expected.train.x, expected.test.x}));
+    CHECK_NOTE(data, "of totals; the first is line");
+  }
+  CHECK_ERROR(scratch.table(header + body + "Gesamt;108;54;18\n"), "line 14 holds the sums of the other rows");
+  CHECK_ERROR(scratch.table(header + ";108;54;18\n" + body), "line 2 holds the sums of the other rows");
+
+  const auto size = [](const Dataset& data) { return data.train.size() + data.test.size(); };
+  const Dataset company = scratch.table(header + body + "Total;3;4;1\n");
+  CHECK(size(company) == 13);
+  CHECK_NOTE(company, "line 14 has \"Total\" but no sums, so it is a sample");
+  CHECK(size(scratch.table(header + north + "total;24;27;1\n" + south + "total;3;4;2\n")) == 14);
+}
+
+CPU_TEST("data: a new number like 1.619 is refused if it could be in thousands") {
+  const Scratch scratch;
+  const auto predict = [&](double mean, double deviation, const std::string& rows) {
+    const std::string recipe = fmt::format(R"({{"version":1,"columns":[{{"name":"weight","mean":{},"deviation":{}}},)"
+                                           R"({{"name":"ph","mean":6,"deviation":1}}]}})",
+                                           mean, deviation);
+    return read_inputs(scratch.write("new.csv", "weight;ph\n" + rows), recipe).samples.x;
+  };
+  const std::string ambiguous = R"(line 2, column "weight": "1.619" is ambiguous)";
+  CHECK_ERROR(predict(1600, 500, "1.619;5,733\n"), ambiguous);
+  CHECK_ERROR(predict(1600, 500, "1.619;6\n"), ambiguous);
+  CHECK_ERROR(predict(300, 600, "1.619;5,733\n"), ambiguous);
+  CHECK_ERROR(predict(50000, 100, "1.619;5,733\n"), ambiguous);
+  CHECK(distance(predict(1600, 500, "1619;5,733\n"), {0.038, -0.267}) < 1e-6);
+  CHECK(distance(predict(1600, 500, "1.619;5,7330\n"), {0.038, -0.267}) < 1e-6);
+  CHECK(distance(predict(1.6, 0.5, "1.619;5,733\n"), {0.038, -0.267}) < 1e-6);
 }
 
 CPU_TEST("data: new rows are encoded as the training rows were") {

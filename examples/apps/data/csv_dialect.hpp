@@ -19,7 +19,8 @@ struct NumberSurvey {
 struct DecimalMark {
   char mark = '.';
   /// All cells are like "1,234", or all like "1.234", and nothing tells what the mark is. It is taken for a decimal
-  /// mark, since the two readings differ by a factor that standardising removes.
+  /// mark, since the two readings differ by a factor that standardising removes. New data is standardised as the
+  /// training data was, so encode_features checks the assumption.
   bool assumed = false;
   /// The row of a cell that could be either of two numbers, if no guess is safe.
   std::optional<std::size_t> ambiguous_row = {};

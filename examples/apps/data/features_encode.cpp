@@ -44,6 +44,22 @@ std::vector<int> match_values(const Column& column, const std::vector<std::strin
   return std::move(categories.of_row);
 }
 
+/// Cells like "1.234" are ambiguous if, read as thousands, they could be numbers like those of training. The training
+/// file itself passes: numbers from 1 to 1000 then lie over 60 of their deviations away, on average.
+void require_no_thousands(const NumberColumns& numbers, const Column& column, const ColumnRecipe& rule) {
+  constexpr double kPlausibleDeviations = 30;
+  double count = 0, as_decimals = 0, as_thousands = 0;
+  for (const double value : numbers.values(column)) {
+    if (std::isnan(value)) continue;
+    ++count;
+    as_decimals += std::abs(value - rule.mean);
+    as_thousands += std::abs(1000 * value - rule.mean);
+  }
+  if (as_thousands > std::max(as_decimals, count * kPlausibleDeviations * rule.deviation)) return;
+  const NumberSurvey& cells = numbers.survey(column);
+  numbers.refuse_ambiguous(column, cells.open_point.value_or(cells.open_comma.value_or(0)));
+}
+
 }  // namespace
 
 norma::Tensor encode_features(const NumberColumns& numbers, const TableRecipe& recipe, Rows rows, Notes& notes) {
@@ -73,7 +89,10 @@ norma::Tensor encode_features(const NumberColumns& numbers, const TableRecipe& r
       }
       filled.add(column, std::ranges::count_if(scores, [](double score) { return std::isnan(score); }));
       wild.add(column, std::ranges::count_if(scores, [](double score) { return std::abs(score) > kMostDeviations; }));
-      if (numbers.assumes_decimals(column)) assumed.add(column, numbers.survey(column).numbers);
+      if (numbers.assumes_decimals(column)) {
+        require_no_thousands(numbers, column, rule);
+        assumed.add(column, numbers.survey(column).numbers);
+      }
     }
     features += rule.features();
   }
@@ -81,7 +100,9 @@ norma::Tensor encode_features(const NumberColumns& numbers, const TableRecipe& r
   blank.report("read", "empty cell", "of text as a value of its own", notes);
   unknown.report("found", "cell", "of text that was rare or unseen in training, and so sets no feature", notes);
   wild.report("limited", "number", fmt::format("to {} deviations from the training mean", kMostDeviations), notes);
-  assumed.report("read", "number", "like 1.234 or 1,234 with a decimal mark, and not as thousands", notes);
+  assumed.report("read", "number",
+                 "like 1.234 or 1,234 with a decimal mark, and not as thousands (remove any thousands separators)",
+                 notes);
   return x;
 }
 

@@ -35,37 +35,66 @@ Classes sort_classes(const std::vector<Key>& keys, const Name& name) {
   return classes;
 }
 
+void note_respelled(const Table& table, const Column& column, const Classes& classes,
+                    const std::vector<std::size_t>& rows, Notes& notes) {
+  std::vector<std::string> respelled;
+  respelled.reserve(rows.size());
+  for (const std::size_t row : rows) {
+    respelled.push_back(fmt::format("{} on line {} as {}", quote(column[row]), table.lines[row],
+                                    quote(classes.names[classes.of_row[row]])));
+  }
+  if (!respelled.empty()) notes.push_back("read the label " + listed(respelled));
+}
+
 Classes text_classes(const Table& table, const Column& column, Notes& notes) {
   const Categories categories(column);
-  std::vector<std::string> keys, respelled;
+  std::vector<std::string> keys;
+  keys.reserve(categories.first_rows.size());
   for (const std::size_t row : categories.first_rows) keys.push_back(category_key(column[row]));
   const Classes sorted =
       sort_classes(keys, [&](std::size_t i) { return std::string(column[categories.first_rows[i]]); });
   Classes classes{sorted.names};
   for (const int category : categories.of_row) classes.of_row.push_back(sorted.of_row[category]);
-  for (const std::size_t row : categories.respelled) {
-    respelled.push_back(fmt::format("{} on line {} as {}", quote(column[row]), table.lines[row],
-                                    quote(classes.names[classes.of_row[row]])));
-  }
-  if (!respelled.empty()) notes.push_back("read the label " + listed(respelled));
+  note_respelled(table, column, classes, categories.respelled, notes);
   return classes;
 }
 
-/// A spreadsheet's last row of sums has this word in its first column, which may be the label's.
-bool ends_with_totals(const Column& column) {
-  const std::string_view last = column[column.size() - 1];
-  for (std::size_t row = 0; row + 1 < column.size(); ++row) {
-    if (column[row] == last) return false;
-  }
-  const std::string key = name_key(last);
-  return key == "total" || key == "totals" || key == "grand total" || key == "sum";
+/// The zeros that end a fraction. They tell version or section 3.10 from 3.1.
+std::size_t final_zeros(std::string_view cell, double value) {
+  if (value == std::floor(value) || cell.find_first_not_of("0123456789.,") != std::string_view::npos) return 0;
+  return cell.size() - 1 - cell.find_last_not_of('0');
 }
 
-/// "1.0" and "1e0" are both "1", but "007" and "10%" stay as they are.
+/// "1.0" and "1e0" are both "1", but "007", "10%" and "3.10" stay as they are.
 std::string number_name(std::string_view cell, double value) {
   const bool padded = cell.size() > 1 && cell[0] == '0' && std::isdigit(cell[1] & 0xff) != 0;
   const bool plain = cell.find_first_not_of("0123456789.,+-eE") == std::string_view::npos && !cell.ends_with('-');
-  return plain && !padded ? fmt::format("{}", value + 0.0) : std::string(cell);  // adding 0 makes -0 into 0
+  if (!plain || padded || final_zeros(cell, value) > 0) return std::string(cell);
+  return fmt::format("{}", value + 0.0);  // adding 0 makes -0 into 0
+}
+
+Classes number_classes(const Table& table, const Column& column, const std::vector<double>& values, Notes& notes) {
+  std::vector<std::pair<double, std::size_t>> keys(values.size());
+  for (std::size_t row = 0; row < keys.size(); ++row) keys[row] = {values[row], final_zeros(column[row], values[row])};
+  Classes classes = sort_classes(keys, [&](std::size_t row) { return number_name(column[row], values[row]); });
+
+  std::vector<std::size_t> respelled;
+  std::vector<double> class_values(classes.names.size(), NAN);
+  for (const std::size_t row : Categories(column).first_rows) {
+    double& value = class_values[classes.of_row[row]];
+    if (!std::isnan(value)) respelled.push_back(row);
+    value = values[row];
+  }
+  note_respelled(table, column, classes, respelled, notes);
+  std::vector<std::string> twins;
+  for (std::size_t i = 1; i < class_values.size(); ++i) {
+    if (class_values[i] != class_values[i - 1]) continue;
+    twins.push_back(fmt::format("{} and {}", quote(classes.names[i - 1]), quote(classes.names[i])));
+  }
+  if (!twins.empty()) {
+    notes.push_back(fmt::format("the labels {} are different classes. To merge them, write them alike", listed(twins)));
+  }
+  return classes;
 }
 
 }  // namespace
@@ -73,9 +102,8 @@ std::string number_name(std::string_view cell, double value) {
 void drop_unlabelled_rows(Table& table, const Column& column, Notes& notes) {
   std::vector<std::size_t> kept;
   std::string first;
-  const std::size_t data_rows = column.size() - (ends_with_totals(column) ? 1 : 0);
   for (std::size_t row = 0; row < column.size(); ++row) {
-    if (row < data_rows && !is_missing(column[row])) {
+    if (!is_missing(column[row])) {
       kept.push_back(row);
     } else if (first.empty()) {
       first = fmt::format("line {}, with {}", table.lines[row], quote(column[row]));
@@ -94,8 +122,8 @@ std::vector<int> read_labels(const NumberColumns& numbers, const Column& column,
   if (numbers.survey(column).numbers == std::ssize(table.lines)) values = numbers.values(column);
   // Longer codes than a double can tell apart stay text.
   const bool numeric = !values.empty() && std::ranges::all_of(values, [](double v) { return std::abs(v) < 1e15; });
-  const auto name = [&](std::size_t row) { return number_name(column[row], values[row]); };
-  Classes classes = numeric ? sort_classes(values, name) : text_classes(table, column, dataset.notes);
+  Classes classes =
+      numeric ? number_classes(table, column, values, dataset.notes) : text_classes(table, column, dataset.notes);
 
   std::vector<std::size_t> sizes(classes.names.size());
   for (const int label : classes.of_row) ++sizes[label];

@@ -15,12 +15,6 @@ using Words = std::initializer_list<std::string_view>;
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
-bool is_one_of(std::string_view text, Words words) {
-  return std::any_of(words.begin(), words.end(), [&](std::string_view word) {
-    return text.size() == word.size() && strncasecmp(text.data(), word.data(), word.size()) == 0;
-  });
-}
-
 /// Removes the one of `words` that the text starts with, and tells whether there was one.
 bool take(std::string_view& text, Words words) {
   const auto* word = std::find_if(words.begin(), words.end(), [&](std::string_view w) { return text.starts_with(w); });
@@ -84,6 +78,12 @@ std::optional<double> parse_formatted(std::string_view text, char decimal) {
 }
 
 }  // namespace
+
+bool is_one_of(std::string_view text, Words words) {
+  return std::any_of(words.begin(), words.end(), [&](std::string_view word) {
+    return text.size() == word.size() && strncasecmp(text.data(), word.data(), word.size()) == 0;
+  });
+}
 
 std::optional<double> parse_number(std::string_view text, char decimal) {
   // Most cells are plain. One that ends with a digit is not "nan".

@@ -9,6 +9,9 @@ namespace example {
 /// and the other of the two may part thousands. One that is out of range, or "inf", gives infinity.
 std::optional<double> parse_number(std::string_view text, char decimal);
 
+/// Letter case does not matter.
+bool is_one_of(std::string_view text, std::initializer_list<std::string_view> words);
+
 /// Whether the cell is empty, or what a program writes for no value: "NA", "NaN", "null", "?" and the like.
 bool is_missing(std::string_view cell);
 /// Also "-" and "None", which can be categories in a column of text.

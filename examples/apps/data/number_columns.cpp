@@ -50,12 +50,14 @@ char NumberColumns::decimal_mark(const Column& column) const {
                                    quote(column[first]), table_.lines[first]));
   }
   const DecimalMark guess = dialect_.decimal_mark(cells);
-  if (guess.ambiguous_row) {
-    table_.refuse_cell(column, *guess.ambiguous_row,
-                       "is ambiguous: its mark may part decimals or thousands. Add a zero to the decimals of one cell, "
-                       "or save the file without thousands separators");
-  }
+  if (guess.ambiguous_row) refuse_ambiguous(column, *guess.ambiguous_row);
   return guess.mark;
+}
+
+void NumberColumns::refuse_ambiguous(const Column& column, std::size_t row) const {
+  table_.refuse_cell(column, row,
+                     "is ambiguous: its mark may part decimals or thousands. Add a zero to the decimals of one cell, "
+                     "or save the file without thousands separators");
 }
 
 std::vector<double> NumberColumns::values(const Column& column) const {

@@ -15,6 +15,7 @@ class NumberColumns {
   std::vector<double> values(const Column& column) const;
   /// Whether `values` only assumes that the column's mark is a decimal mark.
   bool assumes_decimals(const Column& column) const { return dialect_.decimal_mark(survey(column)).assumed; }
+  [[noreturn]] void refuse_ambiguous(const Column& column, std::size_t row) const;
 
  private:
   char decimal_mark(const Column& column) const;

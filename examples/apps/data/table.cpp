@@ -4,6 +4,7 @@
 #include "examples/apps/data/labels.hpp"
 #include "examples/apps/data/readers.hpp"
 #include "examples/apps/data/split.hpp"
+#include "examples/apps/data/totals.hpp"
 
 namespace example {
 
@@ -13,6 +14,7 @@ Dataset read_table(const DataOptions& options) {
   if (!options.label.empty()) needed.push_back(options.label);
   Table table = read_csv(options.path, needed, dataset.notes);
   const Column& label = *table.find(options.label);
+  drop_totals(table, label, dataset.notes);
   drop_unlabelled_rows(table, label, dataset.notes);
 
   const NumberColumns numbers(table);
