@@ -32,6 +32,11 @@ std::string plain(std::string_view format, std::initializer_list<double> colour,
   return encode(format, tensor(colour).expand({height, width, colour.size()}));
 }
 
+/// Of fewer than 256 bytes, and with no checksum.
+std::string png_chunk(const std::string& type, const std::string& bytes) {
+  return "\0\0\0"s + static_cast<char>(bytes.size()) + type + bytes + "\0\0\0\0"s;
+}
+
 std::string recipe(int channels, int height, int width) {
   return fmt::format(R"({{"version":1,"images":{{"channels":{},"height":{},"width":{}}}}})", channels, height, width);
 }
@@ -110,6 +115,11 @@ CPU_TEST("data: the pixels of each kind of image") {
   CHECK(values(pixels(plain("png", {0xab, 0xcd}, 1, 1).replace(24, 2, "\x10\0"s), 1)) == Values{0xab});
   CHECK(values(pixels("GIF89a\1\0\1\0\x80\0\0\1\2\3\0\0\0,\0\0\0\0\1\0\1\0\0\2\2\x44\1\0;"s, 3)) == Values{1, 2, 3});
 
+  CHECK(values(pixels("P5 3 1 15\n\0\5\x0f"s, 1, 1, 3)) == Values{0, 85, 255});
+  CHECK(values(pixels("P6\n# 9 9\r1 1 #\n100\n\n\x32\x64\xff", 3)) == Values{26, 128, 255});
+  CHECK(values(pixels("P6 1 1 1\n\0\1\0"s, 1)) == Values{149});
+  CHECK(values(pixels("P5 20 20 3\n" + std::string(400, 1), 1, 20, 20)) == Values(400, 85));
+
   // A photo that shows 1 2 3 above 4 5 6 as it is stored, under each Exif orientation.
   const Tensor blocks = (arange(6) * 40 + 40).reshape({2, 1, 3, 1}).expand({2, 8, 3, 8}).reshape({16, 24, 1});
   const std::vector<Values> upright = {{1, 2, 3, 4, 5, 6}, {3, 2, 1, 6, 5, 4}, {6, 5, 4, 3, 2, 1}, {4, 5, 6, 1, 2, 3},
@@ -118,8 +128,10 @@ CPU_TEST("data: the pixels of each kind of image") {
     const std::string tiff = code % 2 == 0 ? "MM\0*\0\0\0\x08\0\1\1\x12\0\3\0\0\0\1\0"s + code + "\0\0"s
                                            : "II*\0\x08\0\0\0\1\0\x12\1\3\0\1\0\0\0"s + code + "\0\0\0"s;
     const std::string photo = encode("jpg", blocks).insert(20, "\xff\xe1\0\x1e\x45xif\0\0"s + tiff);
-    const Tensor x = code <= 4 ? pixels(photo, 1, 16, 24) : pixels(photo, 1, 24, 16);
-    CHECK(values((x.slice(2, 4, 24, 8).slice(3, 4, 24, 8) / 40 + 0.5).to(DType::i32)) == upright[code - 1]);
+    for (const std::string& file : {photo, encode("png", blocks).insert(33, png_chunk("eXIf", tiff))}) {
+      const Tensor x = code <= 4 ? pixels(file, 1, 16, 24) : pixels(file, 1, 24, 16);
+      CHECK(values((x.slice(2, 4, 24, 8).slice(3, 4, 24, 8) / 40 + 0.5).to(DType::i32)) == upright[code - 1]);
+    }
   }
 }
 
@@ -142,9 +154,37 @@ CPU_TEST("data: the Exif tag is found behind other segments, and a thumbnail's o
       CHECK(is_turned(segment(marker, std::string(size, 'x')) + xmp + exif(turned)));
     }
   }
+  for (const std::string& before : {segment('\xfe', "a comment"), segment('\xdb', "\xff\xda"), segment('\xc0', "size"),
+                                    "\xff\xff"s, xmp + "\0\0"s, exif("\0\0\0\0\0\0"s)}) {
+    CHECK(is_turned(before + exif(turned)));
+  }
+  CHECK(is_turned(exif(turned).replace(9, 1, "\xff")));
+  CHECK(is_turned(exif("\0\1\1\x12\0\4\0\0\0\1\0\0\0\6"s)));  // as a 32-bit number
+  CHECK(!is_turned(segment('\xda', "") + exif(turned)));
   // The photo's directory is empty, and points to the thumbnail's at byte 14.
   CHECK(!is_turned(exif("\0\0\0\0\0\x0e"s + turned + "\0\0\0\0"s)));
   for (std::size_t size = 0; size + 2 < turned.size(); ++size) CHECK(!is_turned(exif(turned.substr(0, size))));
+}
+
+CPU_TEST("data: a PNG file may have Exif after its pixels, or as text") {
+  const auto is_turned = [](const std::string& chunks) {
+    std::string bytes = plain("png", {0});
+    std::istringstream file(bytes.insert(bytes.size() - 12, chunks));
+    return read_orientation(file).transposed;
+  };
+  const std::string tiff = "MM\0*\0\0\0\x08\0\1\1\x12\0\3\0\0\0\1\0\6\0\0"s;
+  CHECK(is_turned(png_chunk("eXIf", tiff)));
+  CHECK(is_turned(png_chunk("eXIf", "Exif\0\0"s + tiff)));
+
+  const std::string text = "\nexif\n      28\n4578696600004d4d002a00000008\n0001011200030000000100060000\n";
+  std::string packed(200, '\0');
+  uLongf size = packed.size();
+  compress(reinterpret_cast<Bytef*>(packed.data()), &size, reinterpret_cast<const Bytef*>(text.data()), text.size());
+  const std::string as_text = png_chunk("tEXt", "Raw profile type APP1\0"s + text);
+  CHECK(is_turned(as_text));
+  CHECK(is_turned(png_chunk("zTXt", "Raw profile type exif\0\0"s + packed.substr(0, size))));
+  CHECK(!is_turned(png_chunk("tEXt", "Comment\0"s + text)));
+  CHECK(!is_turned(as_text + png_chunk("eXIf", std::string(tiff).replace(19, 1, "\1"))));
 }
 
 CPU_TEST("data: a broken image is named, and so is what would never end") {
@@ -167,6 +207,8 @@ CPU_TEST("data: a broken image is named, and so is what would never end") {
   check_file("<html>", "is not a PNG");
   check_file("P6 20000 20000 255\n", "claims 20000 by 20000 pixels");
   check_file("P5 1 1 65535\n12", "is a PGM or PPM image of 16 bits");
+  check_file("P5 1 1 15\nx", "is broken: it has a value above its maximum of 15");
+  check_file("P5 1 1 0\nx", "is broken: its header");
   check_file(plain("png", {0}).replace(16, 8, 8, '\x7f'), "is broken: its header");
   const std::string noise = encode("png", rand({700, 700, 3}) * 255);
   check_file(plain("png", {0}).substr(0, 33) + noise.substr(33),

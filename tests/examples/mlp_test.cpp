@@ -122,3 +122,20 @@ CPU_TEST("norma-mlp: learns from a table, and predicts new rows as CSV that hold
   CHECK_REFUSES(here.run("sh -c 'norma-mlp --predict new.csv > /dev/full'"), "No space left");
   CHECK_REFUSES(here.run("norma-cnn --data table.csv --label kind"), "norma-mlp learns from tables");
 }
+
+#ifndef __SANITIZE_ADDRESS__  // which reserves terabytes of addresses
+CPU_TEST("norma-mlp: a lack of memory is called that") {
+  const Workspace here;
+  const auto run_in_1_gb = [&](const std::string& flags) {
+    return here.run("env OMP_NUM_THREADS=1 prlimit --as=1000000000 " + kMlp + flags);
+  };
+  write(here / "table.csv", "x,label\n");
+  resize_file(here / "table.csv", 1'500'000'000);
+  CHECK_REFUSES(run_in_1_gb(" --data table.csv --label label"), "out of memory. Free some memory");
+
+  for (const char* name : {"a/1.ppm", "a/2.ppm", "b/1.ppm"}) write(here / "photos" / name, "P6 1 1 255\nrgb");
+  write(here / "photos/b/2.ppm", "P6 16000 16000 255\n");
+  resize_file(here / "photos/b/2.ppm", 800'000'000);
+  CHECK_REFUSES(run_in_1_gb(" --data photos"), "2.ppm\" cannot be read: out of memory");
+}
+#endif

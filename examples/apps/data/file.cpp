@@ -32,6 +32,7 @@ int64_t File::read(void* bytes, int64_t count) {
   const auto got = static_cast<int64_t>(gzfread(bytes, 1, count, file_.get()));
   int status = Z_OK;
   gzerror(file_.get(), &status);
+  if (status == Z_MEM_ERROR) throw std::bad_alloc();
   if (status == Z_ERRNO) refuse(path_, fmt::format("cannot be read: {}", std::strerror(errno)));
   if (status == Z_BUF_ERROR) refuse(path_, "is cut off: its gzip data has no end");
   if (status != Z_OK) refuse(path_, "is damaged: its gzip data is not valid");

@@ -48,6 +48,8 @@ class ImageFile {
     if (magic[0] == 'P' && stbi_is_16_bit_from_callbacks(&kCallbacks, rewound()) != 0) {
       refuse(path_, "is a PGM or PPM image of 16 bits, but needs 8. Save it as PNG");
     }
+    if (magic[0] == 'P') levels_ = read_levels(rewound()->stream_);
+    if (levels_.white < 1) refuse(path_, "is broken: its header needs a maximum value from 1 to 255");
   }
 
   /// Rows of pixels, each of `colours` bytes and then alpha.
@@ -57,8 +59,11 @@ class ImageFile {
     if (file_size(path_) > kGzipAllowance / 1024 && png_unpacks_past(rewound()->stream_, most)) {
       refuse(path_, fmt::format("is broken: it unpacks to more than its {} by {} pixels", width, height));
     }
+    errno = 0;
     std::unique_ptr<stbi_uc, void (*)(void*)> pixels(
         stbi_load_from_callbacks(&kCallbacks, rewound(), &width, &height, &channels, colours + 1), stbi_image_free);
+    if (!pixels && errno == ENOMEM) throw std::bad_alloc();  // stb does not always give that as its reason
+    if (too_bright_) refuse(path_, fmt::format("is broken: it has a value above its maximum of {}", levels_.white));
     if (cut_off_) refuse(path_, "is broken: it is cut off");
     const char* reason = stbi_failure_reason();
     if (!pixels) refuse(path_, fmt::format("is broken: {}", printable(reason != nullptr ? reason : "no cause")));
@@ -78,11 +83,24 @@ class ImageFile {
     return this;
   }
 
+  /// Brings the values of a PGM or PPM image to the full range on their way to stb, which mixes colours into grey.
+  void rescale(char* bytes, int64_t start, int count) {
+    const int64_t end = std::min(start + count, levels_.start + int64_t{width} * height * channels);
+    for (int64_t at = std::max(start, levels_.start); at < end; ++at) {
+      const int value = static_cast<unsigned char>(bytes[at - start]);
+      too_bright_ |= value > levels_.white;
+      bytes[at - start] = static_cast<char>((value * 255 + levels_.white / 2) / levels_.white);
+    }
+  }
+
   /// stb makes up zeros past the end of a file. It asks only for bytes that it needs, except to fill its own buffer.
   static int read(void* user, char* bytes, int count) {
     auto& self = *static_cast<ImageFile*>(user);
     if (self.buffer_ == nullptr) self.buffer_ = bytes;
+    const bool rescales = self.levels_.white != 255;
+    const int64_t start = rescales ? int64_t{self.stream_.tellg()} : 0;
     const auto got = static_cast<int>(self.stream_.read(bytes, count).gcount());
+    if (rescales) self.rescale(bytes, start, got);
     self.cut_off_ |= got < (bytes == self.buffer_ ? 1 : count);
     return got;
   }
@@ -93,7 +111,8 @@ class ImageFile {
   path path_;
   std::ifstream stream_;
   const char* buffer_ = nullptr;
-  bool cut_off_ = false;
+  Levels levels_;
+  bool cut_off_ = false, too_bright_ = false;
 };
 
 /// Drops alpha, in place. On grey, both black and white drawings stay visible.
@@ -128,7 +147,7 @@ void read_image(const path& file, const ImageRecipe& recipe, std::uint8_t* plane
     std::copy_n(pixels.get(), resized.size(), resized.begin());
   } else if (stbir_resize_uint8(pixels.get(), image.width, image.height, 0, resized.data(), width, height, 0,
                                 colours) == 0) {
-    refuse(file, "cannot be resized: there is too little memory");
+    throw std::bad_alloc();
   }
   for (int c = 0; c < colours; ++c) {
     for (int64_t y = 0; y < recipe.height; ++y) {

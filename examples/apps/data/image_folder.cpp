@@ -21,15 +21,22 @@ using std::filesystem::path;
 void for_each_image(const Paths& files, const std::function<void(std::size_t)>& body) {
   constexpr std::size_t kMostNamed = 500;
   std::vector<std::string> errors(files.size());
-  std::atomic<std::size_t> broken = 0;
+  std::atomic<std::size_t> broken = 0, too_large = files.size();
 #pragma omp parallel for schedule(dynamic)
   for (std::size_t i = 0; i < files.size(); ++i) {
     try {
-      if (broken < kMostNamed) body(i);
+      if (broken < kMostNamed && too_large == files.size()) body(i);
+    } catch (const std::bad_alloc&) {
+      too_large = i;
     } catch (const std::exception& error) {
       errors[i] = error.what();
       ++broken;
     }
+  }
+  if (too_large < files.size()) {
+    refuse(files[too_large],
+           "cannot be read: out of memory. Free some memory, scale the images down, or set "
+           "OMP_NUM_THREADS=1 to read one at a time");
   }
   if (broken == 0) return;
   std::erase(errors, "");

@@ -36,6 +36,7 @@ std::string key(std::string_view text, int more_options) {
   const auto size =
       utf8proc_map(bytes_of(text), std::ssize(text), &mapped, static_cast<utf8proc_option_t>(options | more_options));
   const std::unique_ptr<void, void (*)(void*)> owner(mapped, std::free);
+  if (size == UTF8PROC_ERROR_NOMEM) throw std::bad_alloc();
   if (size < 0) return std::string(text);
   std::string result;
   for (const char c : std::string_view(reinterpret_cast<const char*>(mapped), size)) {

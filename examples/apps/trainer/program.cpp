@@ -16,6 +16,17 @@ namespace example {
 
 using namespace norma;
 
+namespace {
+
+std::string explained(const std::exception& error) {
+  const bool unnamed = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+  if (!unnamed && dynamic_cast<const OutOfMemory*>(&error) == nullptr) return error.what();
+  return fmt::format("{}. Free some memory, or use less data, a smaller model or a lower --batch",
+                     unnamed ? "out of memory" : error.what());
+}
+
+}  // namespace
+
 Program::Program(About about, Options defaults) : options(std::move(defaults)), about_(std::move(about)) {
   flags.option("data", any_text(options.data, "PATH"), about_.data);
   flags.option("out", any_text(options.out, "FOLDER"), "The folder for the checkpoint and the reports");
@@ -51,7 +62,7 @@ int Program::run(int argc, char** argv, const std::function<void()>& body) {
     // Most errors strike all ranks alike. The first then ends the job before the others repeat its message.
     if (rank() != 0) std::this_thread::sleep_for(std::chrono::seconds(3));
     const std::string who = rank() == 0 ? name() : fmt::format("{}, rank {}", name(), rank());
-    std::fprintf(stderr, "%s: %s\n", who.c_str(), printable_lines(error.what()).c_str());
+    std::fprintf(stderr, "%s: %s\n", who.c_str(), printable_lines(explained(error)).c_str());
     return 1;
   }
 }
