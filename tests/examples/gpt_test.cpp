@@ -37,6 +37,26 @@ CPU_TEST("norma-gpt: the validation part is never trained on") {
   CHECK(contents(here / "out/metrics.csv") != contents(here / "other/metrics.csv"));
 }
 
+CPU_TEST("norma-gpt: bytes that are not UTF-8 text get a warning") {
+  const Workspace here;
+  const std::string text = contents(here / "text.txt");
+  const auto warning = [&](const std::string& flags, const std::string& bytes) {
+    write(here / "text.txt", bytes);
+    const Outcome outcome = here.run(kGpt + " --epochs 1 --save-every 0 " + flags);
+    CHECK(outcome.status == 0);
+    return outcome.errors;
+  };
+  CHECK(warning("", "\x1f\x8b" + text).starts_with("warning: \"text.txt\" is gzipped"));
+  const std::string predict = "--predict text.txt";
+  CHECK(warning(predict, "\xff\xfe" + text).starts_with("warning: \"text.txt\" is UTF-16"));
+  for (const char byte : {'\0', '\xe9'}) {
+    CHECK(warning(predict, byte + text).starts_with("warning: \"text.txt\" is not UTF-8 text"));
+  }
+  std::string cats;
+  for (int i = 0; i < 30000; ++i) cats += "猫";
+  CHECK(warning(predict, cats).empty());
+}
+
 CPU_TEST("norma-gpt: a file or a model of the wrong size, or no file, is refused") {
   const Workspace here;
   write(here / "text.txt", std::string(24, 'a'));

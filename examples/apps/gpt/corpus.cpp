@@ -9,6 +9,7 @@
 #include <norma/create.hpp>
 #include <norma/ops.hpp>
 
+#include "examples/apps/data/text.hpp"
 #include "examples/apps/trainer/checkpoint.hpp"
 
 namespace example {
@@ -75,6 +76,21 @@ Tensor Corpus::validation_starts() const {
 
 Tensor Corpus::windows(const Tensor& starts) const {
   return index_select(bytes_, 0, starts.reshape({-1, 1}) + places_).to(DType::i64);
+}
+
+std::string warning_about_bytes(const fs::path& path) {
+  constexpr int64_t kChecked = 1 << 16;
+  std::string start(std::min(size_of_file(path), kChecked + 3), '\0');  // with the rest of the last character
+  read_part(path, 0, std::ssize(start), start.data());
+  const auto warning = [&](const char* kind, const char* remedy) {
+    return fmt::format("warning: {:?} is {}, and the model gets its bytes as they are. For text, {}\n", path.string(),
+                       kind, remedy);
+  };
+  if (start.starts_with("\x1f\x8b")) return warning("gzipped", "unpack it with gunzip");
+  if (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")) return warning("UTF-16", "save it as UTF-8");
+  const bool is_utf8 = utf8_length(start) >= std::min<std::size_t>(start.size(), kChecked);
+  if (is_utf8 && start.find('\0') == std::string::npos) return "";
+  return warning("not UTF-8 text", "unpack it or save it as UTF-8");
 }
 
 std::string end_of_file(const fs::path& path, int64_t count) {

@@ -27,6 +27,10 @@ class Corpus {
   std::string digest_;
 };
 
+/// A line for the user if the file does not start as UTF-8 text does, and else nothing. Any bytes can be learned, but
+/// packed or UTF-16 text is seldom what was meant.
+std::string warning_about_bytes(const std::filesystem::path& path);
+
 /// The last `count` bytes, or all of a shorter file.
 std::string end_of_file(const std::filesystem::path& path, std::int64_t count);
 

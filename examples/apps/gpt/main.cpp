@@ -31,6 +31,7 @@ void train(Program& program, const GptConfig& config, const Sampling& sampling) 
   if (options.data.empty()) throw Error("--data is missing, but needs to name the text to train on");
   Run run(program);
   const Corpus corpus(options.data, config.context, program.device());
+  if (program.rank() == 0) fmt::print(stderr, "{}", warning_about_bytes(options.data));
   program.say(corpus.summary());
   const Share share = program.world().share(std::min(options.batch, corpus.epoch_size()));
   if (!program.device().is_cuda()) require_room_for_attention(config, share.size());
@@ -60,7 +61,10 @@ void train(Program& program, const GptConfig& config, const Sampling& sampling) 
 
 void continue_text(Program& program, const GptConfig& config, Sampling sampling) {
   const Checkpoint checkpoint = program.open_trained();
-  if (program.flags.given("predict")) sampling.before = end_of_file(program.options.predict, config.context);
+  if (program.flags.given("predict")) {
+    fmt::print(stderr, "{}", warning_about_bytes(program.options.predict));
+    sampling.before = end_of_file(program.options.predict, config.context);
+  }
   Gpt model(config);
   program.load_weights(model, checkpoint);
   model.to(program.device());
