@@ -20,9 +20,9 @@ struct Options {
   bool time = false;
 };
 
-void complain(const std::exception& error) {
+void complain(const char* message) {
   std::fflush(stdout);
-  std::fprintf(stderr, "norma-transcribe: %s\n", error.what());
+  std::fprintf(stderr, "norma-transcribe: %s\n", message);
 }
 
 /// A file that cannot be read gets an empty line, so that the lines stay in step with the files.
@@ -38,7 +38,7 @@ int run(const Options& options) {
       try {
         samples += recordings.emplace_back(read_audio(*file, model.settings().rate)).size();
       } catch (const Error& error) {
-        complain(error);
+        complain(error.what());
         recordings.emplace_back();
         status = 1;
       }
@@ -72,7 +72,10 @@ int main(int argc, char** argv) try {
   app.add_flag("--time", options.time, "Report the time taken, without the loading of the model");
   CLI11_PARSE(app, argc, argv);
   return run(options);
+} catch (const std::bad_alloc&) {
+  complain("out of memory. Free some memory, or lower --batch");
+  return 1;
 } catch (const std::exception& error) {
-  complain(error);
+  complain(error.what());
   return 1;
 }
