@@ -106,8 +106,8 @@ CPU_TEST("data: a row of totals is not a sample") {
   for (const std::string& rows :
        {body + "Total;108;54;18\n", body + "TOTAL:;108,04;4,5;1\n", "Sum;108;54;18\n" + body,
         body + "Total;108;54;18\nSource: our lab;;;\n", body + ";Total;54;18\n",
-        north + "North Total;24;27;9\n" + south + "South Total;84;27;9\nGrand Total;108;54;18\n",
-        north + ";24;27;Subtotal\n" + south + ";84;27;Subtotal\n"}) {
+        fmt::format("{}North Total;24;27;9\n{}South Total;84;27;9\nGrand Total;108;54;18\n", north, south),
+        fmt::format("{};24;27;Subtotal\n{};84;27;Subtotal\n", north, south)}) {
     CAPTURE(rows);
     const Dataset data = scratch.table(header + rows);
     CHECK(data.class_names == Strings{"1", "2"});

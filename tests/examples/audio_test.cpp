@@ -87,6 +87,8 @@ CPU_TEST("audio: a header that lacks the length does not shorten the recording")
   CHECK(studio.play(wav + std::string("note\x10\0\0\0", 8) + std::string(16, 'x')) == samples);
   CHECK(studio.play(wav + std::string(500, '\0')) == samples);
 
+  const std::string flac = studio.record(kFlac), uncounted = std::string(flac).replace(22, 4, 4, '\0');
+  CHECK(studio.play(uncounted + "TAG" + std::string(125, 'x')) == studio.play(flac));
   std::string au = studio.record(SF_FORMAT_AU | SF_FORMAT_PCM_16);
   CHECK_ERROR(studio.play(au.replace(8, 4, 4, '\0')), "its header counts no samples");
   std::string mp3 = studio.record(kMp3);

@@ -17,6 +17,7 @@ constexpr std::size_t kChunkHead = 8;  // of a WAV file's chunk: a name of four 
 
 AudioParts split_at(std::string_view bytes, const std::vector<std::size_t>& starts) {
   AudioParts parts;
+  parts.reserve(starts.size());
   for (std::size_t i = 0; i < starts.size(); ++i) {
     parts.push_back(bytes.substr(starts[i], i + 1 < starts.size() ? starts[i + 1] - starts[i] : bytes.size()));
   }
@@ -70,6 +71,9 @@ void check_wav_length(const std::filesystem::path& path, std::span<char> wav) {
 }  // namespace
 
 AudioParts flac_parts(std::string_view bytes) {
+  // With no count of samples in the header, the decoder would take an ID3v1 tag at the end for a damaged frame.
+  constexpr std::size_t kTagSize = 128;
+  if (bytes.size() > kTagSize && bytes.substr(bytes.size() - kTagSize, 3) == "TAG") bytes.remove_suffix(kTagSize);
   std::vector<std::size_t> starts;
   // The signature is followed by the head of a block of 34 bytes, which may be marked as the last block.
   for (std::size_t at = bytes.find("fLaC"); at != bytes.npos; at = bytes.find("fLaC", at + 1)) {
