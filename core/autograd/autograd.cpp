@@ -1,5 +1,4 @@
 // The public side of the tape: its scopes, record(), save(), and a tensor's gradient.
-#include <algorithm>
 #include <norma/create.hpp>
 #include <utility>
 
@@ -8,24 +7,6 @@
 
 namespace norma {
 namespace {
-
-/// A live Tape, or a live NoGrad, whose `tape` is null.
-struct Scope {
-  const void* owner;
-  detail::TapeImpl* tape;
-};
-thread_local std::vector<Scope> scopes;
-
-/// Guards on the heap need not end in the reverse order of their starts.
-void leave(const void* owner) {
-  const auto scope = std::find_if(scopes.rbegin(), scopes.rend(), [&](Scope s) { return s.owner == owner; });
-  if (scope != scopes.rend()) scopes.erase(std::next(scope).base());
-}
-
-const detail::TapeImpl* innermost_tape() {
-  const auto scope = std::find_if(scopes.rbegin(), scopes.rend(), [](Scope s) { return s.tape != nullptr; });
-  return scope == scopes.rend() ? nullptr : scope->tape;
-}
 
 void record_all(std::string_view name, std::span<Tensor> results, std::span<const Tensor> inputs,
                 detail::FullBackward backward) {
@@ -39,11 +20,9 @@ void record_all(std::string_view name, std::span<Tensor> results, std::span<cons
 
 }  // namespace
 
-detail::TapeImpl* detail::recording_tape() { return scopes.empty() ? nullptr : scopes.back().tape; }
-
-Tape::Tape() : impl_(std::make_unique<detail::TapeImpl>()) { scopes.push_back({this, impl_.get()}); }
+Tape::Tape() : impl_(std::make_unique<detail::TapeImpl>()) { detail::enter({this, impl_.get()}); }
 Tape::Tape(const std::vector<Tensor>& leaves) : Tape() { impl_->restrict_to(leaves); }
-Tape::~Tape() { leave(this); }
+Tape::~Tape() { detail::leave(this); }
 
 void Tape::backward(const Tensor& loss) { backward_with_hook(loss, {}); }
 
@@ -65,8 +44,8 @@ void Tape::backward(const Tensor& output, const Tensor& output_grad) {
   impl_->backward(output, output_grad);
 }
 
-NoGrad::NoGrad() { scopes.push_back({this, nullptr}); }
-NoGrad::~NoGrad() { leave(this); }
+NoGrad::NoGrad() { detail::enter({this, nullptr}); }
+NoGrad::~NoGrad() { detail::leave(this); }
 
 Saved save(const Tensor& tensor) {
   Saved saved;
@@ -116,17 +95,25 @@ Tensor Tensor::set_requires_grad(bool on) {
     fail("set_requires_grad: got a result of the live tape, but needs a leaf; detach() it first");
   }
   impl().is_leaf = on;
+  impl().is_frozen = !on;
   return *this;
 }
 
 bool Tensor::requires_grad() const {
   if (!defined()) return false;
-  const detail::TapeImpl* tape = innermost_tape();
+  const detail::TapeImpl* tape = detail::scope_state().innermost_tape;
   return impl_->is_leaf || (tape != nullptr && tape->needs_grad(*this));
 }
 
-Tensor Tensor::grad() const { return detail::grad_to_read(*this); }
-void Tensor::zero_grad() { detail::grad_to_replace(*this) = {}; }
+Tensor Tensor::grad() const {
+  const auto lock = detail::lock_grad(*this);
+  return detail::grad_to_read(*this);
+}
+
+void Tensor::zero_grad() {
+  const auto lock = detail::lock_grad(*this);
+  detail::grad_to_replace(*this) = {};
+}
 
 void Tensor::set_grad(const Tensor& grad) {
   if (!grad.defined()) return zero_grad();
@@ -134,7 +121,9 @@ void Tensor::set_grad(const Tensor& grad) {
     fail("set_grad: got {} {} on {}, but needs {} {} on {}", grad.dtype(), grad.shape(), grad.device(), dtype(),
          shape(), device());
   }
+  const auto lock = detail::lock_grad(*this);
   detail::grad_to_replace(*this) = grad.detach();
+  impl().got_grad = true;
 }
 
 }  // namespace norma

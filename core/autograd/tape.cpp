@@ -17,6 +17,12 @@ std::uint64_t new_tape_id() {
 
 bool can_overwrite(const Tensor& tensor) { return tensor.is_sole_owner() && tensor.is_contiguous(); }
 
+bool views_leaf(const Tensor& result, const Tensor& input) {
+  if (!input.defined()) return false;
+  const TensorImpl& source = input.impl();
+  return (source.is_leaf || source.views_leaf) && source.storage == result.impl().storage;
+}
+
 void add_in_place(const Tensor& total, const Tensor& grad) {
   map_into(total.impl(), MapOp::add, total.dtype(), {total, grad});
   ++total.impl().storage->version;
@@ -24,7 +30,7 @@ void add_in_place(const Tensor& total, const Tensor& grad) {
 
 }  // namespace
 
-TapeImpl::TapeImpl() : id_(new_tape_id()) {}
+TapeImpl::TapeImpl() : id_(new_tape_id()), pass_(id_) {}
 
 void TapeImpl::restrict_to(const std::vector<Tensor>& leaves) {
   only_leaves_.emplace();
@@ -34,32 +40,51 @@ void TapeImpl::restrict_to(const std::vector<Tensor>& leaves) {
 bool TapeImpl::needs_grad(const Tensor& tensor) const {
   if (!tensor.defined()) return false;
   const TensorImpl& impl = tensor.impl();
-  return impl.tape == id_ || (impl.is_leaf && (!only_leaves_ || only_leaves_->contains(&impl)));
+  return is_result(impl) || (impl.is_leaf && (!only_leaves_ || only_leaves_->contains(&impl)));
 }
 
 Edge TapeImpl::edge_to(const Tensor& tensor) const {
   if (!needs_grad(tensor)) return {};
-  return tensor.impl().tape == id_ ? Edge{{}, tensor.impl().slot} : Edge{tensor};
+  return is_result(tensor.impl()) ? Edge{{}, tensor.impl().slot - freed_slots_} : Edge{tensor};
 }
 
 void TapeImpl::add(std::string_view name, std::span<Tensor> results, std::span<const Tensor> inputs,
                    FullBackward backward) {
-  if (std::none_of(inputs.begin(), inputs.end(), [&](const Tensor& input) { return needs_grad(input); })) return;
+  const bool adds_node =
+      std::any_of(inputs.begin(), inputs.end(), [&](const Tensor& input) { return needs_grad(input); });
+  for (const Tensor& input : inputs) {
+    const Cut cut = cut_of(input);
+    if (cut == Cut::none) continue;
+    if (adds_node) {
+      cuts_.push_back({nodes_.size(), cut});
+    } else {
+      for (const Tensor& result : results) stamp(result, static_cast<int64_t>(cut));
+    }
+  }
+  if (!adds_node) return;
   nodes_.push_back({std::string(name), edges_.size(), slots_.size(), std::move(backward)});
   for (const Tensor& input : inputs) edges_.push_back(edge_to(input));
   for (const Tensor& result : results) {
-    if (is_floating(result.dtype())) {
-      result.impl().tape = id_;
-      result.impl().slot = std::ssize(slots_);
-    }
+    stamp(result, freed_slots_ + std::ssize(slots_));
+    result.impl().views_leaf =
+        std::any_of(inputs.begin(), inputs.end(), [&](const Tensor& input) { return views_leaf(result, input); });
     slots_.push_back({result.shape(), result.options()});
   }
+}
+
+void TapeImpl::stamp(const Tensor& result, int64_t slot) const {
+  TensorImpl& impl = result.impl();
+  if (!is_floating(impl.dtype)) return;
+  impl.tape = id_;
+  impl.slot = slot;
+  impl.version = impl.storage->version;
+  impl.is_frozen = false;
 }
 
 void TapeImpl::backward(const Tensor& output, const Tensor& output_grad, const GradHook& hook) {
   const Edge root = edge_to(output);
   if (!root.needed()) {
-    if (output.impl().tape == 0) {
+    if (output.impl().tape == 0 || cut_of(output) == Cut::copied) {
       fail(
           "backward: got an output with no history, but needs one that was computed, while this tape was "
           "recording, from a tensor that requires a gradient");
@@ -69,6 +94,7 @@ void TapeImpl::backward(const Tensor& output, const Tensor& output_grad, const G
   const backend::Trace trace("backward");
   const NoGrad paused;
   try {
+    warn_of_cuts(output);
     grads_.resize(slots_.size());
     send("backward", 0, root, output_grad);
     const std::vector<bool> completes_leaf = hook ? first_uses_of_leaves() : std::vector<bool>();
@@ -130,7 +156,12 @@ void TapeImpl::send(std::string_view name, std::size_t input, const Edge& edge, 
   }
   if (grad.dtype() != expected.options.dtype) grad = copy_of(grad, expected.options);
 
+  const auto lock = to_leaf ? lock_grad(edge.leaf) : std::unique_lock<std::mutex>();
   Tensor& total = to_leaf ? grad_to_read(edge.leaf) : grads_[edge.slot];
+  // The lock orders the threads, but the additions that they have queued may be on streams of their own.
+  if (to_leaf && total.defined() && total.impl().storage->block) {
+    backend_of(total).allocator().follow_users(*total.impl().storage->block);
+  }
   if (!total.defined()) {
     // Users change a leaf's gradient in place, so it shares its buffer with nothing.
     total = !to_leaf || can_overwrite(grad) ? std::move(grad) : copy_of(grad, expected.options);
@@ -142,7 +173,9 @@ void TapeImpl::send(std::string_view name, std::size_t input, const Edge& edge, 
 }
 
 void TapeImpl::clear() {
-  id_ = new_tape_id();
+  pass_ = new_tape_id();
+  freed_slots_ += std::ssize(slots_);
+  cuts_.clear();
   nodes_.clear();
   edges_.clear();
   slots_.clear();

@@ -112,6 +112,15 @@ void CachingAllocator::note_use(Block& block) {
   block.timelines.push_back(std::move(timeline));
 }
 
+void CachingAllocator::follow_users(const Block& block) {
+  if (!system_.current_timeline) return;
+  const std::shared_ptr<Timeline> timeline = system_.current_timeline();
+  const std::lock_guard lock(mutex_);
+  for (const auto& used : block.timelines) {
+    if (used != timeline && used->can_precede(timeline.get())) used->precede(*timeline);
+  }
+}
+
 void CachingAllocator::release(std::unique_ptr<Block> block) {
   const std::lock_guard lock(mutex_);
   stats_.in_use -= held(*block);

@@ -40,7 +40,8 @@ class NORMA_INTERNAL_API CachingAllocator {
     std::function<void*(std::size_t)> allocate;  // null when out of memory
     std::function<void(void*)> free;
     std::function<std::shared_ptr<Timeline>()> current_timeline = {};
-    bool overcommits = false;  // it fails too late to be of use, so the cache must bound itself
+    bool overcommits = false;     // it fails too late to be of use, so the cache must bound itself
+    std::mutex* mutex = nullptr;  // guards the cache, in place of a mutex of its own
   };
 
   /// Lets a test surround each new block with bytes of its own, and look at them when the block comes back.
@@ -56,6 +57,8 @@ class NORMA_INTERNAL_API CachingAllocator {
   Handle allocate(std::size_t bytes);
   /// Notes that the calling thread is about to queue work on the block.
   void note_use(Block& block);
+  /// Orders the calling thread's next work after the work that other timelines have queued on the block.
+  void follow_users(const Block& block);
   void empty_cache();
 
   MemoryStats stats() const;
@@ -71,7 +74,8 @@ class NORMA_INTERNAL_API CachingAllocator {
 
   System system_;
   bool caching_;
-  mutable std::mutex mutex_;
+  std::mutex own_mutex_;
+  std::mutex& mutex_ = system_.mutex != nullptr ? *system_.mutex : own_mutex_;
   std::map<std::size_t, std::vector<std::unique_ptr<Block>>> cached_;
   MemoryStats stats_{};
   std::int64_t highest_use_ = 0;  // the peak, but never reset

@@ -2,9 +2,8 @@
 // throws when the kernel ends, and a GPU at the calling thread's next wait.
 #pragma once
 
-#include <mutex>
-
 #include "core/backend/scalar.hpp"
+#include "core/base/locks.hpp"
 
 namespace norma::backend {
 
@@ -19,8 +18,7 @@ NORMA_INLINE void note_fault(Fault* fault, Fault::Kind kind, int64_t value, int6
 #ifdef __CUDA_ARCH__
   *fault = {kind, value, limit};
 #else
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(detail::mutex_of(detail::Lock::faults));
   *fault = {kind, value, limit};
 #endif
 }

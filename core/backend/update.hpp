@@ -20,7 +20,15 @@ struct UpdateTarget {
   int64_t* step;  // the steps so far; the update counts one more
   int64_t count;
   double lr_scale, weight_decay;
+  float* master;  // a 16-bit parameter's values before they were rounded, and else null
 };
+
+/// The value that a step of a 16-bit parameter starts from. If the master does not round to the stored value, the user
+/// has overwritten that. A test of the values sees every kind of write, and works in the replay of a graph.
+template <class T>
+NORMA_INLINE float unrounded(T stored, float master) {
+  return convert<T>(master).bits == stored.bits ? master : convert<float>(stored);
+}
 
 /// A step count is below 2^kStepBits. A GPU uses the bits above while it updates.
 inline constexpr int kStepBits = 36;

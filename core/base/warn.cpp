@@ -2,18 +2,17 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <mutex>
 #include <norma/warnings.hpp>
 #include <set>
 #include <string>
 
 #include "core/base/fail.hpp"
+#include "core/base/locks.hpp"
 
 namespace norma {
 namespace {
 
 struct Warnings {
-  std::mutex mutex;
   std::function<void(std::string_view)> handler;
   std::set<std::string, std::less<>> reported_kinds;
 };
@@ -29,7 +28,7 @@ Warnings& warnings() {
 void detail::report_warning(std::string_view kind, std::string_view message) {
   const char* strict = std::getenv("NORMA_STRICT");
   if (strict != nullptr && std::string_view(strict) == "1") fail("{}", message);
-  std::unique_lock lock(warnings().mutex);
+  std::unique_lock lock(mutex_of(Lock::warnings));
   if (!warnings().reported_kinds.emplace(kind).second) return;
   const auto handler = warnings().handler;
   lock.unlock();  // the handler may call Norma
@@ -38,7 +37,7 @@ void detail::report_warning(std::string_view kind, std::string_view message) {
 }
 
 void ops::set_warning_handler(std::function<void(std::string_view message)> handler) {
-  const std::lock_guard lock(warnings().mutex);
+  const std::lock_guard lock(detail::mutex_of(detail::Lock::warnings));
   warnings().handler = std::move(handler);
   warnings().reported_kinds.clear();
 }

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/base/fail.hpp"
+#include "core/base/locks.hpp"
 #include "core/cpu/kernels.hpp"
 
 namespace norma::cpu {
@@ -98,7 +99,11 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  CachingAllocator allocator_{{.device = "cpu", .allocate = allocate, .free = std::free, .overcommits = true}};
+  CachingAllocator allocator_{{.device = "cpu",
+                               .allocate = allocate,
+                               .free = std::free,
+                               .overcommits = true,
+                               .mutex = &detail::mutex_of(detail::Lock::cpu_memory)}};
 };
 
 }  // namespace

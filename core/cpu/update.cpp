@@ -13,9 +13,17 @@ void update_range(const Updater<A> updater, const UpdateTarget& target, int64_t 
   const auto* grads = static_cast<const T*>(target.grad);
   auto* first = static_cast<A*>(target.first_moment);
   auto* second = static_cast<A*>(target.second_moment);
+  float* master = target.master;
   const auto each = [&](auto rule) HWY_ATTR {
 #pragma omp simd
-    for (int64_t i = begin; i < end; ++i) values[i] = convert<T>(rule(convert<A>(values[i]), convert<A>(grads[i]), i));
+    for (int64_t i = begin; i < end; ++i) {
+      if constexpr (std::is_same_v<T, A>) {
+        values[i] = rule(values[i], grads[i], i);
+      } else {
+        master[i] = rule(unrounded(values[i], master[i]), convert<A>(grads[i]), i);
+        values[i] = convert<T>(master[i]);
+      }
+    }
   };
   if (second != nullptr) {
     each([=](A value, A grad, int64_t i) HWY_ATTR { return updater.adamw(value, grad, first[i], second[i]); });

@@ -1,35 +1,23 @@
 #include "core/ops/autocast.hpp"
 
 #include <norma/autocast.hpp>
-#include <vector>
 
+#include "core/autograd/scopes.hpp"
 #include "core/tensor/tensor_impl.hpp"
 
 namespace norma {
-namespace {
-
-struct AutocastScope {
-  const Autocast* owner;
-  DType dtype;
-};
-thread_local std::vector<AutocastScope> autocast_scopes;
-
-}  // namespace
 
 Autocast::Autocast(DType dtype) {
   if (!is_floating(dtype)) fail("Autocast: got dtype {}, but needs f64, f32, f16 or bf16", dtype);
-  autocast_scopes.push_back({this, dtype});
+  detail::enter({.owner = this, .autocast = dtype});
 }
 
-// Guards on the heap need not end in the reverse order of their starts.
-Autocast::~Autocast() {
-  std::erase_if(autocast_scopes, [&](const AutocastScope& scope) { return scope.owner == this; });
-}
+Autocast::~Autocast() { detail::leave(this, /*is_autocast=*/true); }
 
 DType detail::product_dtype(DType natural) {
-  return autocast_scopes.empty() || natural == DType::f64 ? natural : autocast_scopes.back().dtype;
+  return natural == DType::f64 ? natural : scope_state().autocast.value_or(natural);
 }
 
-DType detail::loss_dtype(DType natural) { return autocast_scopes.empty() ? natural : backend::wide_dtype(natural); }
+DType detail::loss_dtype(DType natural) { return scope_state().autocast ? backend::wide_dtype(natural) : natural; }
 
 }  // namespace norma

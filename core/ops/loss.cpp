@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <norma/create.hpp>
 #include <norma/ops.hpp>
 
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
+#include "core/base/warn.hpp"
 #include "core/ops/autocast.hpp"
 #include "core/ops/broadcast.hpp"
 #include "core/ops/softmax.hpp"
@@ -62,7 +64,13 @@ Tensor mse_loss(const Tensor& prediction, const Tensor& target) {
   const backend::Trace trace("mse_loss");
   require_floating("mse_loss", "the prediction", prediction);
   require_same_device("mse_loss", "the target", target, prediction);
-  broadcast_shapes("mse_loss", prediction.shape(), target.shape());
+  const Shape pairs = broadcast_shapes("mse_loss", prediction.shape(), target.shape());
+  if (pairs.numel() > std::max(prediction.numel(), target.numel())) {
+    warn(
+        "mse_loss: the prediction has shape {} and the target {}, so both are repeated to {}; reshape one to the "
+        "shape of the other, or expand them if that is meant",
+        prediction.shape(), target.shape(), pairs);
+  }
   // The square of a difference above 256 overflows f16.
   const DType dtype = promote(prediction.dtype(), target.dtype());
   return mean(pow(prediction.to(backend::wide_dtype(dtype)) - target, 2)).to(loss_dtype(dtype));

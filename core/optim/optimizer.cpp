@@ -1,10 +1,12 @@
 #include <algorithm>
 #include <cmath>
+#include <norma/autograd.hpp>
 #include <norma/create.hpp>
 #include <norma/optim.hpp>
 #include <set>
 
 #include "core/base/trace.hpp"
+#include "core/base/warn.hpp"
 #include "core/tensor/capture_record.hpp"
 
 namespace norma::optim {
@@ -24,6 +26,9 @@ Shape slot_shape(std::size_t slot, const Tensor& parameter) { return slot == 0 ?
 TensorOptions slot_options(std::size_t slot, const Tensor& parameter) {
   return {slot == 0 ? DType::i64 : backend::wide_dtype(parameter.dtype()), parameter.device()};
 }
+
+/// The last slot has the values of a 16-bit parameter in f32, so that steps too small for 16 bits add up.
+bool needs_master(const Tensor& parameter) { return size_of(parameter.dtype()) == 2; }
 
 /// State that was created inside a capture would be created anew by each replay.
 void refuse_in_capture(std::string_view op, std::string_view what, Device device) {
@@ -50,6 +55,7 @@ Optimizer::Optimizer(const char* name, std::vector<ParamGroup> groups, double lr
                      std::vector<std::string> moments)
     : name_(name), slots_(std::move(moments)), lr_(checked_rate(name, "lr", lr)) {
   slots_.insert(slots_.begin(), "step");
+  slots_.emplace_back("master");
   std::map<const TensorImpl*, const ParamGroup*> owners;
   std::set<std::string> names;
   for (ParamGroup& group : groups) {
@@ -88,18 +94,49 @@ const Tensor& Optimizer::lr_on(Device device) {
 
 /// Creates the state at the first step, and lets it follow a parameter that has moved.
 void Optimizer::place_state(Entry& entry) const {
-  for (std::size_t slot = 0; slot < slots_.size(); ++slot) {
+  const std::size_t master = slots_.size() - 1, count = master + (needs_master(entry.parameter) ? 1 : 0);
+  for (; entry.state.size() > count; entry.state.pop_back()) abandon_buffer(entry.state.back());
+  for (std::size_t slot = 0; slot < count; ++slot) {
     const TensorOptions options = slot_options(slot, entry.parameter);
     const bool exists = slot < entry.state.size();
     if (exists && entry.state[slot].device() == options.device && entry.state[slot].dtype() == options.dtype) continue;
     refuse_in_capture(name_, "parameter " + entry.name, options.device);
-    if (!exists) entry.state.push_back(zeros(slot_shape(slot, entry.parameter), options));
+    if (!exists) {
+      entry.state.push_back(slot == master ? copy_of(entry.parameter, options)
+                                           : zeros(slot_shape(slot, entry.parameter), options));
+    }
     entry.state[slot] = entry.state[slot].to(options.device).to(options.dtype);
+  }
+}
+
+/// Warns of a parameter that no backward pass can reach. One that is frozen, or only unused in this step, is fine.
+void Optimizer::check_parameters() const {
+  const auto is_unmarked = [](const Entry& entry) {
+    return !entry.parameter.impl().is_leaf && !entry.parameter.impl().is_frozen;
+  };
+  const bool uses_set_grad = std::any_of(entries_.begin(), entries_.end(), [&](const Entry& entry) {
+    return is_unmarked(entry) && entry.parameter.impl().got_grad;
+  });
+  for (const Entry& entry : entries_) {
+    const Tensor& parameter = entry.parameter;
+    if (is_unmarked(entry) && !uses_set_grad && parameter.numel() > 0) {
+      warn(
+          "{}::step: parameter {} does not require a gradient, so it never trains; call set_requires_grad() on it, "
+          "after any to(), or set_requires_grad(false) to freeze it",
+          name_, entry.name);
+    } else if (parameter.impl().is_leaf && parameter.is_sole_owner() && !parameter.grad().defined()) {
+      warn(
+          "{}::step: only the optimizer still has parameter {}, so a tensor that has replaced it never trains; write "
+          "new values with copy_from, or make a new optimizer",
+          name_, entry.name);
+    }
   }
 }
 
 void Optimizer::apply(const backend::UpdateRule& rule) {
   const backend::Trace trace(name_);
+  check_parameters();
+  const NoGrad paused;
   std::vector<backend::UpdateTarget> targets;
   std::vector<Tensor> grads;
   std::vector<std::pair<Tensor, Tensor>> strided;  // parameters that are updated through a contiguous copy
@@ -117,9 +154,13 @@ void Optimizer::apply(const backend::UpdateRule& rule) {
     const Tensor values = packed(parameter);
     if (!parameter.is_contiguous()) strided.emplace_back(parameter, values);
     grads.push_back(packed(parameter.grad()));
-    const auto moment = [&](std::size_t slot) { return slot < slots_.size() ? entry.state[slot].data_ptr() : nullptr; };
+    const auto moment = [&](std::size_t slot) {
+      return slot + 1 < slots_.size() ? entry.state[slot].data_ptr() : nullptr;
+    };
+    float* master = needs_master(parameter) ? array_of(entry.state.back()).as<float>() : nullptr;
     targets.push_back({array_of(values), grads.back().data_ptr(), moment(1), moment(2),
-                       array_of(entry.state[0]).as<int64_t>(), parameter.numel(), entry.lr_scale, entry.weight_decay});
+                       array_of(entry.state[0]).as<int64_t>(), parameter.numel(), entry.lr_scale, entry.weight_decay,
+                       master});
     ++parameter.impl().storage->version;
   }
   flush();
@@ -159,8 +200,12 @@ void Optimizer::load_state_dict(const StateDict& state) {
     if (std::none_of(slots_.begin(), slots_.end(), [&](const auto& slot) { return state.contains(key(slot)); }))
       continue;
     for (std::size_t slot = 0; slot < slots_.size(); ++slot) {
-      loaded[i].push_back(
-          take(key(slots_[slot]), slot_shape(slot, entry.parameter), slot_options(slot, entry.parameter)));
+      const TensorOptions options = slot_options(slot, entry.parameter);
+      if (slot + 1 < slots_.size() || state.contains(key(slots_[slot]))) {
+        loaded[i].push_back(take(key(slots_[slot]), slot_shape(slot, entry.parameter), options));
+      } else if (needs_master(entry.parameter)) {
+        loaded[i].push_back(copy_of(entry.parameter, options));  // a state need not have a master
+      }
     }
     const auto step = loaded[i][0].defined() ? loaded[i][0].item<int64_t>() : 0;
     if (step < 0 || step >= int64_t{1} << (backend::kStepBits - 1)) {

@@ -6,7 +6,6 @@
 namespace norma::detail {
 namespace {
 thread_local CaptureRecord* watched = nullptr;
-std::mutex stale_flags_mutex;
 }  // namespace
 
 CaptureRecord::Watch::Watch(CaptureRecord& capture_record) { watched = &capture_record; }
@@ -45,13 +44,14 @@ void CaptureRecord::note_grad(const Tensor& leaf, bool reads) {
 void CaptureRecord::finish() {
   std::unordered_set<const Storage*> old_grads;
   for (auto& [impl, grad] : grads_) {
+    const auto lock = lock_grad(grad.leaf);
     grad.after = impl->grad;
     old_grads.insert(grad.before.address);
   }
   for (auto& [address, buffer] : buffers_) {
     if (const auto storage = buffer.storage.lock()) {
       buffer.changed = buffer.is_new || storage->version != buffer.version;
-      const std::lock_guard lock(stale_flags_mutex);
+      const std::lock_guard lock(mutex_of(Lock::graphs));
       std::erase_if(storage->stale_flags, [](const auto& flag) { return flag.expired(); });
       storage->stale_flags.push_back(stale_);
     } else if (!buffer.is_new && !buffer.is_borrowed && !old_grads.contains(address)) {
@@ -63,6 +63,7 @@ void CaptureRecord::finish() {
 
 bool CaptureRecord::finds_its_grads() const {
   return std::all_of(grads_.begin(), grads_.end(), [](const auto& entry) {
+    const auto lock = lock_grad(entry.second.leaf);
     return !entry.second.was_read || entry.second.before.is(entry.first->grad);
   });
 }
@@ -71,11 +72,14 @@ void CaptureRecord::repeat_effects() const {
   for (const auto& [address, buffer] : buffers_) {
     if (const auto storage = buffer.storage.lock(); storage && buffer.changed) ++storage->version;
   }
-  for (const auto& [impl, grad] : grads_) grad.leaf.impl().grad = grad.after;
+  for (const auto& [impl, grad] : grads_) {
+    const auto lock = lock_grad(grad.leaf);
+    grad.leaf.impl().grad = grad.after;
+  }
 }
 
 void abandon_buffer(const Tensor& tensor) {
-  const std::lock_guard lock(stale_flags_mutex);
+  const std::lock_guard lock(mutex_of(Lock::graphs));
   for (const auto& weak : tensor.impl().storage->stale_flags) {
     if (const auto flag = weak.lock()) *flag = true;
   }

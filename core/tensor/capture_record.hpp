@@ -73,7 +73,7 @@ class CaptureRecord {
 /// Tells each capture record that has this tensor's buffer that the tensor is about to get another.
 void abandon_buffer(const Tensor& tensor);
 
-/// A leaf's gradient, for a caller that reads it, or that only replaces it.
+/// A leaf's gradient, for a caller that reads it, or that only replaces it. The caller holds `lock_grad`.
 Tensor& grad_to_read(const Tensor& leaf);
 Tensor& grad_to_replace(const Tensor& leaf);
 

@@ -1,6 +1,8 @@
 // Copies between layouts, dtypes and devices, and changes in place.
 #include <norma/create.hpp>
+#include <utility>
 
+#include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
 #include "core/tensor/map.hpp"
 
@@ -22,6 +24,19 @@ Tensor transfer(const Tensor& source, Device device) {
     backend_of(from).download(to.data_ptr(), from.data_ptr(), bytes);
   }
   return to;
+}
+
+/// Counts a change in place. `pass` is the pass of a tape that the new values come from, or 0.
+void note_write(const Tensor& target, std::uint64_t pass) {
+  Storage& storage = *target.impl().storage;
+  const std::uint64_t version = ++storage.version;
+  if (pass != 0) {
+    storage.copy_version = version;
+    storage.copy_pass = pass;
+  } else if (storage.copy_pass != 0 && storage.block && target.is_contiguous() &&
+             std::cmp_equal(target.numel() * size_of(target.dtype()), storage.block->bytes)) {
+    storage.copy_pass = 0;  // nothing is left of the copy
+  }
 }
 
 }  // namespace
@@ -65,8 +80,10 @@ void Tensor::copy_from(const Tensor& source) {
     }
   }
   const bool direct = source.device() == device() && !detail::may_overlap(impl(), source.impl());
+  const detail::TapeImpl* tape = detail::recording_tape();
+  const std::uint64_t pass = tape != nullptr && is_floating(dtype()) ? tape->pass_of(source) : 0;
   detail::copy_on_device(impl(), direct ? source : detail::copy_of(source, {source.dtype(), device()}));
-  ++impl().storage->version;
+  detail::note_write(*this, pass);
 }
 
 void Tensor::fill(double value) {
@@ -75,7 +92,7 @@ void Tensor::fill(double value) {
   // Where the value is exact in f32, the narrower arithmetic does.
   const DType compute = static_cast<float>(value) == value && dtype() != DType::f64 ? DType::f32 : DType::f64;
   detail::map_into(impl(), detail::MapOp::copy, compute, {value});
-  ++impl().storage->version;
+  detail::note_write(*this, 0);
 }
 
 }  // namespace norma

@@ -1,8 +1,8 @@
 // Each device keeps its random state in its own memory, so that a captured step draws new numbers on each replay.
 #include <map>
-#include <mutex>
 #include <norma/create.hpp>
 
+#include "core/base/locks.hpp"
 #include "core/base/trace.hpp"
 #include "core/tensor/tensor_impl.hpp"
 
@@ -12,7 +12,6 @@ namespace {
 using std::int64_t;
 
 struct Generators {
-  std::mutex mutex;
   std::uint64_t seed = 0;
   std::map<int, Tensor> states;  // by GPU index; the CPU is -1
 
@@ -34,7 +33,7 @@ Tensor draw(std::string_view op, backend::Sequence sequence, const Shape& shape,
   const backend::Trace trace(op);
   Tensor result = empty(shape, options);
   if (result.numel() == 0) return result;
-  const std::lock_guard lock(generators().mutex);
+  const std::lock_guard lock(detail::mutex_of(detail::Lock::random));
   auto* state = detail::array_of(generators().state_on(options.device)).as<backend::RandomState>();
   detail::backend_of(result).generate({sequence, result.numel(), detail::array_of(result), state});
   return result;
@@ -47,7 +46,7 @@ void require_floating(std::string_view op, DType dtype) {
 }  // namespace
 
 void manual_seed(std::uint64_t seed) {
-  const std::lock_guard lock(generators().mutex);
+  const std::lock_guard lock(detail::mutex_of(detail::Lock::random));
   generators().seed = seed;
   for (auto& [device, state] : generators().states) {
     if (state.defined()) state.copy_from(generators().fresh_state());
@@ -70,7 +69,7 @@ Tensor randperm(int64_t count, Device device) {
 }
 
 Tensor rng_state(Device device) {
-  const std::lock_guard lock(generators().mutex);
+  const std::lock_guard lock(detail::mutex_of(detail::Lock::random));
   return detail::copy_of(generators().state_on(device), {DType::i64});
 }
 
@@ -79,7 +78,7 @@ void set_rng_state(Device device, const Tensor& state) {
   if (state.dtype() != DType::i64 || state.shape() != Shape(2)) {
     fail("set_rng_state: got {} {}, but needs i64 [2] as rng_state returns", state.dtype(), state.shape());
   }
-  const std::lock_guard lock(generators().mutex);
+  const std::lock_guard lock(detail::mutex_of(detail::Lock::random));
   generators().state_on(device).copy_from(state);
 }
 

@@ -18,7 +18,12 @@ DType Tensor::dtype() const { return impl().dtype; }
 Device Tensor::device() const { return impl().storage->device; }
 TensorOptions Tensor::options() const { return {dtype(), device()}; }
 void* Tensor::data_ptr() const { return detail::array_of(impl()).data; }
-Tensor Tensor::detach() const { return detail::make_tensor(impl()); }
+
+Tensor Tensor::detach() const {
+  Tensor constant = detail::make_tensor(impl());
+  constant.impl_->is_frozen = impl_->is_leaf || impl_->is_frozen;
+  return constant;
+}
 
 bool Tensor::is_contiguous() const {
   const detail::View& view = impl();
@@ -65,6 +70,7 @@ void rebind(Tensor& tensor, const Tensor& replacement) {
   if (impl.grad.defined()) impl.grad = copy_of(impl.grad, replacement.options());
   abandon_buffer(tensor);
   static_cast<View&>(impl) = replacement.impl();
+  impl.version = impl.storage->version;
 }
 
 void require_defined(std::string_view op, std::string_view name, const Tensor& tensor) {

@@ -10,6 +10,7 @@
 
 #include "core/backend/backend.hpp"
 #include "core/base/fail.hpp"
+#include "core/base/locks.hpp"
 
 namespace norma::detail {
 
@@ -22,6 +23,8 @@ struct Storage {
   backend::CachingAllocator::Handle block;                    // null if the memory is borrowed, or there is none
   std::atomic<std::uint64_t> version = 0;                     // counts changes in place
   std::vector<std::weak_ptr<std::atomic<bool>>> stale_flags;  // of the graphs that use it; see CaptureRecord
+  // The last copy_from of a recorded value into it: the pass of the tape, or 0, and the version that it left.
+  std::atomic<std::uint64_t> copy_pass = 0, copy_version = 0;
 };
 
 struct View {
@@ -35,16 +38,25 @@ struct View {
 };
 
 struct TensorImpl : View {
-  explicit TensorImpl(View view) : View(std::move(view)) {}
+  explicit TensorImpl(View view) : View(std::move(view)), version(storage->version) {}
 
+  std::uint64_t version;   // of the buffer, when this handle was made or recorded
+  bool is_frozen = false;  // a constant on purpose, by set_requires_grad(false) or as a leaf's detach()
+  bool got_grad = false;   // by set_grad, at any time
   // A leaf that requires a gradient:
   bool is_leaf = false;
   Tensor grad;
   // A recorded result:
+  bool views_leaf = false;
   std::uint64_t tape = 0;
   int64_t slot = -1;
   Tensor unit_grad;  // of a loss whose kernel has written the 1 that backward starts from
 };
+
+/// Guards `grad`, which the tapes of several threads may add to.
+[[nodiscard]] inline std::unique_lock<std::mutex> lock_grad(const Tensor& leaf) {
+  return std::unique_lock(mutex_of(Lock::gradients, &leaf.impl()));
+}
 
 /// A new handle, with no gradient and no history.
 [[nodiscard]] NORMA_INTERNAL_API Tensor make_tensor(View view);

@@ -11,7 +11,7 @@ constexpr int kElementsPerBlock = kElementsPerThread * kThreads;
 
 // Arguments are limited to 4 KB before CUDA 12.1, and to 32 KB since. Short ones launch faster.
 constexpr int kFewTargets = 48;
-constexpr int kManyTargets = CUDART_VERSION >= 12010 ? 416 : kFewTargets;
+constexpr int kManyTargets = CUDART_VERSION >= 12010 ? 384 : kFewTargets;
 
 template <int Capacity>
 struct Batch {
@@ -19,6 +19,7 @@ struct Batch {
   unsigned block_ends[Capacity];
   UpdateTarget targets[Capacity];
 };
+static_assert(sizeof(Batch<kFewTargets>) + sizeof(UpdateRule) + sizeof(double*) <= 4096);
 
 /// The number of the step that is being taken. Each of the parameter's blocks calls this once, and counts itself in
 /// the high bits. The last one knows that all have read the old count, and writes the new one.
@@ -48,6 +49,8 @@ NORMA_DEVICE void update_block(const UpdateRule& rule, const double* lr, const U
   const auto grads = load(static_cast<const T*>(target.grad));
   auto first = load(first_moment);
   auto second = load(second_moment);
+  constexpr bool kHasMaster = !std::is_same_v<T, A>;
+  [[maybe_unused]] const auto master = load(kHasMaster ? target.master : nullptr);
 
   auto* updater = reinterpret_cast<Updater<A>*>(shared_memory());
   if (threadIdx.x == 0) {
@@ -58,11 +61,14 @@ NORMA_DEVICE void update_block(const UpdateRule& rule, const double* lr, const U
 
   each_element<kElementsPerThread>([&](int e) {
     if (!exists(e)) return;
-    const A value = convert<A>(values[e]);
+    A value = convert<A>(values[e]);
+    if constexpr (kHasMaster) value = unrounded(values[e], master[e]);
     const A grad = convert<A>(grads[e]);
     const int64_t at = start + e * kThreads;
-    parameter[at] = convert<T>(rule.kind == UpdateRule::Kind::adamw ? updater->adamw(value, grad, first[e], second[e])
-                                                                    : updater->sgd(value, grad, first[e]));
+    value = rule.kind == UpdateRule::Kind::adamw ? updater->adamw(value, grad, first[e], second[e])
+                                                 : updater->sgd(value, grad, first[e]);
+    parameter[at] = convert<T>(value);
+    if constexpr (kHasMaster) target.master[at] = value;
     if (first_moment != nullptr) first_moment[at] = first[e];
     if (second_moment != nullptr) second_moment[at] = second[e];
   });

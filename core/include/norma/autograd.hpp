@@ -29,6 +29,7 @@ using GradHook = std::function<void(const Tensor& leaf)>;
 
 /// Records this thread's operations while it lives. With no tape alive, nothing is recorded or kept. Tapes nest, and
 /// the innermost one records. A result of another tape, or from before the last `backward`, counts as a constant.
+/// The tapes of several threads may share leaves, and a tape may end on another thread than its own.
 class NORMA_API Tape {
  public:
   /// Starts to record the operations that depend on a leaf, which is a tensor marked by `set_requires_grad`.
@@ -41,7 +42,8 @@ class NORMA_API Tape {
 
   /// Adds the gradient of `loss` to the `grad()` of every leaf that it depends on. It frees saved tensors as it passes
   /// them and leaves the tape empty, so add several losses and call it once. Throws Error unless `loss` has one element
-  /// and is a leaf or a result of this tape.
+  /// and is a leaf or a result of this tape. It warns if the loss depends on a result from before the last `backward`,
+  /// on one that was changed in place, or on a `copy_from` of one.
   void backward(const Tensor& loss);
   /// Runs the backward pass from an `output` of any shape. Its gradient, `output_grad`, has the same shape and device
   /// and is left as it was.

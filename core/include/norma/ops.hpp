@@ -183,7 +183,8 @@ struct CrossEntropyOptions {
 [[nodiscard]] NORMA_API Tensor cross_entropy(const Tensor& logits, const Tensor& labels,
                                              const CrossEntropyOptions& options = {});
 
-/// The mean of (prediction − target)² over all elements. The two broadcast, and `prediction` is floating-point.
+/// The mean of (prediction − target)² over all elements. The two broadcast, and `prediction` is floating-point. It
+/// warns if both have to be repeated, as [3, 1] and [3] do.
 [[nodiscard]] NORMA_API Tensor mse_loss(const Tensor& prediction, const Tensor& target);
 
 }  // namespace norma

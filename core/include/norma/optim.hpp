@@ -27,7 +27,8 @@ struct ParamGroup {
 };
 
 /// The base of the optimizers. It keeps each parameter's state under that parameter's name, on its device. The moments
-/// of a 16-bit parameter are f32. An optimizer can be moved but not copied.
+/// of a 16-bit parameter are f32, and so is a master copy of its values, in which small steps add up. An optimizer can
+/// be moved but not copied.
 class NORMA_API Optimizer {
  public:
   virtual ~Optimizer() = default;
@@ -37,7 +38,8 @@ class NORMA_API Optimizer {
   Optimizer(Optimizer&&) noexcept = default;
   Optimizer& operator=(Optimizer&&) noexcept = default;
 
-  /// Updates each parameter in place from its `grad()`, and skips those that have none.
+  /// Updates each parameter in place from its `grad()`, and skips those that have none. SGD and AdamW warn of one that
+  /// can never get a gradient, unless `set_requires_grad(false)` has frozen it.
   virtual void step() = 0;
   /// Makes the `grad()` of every parameter undefined.
   void zero_grad();
@@ -46,10 +48,10 @@ class NORMA_API Optimizer {
   /// Sets the learning rate, for a step that a Graph has captured too. Throws Error if it is negative or not finite.
   void set_lr(double lr);
   /// Returns `lr`, and for each parameter that has taken a step, `NAME.step` and its moments, such as `NAME.exp_avg`.
-  /// The parameters' entries are handles to the live state and not copies.
+  /// A 16-bit parameter also has `NAME.master`. The parameters' entries are handles to the live state and not copies.
   [[nodiscard]] StateDict state_dict() const;
   /// Copies in what `state_dict` returned. If a key is missing or unexpected, or a shape is wrong, it throws Error and
-  /// changes nothing.
+  /// changes nothing. Only `NAME.master` is optional.
   void load_state_dict(const StateDict& state);
 
  protected:
@@ -69,6 +71,7 @@ class NORMA_API Optimizer {
     double lr_scale, weight_decay;
     std::vector<Tensor> state;  // one per slot; empty before the first step
   };
+  void check_parameters() const;
   void place_state(Entry& entry) const;
   const Tensor& lr_on(Device device);
 

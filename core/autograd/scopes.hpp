@@ -1,0 +1,32 @@
+// The guards that change what a thread's operations do: Tape, NoGrad and Autocast. A guard on the heap may end in any
+// order and on any thread, and one may start in a static or thread_local destructor.
+#pragma once
+
+#include <norma/dtype.hpp>
+#include <optional>
+
+namespace norma::detail {
+
+class TapeImpl;
+
+/// One live guard. A NoGrad has neither a tape nor a dtype.
+struct Scope {
+  const void* owner;
+  TapeImpl* tape = nullptr;
+  std::optional<DType> autocast = {};
+};
+
+/// Applies the scope to the calling thread.
+void enter(const Scope& scope);
+/// Ends the scope of this guard, whichever thread it applies to. Guards of two kinds can have the same address.
+void leave(const void* owner, bool is_autocast = false);
+
+/// What a thread's live guards add up to.
+struct ScopeState {
+  TapeImpl* innermost_tape = nullptr;
+  TapeImpl* recording_tape = nullptr;  // the innermost one, unless a NoGrad has paused it
+  std::optional<DType> autocast;
+};
+const ScopeState& scope_state();
+
+}  // namespace norma::detail
