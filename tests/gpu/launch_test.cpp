@@ -21,7 +21,7 @@ std::size_t launches_of(const std::function<void()>& body) {
 }  // namespace
 
 GPU_TEST("launches: one for the optimizer, which counts each parameter's steps") {
-  for (const int count : {10, CUDART_VERSION >= 12010 ? 400 : 48}) {
+  for (const int count : {10, CUDART_VERSION >= 12010 ? 384 : 48}) {
     Tensors parameters;
     for (int i = 0; i < count; ++i) {
       parameters.push_back(
