@@ -12,10 +12,10 @@
 
 namespace norma {
 
-/// A derivative passes if it differs from the numeric one by at most atol + rtol·|numeric|, plus an allowance for the
-/// rounding of the function's result.
+/// A derivative passes if it differs from the numeric one by at most atol + rtol·|numeric|, plus the numeric one's
+/// uncertainty. If that uncertainty is too large to tell right from wrong, the check says so and fails.
 struct GradcheckOptions {
-  double step = 1e-6;  ///< The step of the central differences.
+  double step = 1e-6;  ///< The step of the central differences. Others are tried where it leaves doubt.
   double atol = 1e-8;  ///< The absolute tolerance.
   double rtol = 1e-5;  ///< The relative tolerance.
 };
@@ -25,7 +25,7 @@ struct GradcheckReport {
   /// Whether the check passed.
   explicit operator bool() const { return worst <= 1; }
   double worst = 0;     ///< The largest error, as a share of its tolerance.
-  std::string message;  ///< Where that error is, with the analytic and the numeric value.
+  std::string message;  ///< Where that error is, with the analytic and the numeric value, or why the check cannot tell.
 };
 
 /// Prints whether the check passed, and its largest error.
