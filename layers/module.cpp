@@ -1,6 +1,9 @@
+#include <map>
 #include <norma/nn/module.hpp>
+#include <norma/ops.hpp>
 #include <set>
 
+#include "core/base/warn.hpp"
 #include "core/tensor/tensor_impl.hpp"
 #include "layers/flat_module.hpp"
 
@@ -9,6 +12,43 @@ namespace norma {
 using detail::FlatModule;
 
 namespace nn {
+namespace {
+
+/// A tensor of the module, and the entry of a state dict that it takes its values from.
+struct Assignment {
+  Tensor target;
+  std::string key;
+  Tensor source;
+};
+
+/// Whether two sources would give their target different values. NaN equals NaN here.
+bool contradict(const Assignment& first, const Assignment& second) {
+  if (&first.source.impl() == &second.source.impl()) return false;
+  const auto converted = [&](const Tensor& source) {
+    return source.detach().to(first.target.dtype()).to(first.target.device());
+  };
+  const Tensor a = converted(first.source), b = converted(second.source);
+  return sum(where(eq(a, a), ne(a, b), eq(b, b))).item<std::int64_t>() != 0;
+}
+
+void warn_of_broken_ties(const std::vector<Assignment>& assignments) {
+  std::map<const detail::TensorImpl*, const Assignment*> latest;
+  for (const Assignment& assignment : assignments) {
+    const Assignment* earlier = std::exchange(latest[&assignment.target.impl()], &assignment);
+    if (earlier == nullptr || !contradict(*earlier, assignment)) continue;
+    warn(
+        "load_state_dict: {:?} and {:?} are one tied tensor, but the state has different values for them, and the "
+        "later "
+        "ones win; untie them in the model, or erase one of the keys",
+        earlier->key, assignment.key);
+  }
+}
+
+std::string first_key(const StateDict& state) {
+  return state.empty() ? "nothing" : fmt::format("{:?}", state.begin()->first);
+}
+
+}  // namespace
 
 std::vector<Tensor> Module::parameters() {
   std::vector<Tensor> found;
@@ -36,36 +76,49 @@ StateDict Module::state_dict() {
 
 void Module::load_state_dict(const StateDict& state, const LoadOptions& options) {
   FlatModule flat(*this);
-  std::set<const detail::Storage*> own_buffers;
-  for (const auto& entry : flat.entries) own_buffers.insert(entry.tensor.impl().storage.get());
-
   StateDict unused = state;
-  std::vector<std::string> problems;
-  std::vector<std::pair<Tensor, Tensor>> copies;
+  std::vector<Assignment> matches;  // one for each entry, with no source if the state lacks it
+  std::set<const detail::TensorImpl*> given;
   for (const auto& entry : flat.entries) {
     if (entry.role == FlatModule::Role::unsaved_buffer) continue;
     auto found = unused.extract(entry.name);
-    if (found.empty() && flat.other_names.contains(entry.name)) {
-      found = unused.extract(flat.other_names[entry.name]);
-    }
+    if (found.empty() && flat.other_names.contains(entry.name)) found = unused.extract(flat.other_names[entry.name]);
     if (found.empty() || !found.mapped().defined()) {
-      if (options.strict) problems.push_back(fmt::format("{:?} is missing", entry.name));
-      continue;
+      matches.push_back({entry.tensor, entry.name, {}});
+    } else {
+      matches.push_back({entry.tensor, found.key(), found.mapped()});
+      given.insert(&entry.tensor.impl());
     }
-    const Tensor& source = found.mapped();
-    if (source.shape() != entry.tensor.shape()) {
-      problems.push_back(
-          fmt::format("{:?} has shape {}, but needs {}", found.key(), source.shape(), entry.tensor.shape()));
+  }
+
+  std::vector<std::string> problems;
+  for (const auto& [target, key, source] : matches) {
+    if (options.strict && !given.contains(&target.impl())) problems.push_back(fmt::format("{:?} is missing", key));
+    if (source.defined() && source.shape() != target.shape()) {
+      problems.push_back(fmt::format("{:?} has shape {}, but needs {}", key, source.shape(), target.shape()));
     }
-    // One of this module's own tensors may be overwritten before it is read.
-    const bool at_risk = own_buffers.contains(source.impl().storage.get());
-    copies.emplace_back(entry.tensor, at_risk ? detail::copy_of(source, source.options()) : source);
   }
   for (const auto& [key, tensor] : unused) {
     if (options.strict) problems.push_back(fmt::format("{:?} is unexpected", key));
   }
   if (!problems.empty()) fail("load_state_dict: {}", fmt::join(problems, "; "));
-  for (auto& [target, source] : copies) target.copy_from(source);
+  if (given.empty() && !(state.empty() && matches.empty())) {
+    warn(
+        "load_state_dict: no key matches, so nothing is loaded; the state starts with {} and the module with {}, so "
+        "rename "
+        "the keys, or load them into the child that they belong to",
+        first_key(state), first_key(state_dict()));
+  }
+  std::erase_if(matches, [](const Assignment& match) { return !match.source.defined(); });
+  warn_of_broken_ties(matches);
+
+  // One of this module's own tensors may be overwritten before it is read.
+  std::set<const detail::Storage*> overwritten;
+  for (const Assignment& match : matches) overwritten.insert(match.target.impl().storage.get());
+  for (auto& [target, key, source] : matches) {
+    if (overwritten.contains(source.impl().storage.get())) source = detail::copy_of(source, source.options());
+  }
+  for (auto& [target, key, source] : matches) target.copy_from(source);
 }
 
 void Module::to(Device device) {

@@ -2,37 +2,29 @@
 
 #include <algorithm>
 #include <array>
-#include <nlohmann/json.hpp>
 #include <norma/format.hpp>
 #include <unordered_set>
 
 #include "core/base/fail.hpp"
 #include "core/io/file.hpp"
+#include "core/io/json.hpp"
 
 namespace norma::io {
 namespace {
 
-using Json = nlohmann::json;
 using std::uint64_t;
 
 constexpr std::string_view kMetadataKey = "__metadata__";
 
-// Both in the order of a file's data.
-constexpr std::array kDTypes = {DType::i64,  DType::f64, DType::f32, DType::i32,
-                                DType::bf16, DType::f16, DType::u8,  DType::boolean};
-constexpr std::array<std::string_view, 8> kDTypeNames = {"I64", "F64", "F32", "I32", "BF16", "F16", "U8", "BOOL"};
-
-std::size_t place_of(DType dtype) { return std::find(kDTypes.begin(), kDTypes.end(), dtype) - kDTypes.begin(); }
-
 uint64_t bytes_of(const Entry& entry) {
-  std::int64_t bytes = size_of(entry.dtype);
+  std::int64_t bytes = size_of(entry.type->dtype);  // as it is loaded, which may be wider
   for (const std::int64_t size : entry.shape) {
     if (__builtin_mul_overflow(bytes, std::max<std::int64_t>(size, 1), &bytes)) {
-      fail("the size of tensor {}, {} {}, overflows; it needs to be below 2^63 bytes", quote(entry.name), entry.dtype,
-           entry.shape);
+      fail("the size of tensor {}, {} {}, overflows; it needs to be below 2^63 bytes", quote(entry.name),
+           entry.type->name, entry.shape);
     }
   }
-  return entry.shape.numel() == 0 ? 0 : bytes;
+  return entry.shape.numel() * entry.type->bytes;
 }
 
 std::string json_string(std::string_view what, const std::string& text) {
@@ -44,8 +36,10 @@ std::string json_string(std::string_view what, const std::string& text) {
 }
 
 /// Takes the parser's events and throws at the first that is out of place, so no tree is ever built.
-class Reader : public Json::json_sax_t {
+class Reader : public JsonReader {
  public:
+  Reader() : JsonReader("the header") {}
+
   Header header;
 
   bool key(std::string& key) override {
@@ -109,30 +103,14 @@ class Reader : public Json::json_sax_t {
       return true;
     }
     if (place_ != Place::tensor || field_ != kDType) return other("text");
-    const auto* found = std::find(kDTypeNames.begin(), kDTypeNames.end(), text);
-    if (found == kDTypeNames.end()) {
-      fail("tensor {} has dtype {}, but needs one of {}", quote(entry().name), quote(text),
-           fmt::join(kDTypeNames, ", "));
+    entry().type = stored_type_named(text);
+    if (entry().type == nullptr) {
+      fail("tensor {} has dtype {}, but needs one of {}", quote(entry().name), quote(text), stored_type_names());
     }
-    entry().dtype = kDTypes[found - kDTypeNames.begin()];
     return true;
   }
 
   bool null() override { return (place_ == Place::top && key_ == kMetadataKey) || other("null"); }
-  bool boolean(bool /*value*/) override { return other("true or false"); }
-  bool binary(Json::binary_t& /*bytes*/) override { return other("bytes"); }
-  bool number_integer(std::int64_t /*number*/) override { return other("a negative number"); }
-  bool number_float(double /*number*/, const std::string& /*text*/) override {
-    return other("a fraction or a number that overflows");
-  }
-
-  // The parser's own message would repeat the file's bytes, however many.
-  bool parse_error(std::size_t position, const std::string& /*token*/, const Json::exception& /*error*/) override {
-    refuse_json(position);
-  }
-  [[noreturn]] static void refuse_json(std::size_t position) {
-    fail("the header is not valid JSON in UTF-8, at its byte {}", position);
-  }
 
  private:
   enum class Place { outside, top, metadata, tensor, numbers, ignored };
@@ -156,7 +134,7 @@ class Reader : public Json::json_sax_t {
   }
 
   /// A value with no use here. It is an error, except in a tensor's unknown field, which Python passes over too.
-  bool other(std::string_view got) {
+  bool other(std::string_view got) override {
     if (place_ == Place::outside) fail("the header is {}, but needs to be a JSON object", got);
     if (place_ == Place::top) fail("the header has {} for {}, but needs an object", got, quote(key_));
     if (place_ == Place::metadata) fail("the metadata has {} for {}, but needs text", got, quote(key_));
@@ -181,23 +159,6 @@ class Reader : public Json::json_sax_t {
   int ignored_depth_ = 0;
 };
 
-/// The parser takes a zero byte for the end and skips a byte order mark. And before it reports an error, it spells out
-/// each control character since the last token, which for megabytes of line breaks takes gigabytes.
-void blank_control_characters(std::string& text) {
-  if (text.starts_with('\xEF')) Reader::refuse_json(1);
-  bool in_string = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '"') {
-      in_string = !in_string;
-    } else if (text[i] == '\\') {
-      ++i;
-    } else if (static_cast<unsigned char>(text[i]) < ' ') {
-      if (in_string || (text[i] != '\t' && text[i] != '\n' && text[i] != '\r')) Reader::refuse_json(i + 1);
-      text[i] = ' ';
-    }
-  }
-}
-
 void check_layout(const std::vector<Entry>& entries, uint64_t data_bytes) {
   uint64_t end = 0;
   for (const Entry& entry : entries) {
@@ -205,7 +166,7 @@ void check_layout(const std::vector<Entry>& entries, uint64_t data_bytes) {
       fail("tensor {} has offsets [{}, {}], {}", quote(entry.name), entry.begin, entry.end, cause);
     };
     if (const uint64_t bytes = bytes_of(entry); entry.begin + bytes != entry.end) {
-      refuse(fmt::format("but {} {} needs {} bytes", entry.dtype, entry.shape, bytes));
+      refuse(fmt::format("but {} {} needs {} bytes", entry.type->name, entry.shape, bytes));
     }
     if (entry.begin < end) refuse(fmt::format("which overlap those of {}", quote((&entry - 1)->name)));
     if (entry.end > data_bytes) refuse(fmt::format("which pass the end of the {} bytes of data", data_bytes));
@@ -224,10 +185,10 @@ Header plan_header(const StateDict& tensors, const Metadata& metadata) {
   for (const auto& [name, tensor] : tensors) {
     if (name == kMetadataKey) fail("got a tensor named {:?}, but the format keeps that name for itself", name);
     if (!tensor.defined()) fail("{} is undefined, but needs to be a tensor", quote(name));
-    header.entries.push_back({name, tensor.dtype(), tensor.shape()});
+    header.entries.push_back({name, &stored_type_of(tensor.dtype()), tensor.shape()});
   }
   std::stable_sort(header.entries.begin(), header.entries.end(),
-                   [](const Entry& a, const Entry& b) { return place_of(a.dtype) < place_of(b.dtype); });
+                   [](const Entry& a, const Entry& b) { return a.type < b.type; });
   uint64_t end = 0;
   for (Entry& entry : header.entries) {
     entry.begin = end;
@@ -244,8 +205,8 @@ std::string format_header(const Header& header) {
   if (!pairs.empty()) members.push_back(fmt::format(R"("{}":{{{}}})", kMetadataKey, fmt::join(pairs, ",")));
   for (const Entry& entry : header.entries) {
     members.push_back(fmt::format(R"({}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
-                                  json_string("the name", entry.name), kDTypeNames[place_of(entry.dtype)],
-                                  fmt::join(entry.shape, ","), entry.begin, entry.end));
+                                  json_string("the name", entry.name), entry.type->name, fmt::join(entry.shape, ","),
+                                  entry.begin, entry.end));
   }
   std::string text = fmt::format("{{{}}}", fmt::join(members, ","));
   text.resize((text.size() + 7) / 8 * 8, ' ');
@@ -256,9 +217,8 @@ std::string format_header(const Header& header) {
 }
 
 Header parse_header(std::string text, uint64_t data_bytes) {
-  blank_control_characters(text);
   Reader reader;
-  Json::sax_parse(text, &reader);
+  reader.parse(std::move(text));
   std::vector<Entry>& entries = reader.header.entries;
   std::sort(entries.begin(), entries.end(),
             [](const Entry& a, const Entry& b) { return std::tie(a.begin, a.end) < std::tie(b.begin, b.end); });

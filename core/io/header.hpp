@@ -4,6 +4,8 @@
 #include <norma/files.hpp>
 #include <vector>
 
+#include "core/io/stored_type.hpp"
+
 namespace norma::io {
 
 inline constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // the format's limit
@@ -11,7 +13,7 @@ inline constexpr std::size_t kMaxMetadataKeys = 1'000'000;     // a key takes te
 
 struct Entry {
   std::string name;
-  DType dtype = DType::f32;
+  const StoredType* type = nullptr;
   Shape shape;
   std::uint64_t begin = 0, end = 0;  // in bytes, from the end of the header
 };

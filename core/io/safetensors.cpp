@@ -1,10 +1,13 @@
 // A safetensors file: the header's length in eight bytes, the header, and the tensors' elements.
+// A large checkpoint is several such files, its shards, and an index that names them.
 #include <algorithm>
 #include <bit>
 #include <norma/create.hpp>
+#include <system_error>
 
 #include "core/io/file.hpp"
 #include "core/io/header.hpp"
+#include "core/io/shard_index.hpp"
 #include "core/tensor/tensor_impl.hpp"
 
 namespace norma {
@@ -63,6 +66,82 @@ io::Header read_header(io::InputFile& file) {
   }
 }
 
+/// JSON text has no zero byte, and the length of a header has four.
+bool is_index(io::InputFile file) {
+  Length start = {};
+  if (file.size() < start.size()) return false;
+  file.read(start.data(), start.size());
+  const std::string_view text(start.data(), start.size());
+  const std::size_t first = text.find_first_not_of(" \t\r\n");
+  return text.find('\0') == text.npos && first != text.npos && text[first] == '{';
+}
+
+/// The shards of an index, after checking that their headers agree with it and with each other.
+std::vector<std::filesystem::path> shards_of(std::string_view op, const std::filesystem::path& path) {
+  io::InputFile index(op, path);
+  if (index.size() > io::kMaxHeaderBytes) {
+    index.refuse(fmt::format("the index has {} bytes, but the limit is {}", index.size(), io::kMaxHeaderBytes));
+  }
+  std::string text(index.size(), ' ');
+  index.read(text.data(), text.size());
+  io::ShardIndex shards;
+  try {
+    shards = io::parse_shard_index(std::move(text));
+  } catch (const Error& error) {
+    index.refuse(error.what());
+  }
+
+  std::vector<std::filesystem::path> paths;
+  std::map<std::string, std::string> homes;
+  for (const auto& [shard, names] : shards) {
+    paths.push_back(path.parent_path() / shard);
+    if (std::error_code error; !exists(paths.back(), error) && !error) {
+      index.refuse(fmt::format("its shard {} is missing, but needs to be in the same folder", io::quote(shard)));
+    }
+    io::InputFile file(op, paths.back());
+    for (const io::Entry& entry : read_header(file).entries) {
+      if (const auto [home, is_new] = homes.emplace(entry.name, shard); !is_new) {
+        index.refuse(fmt::format("tensor {} is in both {} and {}, but needs to be in one shard", io::quote(entry.name),
+                                 io::quote(home->second), io::quote(shard)));
+      }
+    }
+    for (const std::string& name : names) {
+      if (const auto home = homes.find(name); home == homes.end() || home->second != shard) {
+        index.refuse(fmt::format(
+            "it lists tensor {} in {}, which lacks it; the index and the shards need to be of one checkpoint",
+            io::quote(name), io::quote(shard)));
+      }
+    }
+  }
+  return paths;
+}
+
+/// The files that hold the checkpoint at `path`.
+std::vector<std::filesystem::path> files_of(std::string_view op, const std::filesystem::path& path) {
+  const std::filesystem::path index = path.native() + ".index.json";
+  if (std::error_code ignored; !exists(symlink_status(path, ignored)) && exists(index, ignored))
+    return shards_of(op, index);
+  return is_index(io::InputFile(op, path)) ? shards_of(op, path) : std::vector{path};
+}
+
+Tensor read_tensor(io::InputFile& file, const io::Entry& entry, Device device) {
+  const io::StoredType& type = *entry.type;
+  Tensor tensor = empty(entry.shape, {type.dtype, device});
+  std::string piece, stored;
+  for_each_piece(tensor, piece, [&](char* elements) {
+    if (type.widen != nullptr) {
+      stored.resize(piece.size() / size_of(type.dtype) * type.bytes);
+      file.read(stored.data(), stored.size());
+      type.widen(stored, piece.data());
+    } else {
+      file.read(piece.data(), piece.size());
+      tidy_booleans(type.dtype, piece);
+    }
+    detail::backend_of(tensor).upload(elements, piece.data(), piece.size());
+  });
+  return tensor;
+}
+
 }  // namespace
 
 void save_safetensors(const std::filesystem::path& path, const StateDict& tensors, const Metadata& metadata) {
@@ -83,7 +162,7 @@ void save_safetensors(const std::filesystem::path& path, const StateDict& tensor
     const Tensor tensor = detail::packed(tensors.at(entry.name));
     for_each_piece(tensor, piece, [&](const char* elements) {
       detail::backend_of(tensor).download(piece.data(), elements, piece.size());
-      tidy_booleans(entry.dtype, piece);
+      tidy_booleans(tensor.dtype(), piece);
       file.write(piece);
     });
   }
@@ -91,25 +170,22 @@ void save_safetensors(const std::filesystem::path& path, const StateDict& tensor
 }
 
 StateDict load_safetensors(const std::filesystem::path& path, Device device) {
-  io::InputFile file("load_safetensors", path);
-  io::Header header = read_header(file);
   StateDict tensors;
-  std::string piece;
-  for (io::Entry& entry : header.entries) {
-    const Tensor tensor = empty(entry.shape, {entry.dtype, device});
-    for_each_piece(tensor, piece, [&](char* elements) {
-      file.read(piece.data(), piece.size());
-      tidy_booleans(entry.dtype, piece);
-      detail::backend_of(tensor).upload(elements, piece.data(), piece.size());
-    });
-    tensors.emplace(std::move(entry.name), tensor);
+  for (const std::filesystem::path& part : files_of("load_safetensors", path)) {
+    io::InputFile file("load_safetensors", part);
+    for (const io::Entry& entry : read_header(file).entries)
+      tensors.emplace(entry.name, read_tensor(file, entry, device));
   }
   return tensors;
 }
 
 Metadata load_metadata(const std::filesystem::path& path) {
-  io::InputFile file("load_metadata", path);
-  return read_header(file).metadata;
+  Metadata metadata;
+  for (const std::filesystem::path& part : files_of("load_metadata", path)) {
+    io::InputFile file("load_metadata", part);
+    metadata.merge(read_header(file).metadata);
+  }
+  return metadata;
 }
 
 }  // namespace norma

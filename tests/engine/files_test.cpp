@@ -124,6 +124,101 @@ DEVICE_TEST("safetensors: a boolean is 0 or 1, in the file and from it") {
   CHECK(contents(scratch.file).ends_with(tidy));
 }
 
+DEVICE_TEST("safetensors: narrow integers are widened exactly") {
+  const Scratch scratch;
+  const std::string bytes("\0\0\0\x80\xFF\xFF\xFF\xFF\1\0\xFF\x7F", 12);
+  const auto check = [&](const char* type, DType dtype, const Values& expected) {
+    INFO(std::string(type));
+    scratch.holding(object(entry("a", std::to_string(expected.size()), "0,12", type)), bytes);
+    const Tensor loaded = load_safetensors(scratch.file, device).at("a");
+    CHECK((loaded.dtype() == dtype && loaded.device() == device));
+    CHECK(values(loaded) == expected);
+  };
+  check("I8", DType::i32, {0, 0, 0, -128, -1, -1, -1, -1, 1, 0, -1, 127});
+  check("I16", DType::i32, {0, -32768, -1, -1, 1, 32767});
+  check("U16", DType::i32, {0, 32768, 65535, 65535, 1, 32767});
+  check("U32", DType::i64, {2147483648, 4294967295, 2147418113});
+
+  // Several pieces, and a tensor after them.
+  std::string many(1'100'001, 0);
+  for (std::size_t i = 0; i < many.size(); ++i) many[i] = static_cast<char>(i % 251);
+  scratch.holding(object(entry("a", "1100001", "0,1100001", "I8"), entry("b", "", "1100001,1100002")), many + '\7');
+  const StateDict loaded = load_safetensors(scratch.file, device);
+  const auto* first = reinterpret_cast<const std::int8_t*>(many.data());
+  CHECK((values(loaded.at("a")) == Values(first, first + many.size())));
+  CHECK(loaded.at("b").item<int>() == 7);
+}
+
+DEVICE_TEST("safetensors: every F8 value is widened exactly") {
+  // The file has each of the 256 bytes in each kind, and beside it the f32 values that ml_dtypes gives them.
+  const StateDict loaded = load_safetensors(NORMA_SOURCE_DIR "/tests/files/float8.safetensors", device);
+  for (const std::string kind : {"F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0"}) {
+    INFO(kind);
+    CHECK(loaded.at(kind).dtype() == DType::bf16);
+    const Tensor got = loaded.at(kind).to(DType::f32), expected = loaded.at(kind + " as f32");
+    CHECK(got.numel() == 256);
+    CHECK(identical(got, expected));
+    CHECK(identical(1 / got, 1 / expected));  // the sign of zero
+  }
+}
+
+DEVICE_TEST("safetensors: shards are read through their index") {
+  const Scratch scratch;
+  const StateDict all = {{"a", randn({2, 3})}, {"b", arange(4, {DType::i64})}, {"c", randn(5)}, {"unlisted", ones(1)}};
+  fs::create_directory(scratch.path / "more");
+  save_safetensors(scratch.path / "one", {{"a", all.at("a")}, {"c", all.at("c")}}, {{"format", "pt"}});
+  save_safetensors(scratch.file, {{"b", all.at("b")}, {"unlisted", ones(1)}}, {{"format", "np"}, {"k", "v"}});
+  fs::create_symlink("../file", scratch.path / "more/two");
+  write_file(scratch.path / "model.safetensors.index.json", R"({
+    "metadata": {"total_size": 80, "weight_map": {"x": "none"}, "other": [null, -1.5, {"y": []}]},
+    "weight_map": {"a": "one", "b": "more/two", "c": "./one"}, "note": "text"})");
+  for (const char* name : {"model.safetensors.index.json", "model.safetensors"}) {
+    check_same(load_safetensors(scratch.path / name, device), all, device);
+    CHECK(load_metadata(scratch.path / name) == Metadata{{"format", "np"}, {"k", "v"}});
+  }
+  // A whole file comes before an index, and is one whatever its name.
+  for (const char* name : {"model.safetensors", "whole.index.json"}) {
+    save_safetensors(scratch.path / name, {{"d", ones(2)}});
+    check_same(load_safetensors(scratch.path / name, device), {{"d", ones(2)}}, device);
+  }
+  std::string header = object(entry("a", "1", "0,1"));
+  header.resize('{', ' ');  // so the file starts as JSON does
+  CHECK(load_safetensors(scratch.holding(header, "1")).size() == 1);
+}
+
+CPU_TEST("safetensors: a bad index gets its cause") {
+  const Scratch scratch;
+  save_safetensors(scratch.path / "one", {{"a", ones(1)}});
+  save_safetensors(scratch.path / "two", {{"a", ones(1)}, {"b", ones(1)}});
+  write_file(scratch.path / "pointer", "version 1 of a pointer");
+  const auto index = [](const std::string& pairs) { return R"({"weight_map":{)" + pairs + "}}"; };
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {index(R"("a":"one","b":"three")"), R"(its shard "three" is missing)"},
+      {index(R"("a":"one","b":"one")"), R"(lists tensor "b" in "one", which lacks it)"},
+      {index(R"("a":"one","b":"two")"), R"("a" is in both "one" and "two")"},
+      {index(R"("a":"one","a":"two")"), R"(lists tensor "a" twice)"},
+      {index(R"("a":"../one")"), "inside the index's folder"},
+      {index(R"("a":"more/../../one")"), "inside the index's folder"},
+      {index(R"("a":")" + (scratch.path / "one").string() + '"'), "inside the index's folder"},
+      {index(R"("a":"one\u0000")"), "inside the index's folder"},
+      {index(R"("a":"")"), "inside the index's folder"},
+      {index(R"("a":"pointer")"), "Git LFS"},
+      {index(R"("a":"file")"), "its header claims"},
+      {index(R"("a":1)"), R"(a number for tensor "a", but needs the name of a shard)"},
+      {index(R"("a":{"file":"one"})"), "an object for tensor"},
+      {index(""), R"(no tensor in a "weight_map")"},
+      {R"({"hidden_size": 768})", R"(no tensor in a "weight_map")"},
+      {R"({"weight_map":["one"]})", R"(a list for "weight_map", but needs an object)"},
+      {R"({"weight_map":{"a":"one"},"weight_map":{}})", R"("weight_map" twice)"},
+      {R"({"weight_map":{"a":"one")", "the index is not valid JSON"},
+      {R"({"other":)" + std::string(100'000, '['), "the index is not valid JSON"}};
+  for (const auto& [text, cause] : cases) {
+    write_file(scratch.file, text);
+    CHECK_ERROR(load_safetensors(scratch.file), cause);
+    CHECK_ERROR(load_metadata(scratch.file), cause);
+  }
+}
+
 CPU_TEST("safetensors: other writers' freedoms are read") {
   const Scratch scratch;
   const std::string header = " {\r\n\t" + entry("late", "1", "1,5", "I32") + ",\n\"__metadata__\": null," +
@@ -145,7 +240,7 @@ CPU_TEST("safetensors: a bad header gets its cause") {
       {object(entry("a", "3", "1,4")), "leave a hole from offset 0"},
       {object(entry("a", "3", "0,3")), "need to fill the 4 bytes"},
       {object(entry("a", "1000000000000", "0,1000000000000")), "pass the end of the 4 bytes"},
-      {object(entry("a", "2", "0,4", "F32")), "f32 [2] needs 8 bytes"},
+      {object(entry("a", "2", "0,4", "F32")), "F32 [2] needs 8 bytes"},
       {object(entry("a", "4", "4,0")), "needs 4 bytes"},
       {object(a, entry("\\u0061", "0", "4,4")), R"(the key "a" twice)"},
       {object(a, R"("__metadata__":{"k":"1","k":"2"})"), R"(the key "k" twice)"},
@@ -160,7 +255,9 @@ CPU_TEST("safetensors: a bad header gets its cause") {
       {object(entry("a", "4", "4")), "fewer than two"},
       {object(entry("a", "4", "0,4,4")), "more than two"},
       {object(entry("a", "1,1,1,1,1,1,1,1,4", "0,4")), "limit of 8"},
-      {object(entry("a", "4", "0,4", "I8")), R"(dtype "I8", but needs one of I64, F64)"},
+      {object(entry("a", "4", "0,4", "U64")), R"(dtype "U64", but needs one of I64, F64)"},
+      {object(entry("a", "4", "0,4", "I16")), "I16 [4] needs 8 bytes"},
+      {object(entry("a", "0,4611686018427387904", "0,0", "I8"), entry("b", "4", "0,4")), "overflows"},
       {object(entry("a", "4", "0,4", "\\u001b[2J")), R"(dtype "\x1b[2J")"},
       {R"({"a":{"dtype":"U8","shape":[4]}})", R"(no "data_offsets")"},
       {R"({"a":{"dtype":4}})", R"(a number in "dtype")"},

@@ -79,6 +79,15 @@ CPU_TEST("transcribe: the program prints a line for each file, and names what it
   CHECK(mixed.output == "\n\n" + texts.at("text.0") + "\n");
 
   StateDict weights = load_safetensors(kModel / "model.safetensors");
+  std::string pairs;
+  for (const auto& [name, tensor] : weights) {
+    save_safetensors(folder / "model" / name, {{name, tensor}});
+    pairs += fmt::format(R"({0}"{1}":"{1}")", pairs.empty() ? "" : ",", name);
+  }
+  write_file(folder / "model/model.safetensors.index.json", R"({"weight_map":{)" + pairs + "}}");
+  fs::remove(folder / "model/model.safetensors");
+  CHECK(run("0.wav").output == texts.at("text.0") + "\n");
+
   weights.erase("lm_head.bias");
   weights["lm_head.weight"] = zeros(3);
   save_safetensors(folder / "model/model.safetensors", weights);

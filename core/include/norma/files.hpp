@@ -21,10 +21,12 @@ using Metadata = std::map<std::string, std::string>;
 NORMA_API void save_safetensors(const std::filesystem::path& path, const StateDict& tensors,
                                 const Metadata& metadata = {});
 
-/// Reads all tensors of a file onto `device`, in the dtypes in which they are stored.
+/// Reads all tensors of a file onto `device`, in the dtypes in which they are stored. A dtype that Norma lacks is
+/// widened exactly: F8 to bf16, I8, I16 and U16 to i32, and U32 to i64. For a checkpoint in shards, `path` is its
+/// index, such as `model.safetensors.index.json`, or that name without `.index.json`.
 [[nodiscard]] NORMA_API StateDict load_safetensors(const std::filesystem::path& path, Device device = {});
 
-/// Reads the metadata of a file, and none of its tensors.
+/// Reads the metadata of a file, or of all shards of an index, and no tensor.
 [[nodiscard]] NORMA_API Metadata load_metadata(const std::filesystem::path& path);
 
 /// Writes `bytes` to a temporary file beside `path` and renames it, so that `path` is always a whole file: the old one

@@ -55,7 +55,8 @@ class NORMA_API Module {
   /// All parameters and persistent buffers by name, as handles and not copies.
   [[nodiscard]] StateDict state_dict();
   /// Copies the values of `state` into the module's tensors, which keep their dtype and device. If a key or a shape
-  /// does not match, it throws Error and changes nothing.
+  /// does not match, it throws Error and changes nothing. A tied weight needs only one of its names. It warns if the
+  /// names of a tied weight have different values, or if a load that is not strict matches no key.
   void load_state_dict(const StateDict& state, const LoadOptions& options = {});
   /// Moves all tensors to `device` in place. Handles stay valid, and gradients and optimizer state follow.
   void to(Device device);
