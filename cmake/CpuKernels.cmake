@@ -44,9 +44,11 @@ endfunction()
 function(norma_add_cpu_kernels)
   norma_add_part(norma_cpu_dispatch core/cpu/dispatch.cpp)
   if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    # The instruction set that the compiler's flags promise, such as NEON.
-    norma_add_instruction_set(norma_cpu)
-    target_compile_definitions(norma_cpu_dispatch PRIVATE HWY_COMPILE_ONLY_STATIC)
+    # The instruction set that the compiler's flags promise, such as NEON. The norms keep vectors in arrays, which the
+    # sizeless vectors of SVE and RVV cannot be in.
+    set(sized "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+    norma_add_instruction_set(norma_cpu ${sized})
+    target_compile_definitions(norma_cpu_dispatch PRIVATE HWY_COMPILE_ONLY_STATIC ${sized})
     return()
   endif()
   norma_choose_x86_targets(targets)

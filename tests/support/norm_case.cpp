@@ -79,7 +79,9 @@ NormInputs draw_inputs(const NormCase& c, Device device) {
       shape.push_back(c.shape[axis]);
       per_sample.push_back(axis == 0 ? c.shape[0] : 1);
     }
-    inputs.mask = rand(shape, {.device = device}) < rand(per_sample, {.device = device}) * 1.4 - 0.25;
+    // Two statements, because compilers order the operands of one differently.
+    const Tensor share = rand(per_sample, {.device = device}) * 1.4 - 0.25;
+    inputs.mask = rand(shape, {.device = device}) < share;
   }
   return inputs;
 }
