@@ -51,7 +51,7 @@ class Elements {
   HWY_NOINLINE const T* read_converted(int64_t offset, int64_t count) {
     return widen(array_ + offset, count, buffer_.data());
   }
-  HWY_NOINLINE void write_buffer(int64_t offset, int64_t count) {
+  HWY_NOINLINE HWY_FLATTEN void write_buffer(int64_t offset, int64_t count) {
     if (converted()) return narrow(buffer_.data(), count, array_ + offset);
     transform(count, Target<T>{array_.as<T>() + offset, true}, Upcoming<0>{},
               [&](auto p, int64_t i) NORMA_IN_LOOP { return p.load(&buffer_[i]); });

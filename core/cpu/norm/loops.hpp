@@ -101,7 +101,7 @@ void transform(int64_t count, Target<T> target, Upcoming<Fetched> upcoming, Body
 /// Calls body(P{}, i, fresh, first, second), which adds packs P to two running sums of `Chains` vectors, and returns
 /// their totals as Sums. fresh(pack) clears the lanes that an earlier call has seen.
 template <template <class> class Sums, class T, int Chains, int Fetched, class Body>
-Sums<Wide<T>> accumulate(int64_t count, Upcoming<Fetched> upcoming, Body body) {
+HWY_INLINE Sums<Wide<T>> accumulate(int64_t count, Upcoming<Fetched> upcoming, Body body) {
   using Whole = Vectors<T, kPacked>;
   const auto all_fresh = [](auto values) NORMA_IN_LOOP { return values; };
   if (HWY_UNLIKELY(count < Whole::kLanes)) {

@@ -6,8 +6,9 @@
 
 #include "core/cpu/convert.hpp"
 
-// For a lambda that is part of a vector loop's body. The functions around a loop are not marked so: they are inlined
-// by HWY_FLATTEN on the outermost one. GCC would otherwise copy and optimise the loop again at each level of calls.
+// For a lambda that is part of a vector loop's body. Most functions around a loop are left to HWY_FLATTEN on the
+// outermost one, because GCC copies and optimises the loop again at each level that is forced inline.
+// Flattening does not reach through compute_moments(), so the loop that it calls is forced too.
 #define NORMA_IN_LOOP HWY_ATTR __attribute__((always_inline))
 
 HWY_BEFORE_NAMESPACE();

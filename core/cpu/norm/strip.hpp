@@ -52,7 +52,8 @@ struct StripSource {
   }
 
   template <int Fetched, class Deviation>
-  static DeviationSums<A> sums(const T* x, int64_t count, Upcoming<Fetched> upcoming, Deviation deviation_of) {
+  HWY_INLINE static DeviationSums<A> sums(const T* x, int64_t count, Upcoming<Fetched> upcoming,
+                                          Deviation deviation_of) {
     return accumulate<DeviationSums, T, kPacked>(
         count, upcoming, [&](auto p, int64_t i, auto fresh, [[maybe_unused]] auto& sum, auto& squares) NORMA_IN_LOOP {
           const auto deviation = fresh(deviation_of(p.load(x + i), i));
