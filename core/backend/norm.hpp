@@ -18,12 +18,29 @@ enum class Divisor {
 /// The most values that a group saves for the backward pass: r, the two parts of the mean, and under a mask the count.
 inline constexpr int kMaxStatFields = 4;
 
+/// Powers of two that bring a group back into range, and the limits that call for the larger one.
+template <class A>
+struct Rescale {
+  static constexpr bool kSingle = std::is_same_v<A, float>;
+  static constexpr A kDown = A(kSingle ? 0x1p-84 : 0x1p-540);
+  static constexpr A kUp = A(kSingle ? 0x1p88 : 0x1p600);
+  static constexpr A kTinySquares = A(kSingle ? 0x1p-100 : 0x1p-900);
+  // Around a larger mean, a deviation that is not zero has a square above kTinySquares.
+  static constexpr A kTinyMean = A(kSingle ? 0x1p-25 : 0x1p-390);
+};
+
 /// A norm's numbers in the type that arithmetic uses.
 template <class A>
 struct Constants {
   A eps;
   A floor;  // the square below which eps decides the result
   A width;
+  A clamped_scale = 1, clamped_r = 0;  // the Stats of a group whose length is below eps
+
+  static Constants of(A eps, A floor, A width) {
+    const A scale = floor < Rescale<A>::kTinySquares ? Rescale<A>::kUp : 1;
+    return {eps, floor, width, scale, eps > 0 ? 1 / (eps * scale) : 0};
+  }
 };
 
 /// Each (sample, group) is normalised over its channels and positions, then scaled and shifted per channel.
@@ -67,9 +84,9 @@ struct Norm {
   void derive() {
     stat_fields = centred ? (padding != nullptr ? kMaxStatFields : 3) : 1;
     const double floor = divisor == Divisor::clamped_length ? eps * eps : eps;
-    as_double = {eps, floor, static_cast<double>(width())};
+    as_double = Constants<double>::of(eps, floor, static_cast<double>(width()));
     const auto bounded = [](double x) { return static_cast<float>(x < 0x1p127 ? x : 0x1p127); };
-    as_float = {bounded(eps), bounded(floor), static_cast<float>(width())};
+    as_float = Constants<float>::of(bounded(eps), bounded(floor), static_cast<float>(width()));
   }
   template <class A>
   NORMA_INLINE const Constants<A>& as() const {

@@ -8,17 +8,6 @@
 
 namespace norma::backend {
 
-/// Powers of two that bring a group back into range, and the limits that call for the larger one.
-template <class A>
-struct Rescale {
-  static constexpr bool kSingle = std::is_same_v<A, float>;
-  static constexpr A kDown = A(kSingle ? 0x1p-84 : 0x1p-540);
-  static constexpr A kUp = A(kSingle ? 0x1p88 : 0x1p600);
-  static constexpr A kTinySquares = A(kSingle ? 0x1p-100 : 0x1p-900);
-  // Around a larger mean, a deviation that is not zero has a square above kTinySquares.
-  static constexpr A kTinyMean = A(kSingle ? 0x1p-25 : 0x1p-390);
-};
-
 /// The moments of some values after they are multiplied by `scale`. Their mean is centre + residue: one number
 /// is too coarse when the mean is far larger than the spread.
 template <class A>
@@ -109,6 +98,8 @@ struct PartialMoments {
 };
 
 /// What turns x into x̂ = (x·scale - centre - residue)·r. The r of the formulas is r·scale.
+/// Where eps takes the place of a shorter length, both r and scale are negative. That leaves x̂ as it is, and tells
+/// dx_terms() without another register.
 template <class A, bool Centred>
 struct Stats {
   A centre = 0, residue = 0, r = 0, scale = 1;
@@ -124,7 +115,8 @@ struct Stats {
     A r = 0;
     if (!Centred && norm.divisor == Divisor::clamped_length) {
       const A length = std::sqrt(moments.squares);
-      if (length != 0 || eps != 0) r = 1 / (length < eps ? eps : length);
+      if (length < eps) return {0, 0, -1 / eps, -scale, count};
+      if (length != 0) r = 1 / length;
     } else if (count > 0) {
       const A share = !Centred && norm.divisor == Divisor::length ? 1 : reciprocal(count);
       const A square = moments.squares * share + eps * scale;
@@ -138,11 +130,12 @@ struct Stats {
   }
 
   /// Narrow rows make every saved byte count, so a rare scale is kept inside r: its sign says that there is one,
-  /// and its last bit says which.
+  /// and its last bit says which. Minus infinity stands for a clamped length, whose r follows from eps.
   NORMA_INLINE void save(void* stats, int64_t row, const Norm& norm) const {
     A* fields = static_cast<A*>(stats) + row * (Centred ? norm.stat_fields : 1);
     fields[0] = r;
     if (scale != 1 && r != 0) fields[0] = -from_bits((to_bits(r) & ~Bits{1}) | (scale > 1 ? 1 : 0));
+    if (!Centred && scale < 0) fields[0] = -std::numeric_limits<A>::infinity();
     if (!Centred) return;
     fields[1] = centre;
     fields[2] = residue;
@@ -156,6 +149,10 @@ struct Stats {
     if (std::signbit(loaded.r)) {
       loaded.scale = (to_bits(loaded.r) & 1) != 0 ? Rescale<A>::kUp : Rescale<A>::kDown;
       loaded.r = -loaded.r;
+      if (!Centred && loaded.r == std::numeric_limits<A>::infinity()) {
+        loaded.r = -norm.as<A>().clamped_r;
+        loaded.scale = -norm.as<A>().clamped_scale;
+      }
     }
     return loaded;
   }
@@ -166,10 +163,8 @@ struct Stats {
       const A share = count > 0 ? reciprocal(count) : 0;
       return {Centred ? sums.g * share : 0, sums.g_x_hat * share};
     }
-    // Below the clamp, y is x / eps. The margin covers the rounding of r.
-    const bool clamped = norm.divisor == Divisor::clamped_length &&
-                         r * (norm.as<A>().eps * scale) >= 1 - 2 * std::numeric_limits<A>::epsilon();
-    return {0, clamped ? 0 : sums.g_x_hat};
+    // Below the clamp, y is x / eps.
+    return {0, scale < 0 ? 0 : sums.g_x_hat};
   }
 
  private:

@@ -5,6 +5,9 @@
 
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
+#include "core/ops/autocast.hpp"
+#include "core/ops/broadcast.hpp"
+#include "core/ops/gemm.hpp"
 
 namespace norma {
 
@@ -47,9 +50,12 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& r
   const Tensor sees_some = real.defined() ? max(visible, -1, true) : Tensor();
   if (real.defined()) visible = visible + eq(sees_some, 0);
 
-  Tensor scores = matmul(q, k.transpose(-1, -2));
+  // In 16 bits, a score may overflow, and a large one is too coarse for its exponential.
+  const DType dtype = product_dtype(promote(q.dtype(), k.dtype()));
+  Tensor scores = matmul_in(dtype, q, k.transpose(-1, -2), backend::wide_dtype(dtype));
   if (visible.defined()) scores = where(visible, scores, -std::numeric_limits<double>::infinity());
-  const Tensor mixed = matmul(dropout(softmax(scores), options.dropout), v);
+  const DType result = product_dtype(promote(dtype, v.dtype()));
+  const Tensor mixed = matmul_in(result, dropout(softmax(scores), options.dropout), v, result);
   return real.defined() ? where(sees_some, mixed, 0) : mixed;
 }
 

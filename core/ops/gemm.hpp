@@ -1,4 +1,4 @@
-// Matrix products of tensors, for the operations that are made of them. Nothing here is recorded.
+// Matrix products of tensors, for the operations that are made of them. Only matmul_in is recorded.
 #pragma once
 
 #include "core/tensor/tensor_impl.hpp"
@@ -12,6 +12,10 @@ backend::GemmSizes sizes_of(const Tensor& a, const Tensor& b);
 
 /// Checks two operands, and returns the dtype that their product runs in.
 DType common_dtype(std::string_view op, std::string_view name, const Tensor& other, const Tensor& first);
+
+/// matmul of checked operands, which are rounded to `dtype`. If that has 16 bits, the result may be f32. It is
+/// recorded.
+[[nodiscard]] Tensor matmul_in(DType dtype, const Tensor& a, const Tensor& b, DType result);
 
 /// Checks a bias, if there is one, for a weight whose first axis is the outputs.
 void check_bias(std::string_view op, const Tensor& bias, const Tensor& weight, const Tensor& x);

@@ -25,12 +25,12 @@ Tensor converted(std::string_view op, const Tensor& x, DType dtype) {
 
 struct GemmGradient {
   Saved a, b;
-  DType a_dtype, b_dtype, bias_dtype;
+  DType dtype, a_dtype, b_dtype, bias_dtype;
   bool b_transposed;
 
   std::vector<Tensor> operator()(const BackwardContext& context) const {
-    const Tensor& dy = context.grads[0];
-    GemmGroup gemms(dy.dtype(), dy.device());
+    const Tensor dy = context.grads[0].to(dtype);
+    GemmGroup gemms(dtype, dy.device());
     std::vector<Tensor> grads(3);
     if (context.needs(0)) grads[0] = gemms.add(dy, transposed(b.get()), {}, a_dtype);
     if (context.needs(1) && b_transposed) {
@@ -47,7 +47,8 @@ struct GemmGradient {
 };
 
 /// a·b + bias, with each of them rounded to `dtype`.
-Tensor recorded_gemm(std::string_view op, DType dtype, const Tensor& a, const Tensor& b, const Tensor& bias = {}) {
+Tensor recorded_gemm(std::string_view op, DType dtype, DType result, const Tensor& a, const Tensor& b,
+                     const Tensor& bias = {}) {
   const backend::Trace trace(op);
   const backend::GemmSizes sizes = sizes_of(a, b);
   if (std::max({sizes.batch, sizes.m, sizes.n, sizes.k}) > INT_MAX) {
@@ -61,20 +62,20 @@ Tensor recorded_gemm(std::string_view op, DType dtype, const Tensor& a, const Te
   const Tensor left = operand(a);
   const Tensor right = operand(b);
   GemmGroup gemms(dtype, a.device());
-  Tensor y = gemms.add(left, right, operand(bias), dtype);
+  Tensor y = gemms.add(left, right, operand(bias), result);
   gemms.run();
   if (!is_recorded(a, b, bias)) return y;
   return record_one(op, std::move(y), {a, b, bias},
-                    GemmGradient{save(is_recorded(b) ? left : Tensor()), save(is_recorded(a) ? right : Tensor()),
+                    GemmGradient{save(is_recorded(b) ? left : Tensor()), save(is_recorded(a) ? right : Tensor()), dtype,
                                  a.dtype(), b.dtype(), bias.defined() ? bias.dtype() : dtype, is_transposed(b)});
 }
 
 /// [..., k] times [k, n], as one matrix product.
-Tensor rows_times_matrix(std::string_view op, DType dtype, const Tensor& x, const Tensor& matrix,
+Tensor rows_times_matrix(std::string_view op, DType dtype, DType result, const Tensor& x, const Tensor& matrix,
                          const Tensor& bias = {}) {
-  if (x.rank() == 2) return recorded_gemm(op, dtype, x, matrix, bias);
+  if (x.rank() == 2) return recorded_gemm(op, dtype, result, x, matrix, bias);
   const Tensor rows = x.reshape({x.shape().with(-1, 1).numel(), x.size(-1)});
-  return recorded_gemm(op, dtype, rows, matrix, bias).reshape(x.shape().with(-1, matrix.size(1)));
+  return recorded_gemm(op, dtype, result, rows, matrix, bias).reshape(x.shape().with(-1, matrix.size(1)));
 }
 
 Shape leading_axes(const Shape& shape, int dropped) { return {shape.begin(), shape.end() - dropped}; }
@@ -91,18 +92,23 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   if (a.rank() == 0 || b.rank() == 0 || a.size(-1) != b.size(b.rank() == 1 ? 0 : -2)) {
     fail("matmul: got shapes {} and {}, but needs [..., m, k] and [..., k, n]", a.shape(), b.shape());
   }
+  return matmul_in(dtype, a, b, dtype);
+}
+
+Tensor detail::matmul_in(DType dtype, const Tensor& a, const Tensor& b, DType result) {
   const int64_t k = a.size(-1);
-  if (b.rank() == 1) return matmul(a, b.reshape({k, 1})).reshape(leading_axes(a.shape(), 1));
-  if (b.rank() == 2) return rows_times_matrix("matmul", dtype, a, b);
+  if (b.rank() == 1) return matmul_in(dtype, a, b.reshape({k, 1}), result).reshape(leading_axes(a.shape(), 1));
+  if (b.rank() == 2) return rows_times_matrix("matmul", dtype, result, a, b);
   const int64_t n = b.size(-1);
-  if (a.rank() == 1) return matmul(a.reshape({1, k}), b).reshape(followed_by(leading_axes(b.shape(), 2), {n}));
+  if (a.rank() == 1)
+    return matmul_in(dtype, a.reshape({1, k}), b, result).reshape(followed_by(leading_axes(b.shape(), 2), {n}));
 
   const Shape batch = broadcast_shapes("matmul", leading_axes(a.shape(), 2), leading_axes(b.shape(), 2));
   const auto stack = [&](const Tensor& x) {
     const Tensor expanded = x.expand(followed_by(batch, {x.size(-2), x.size(-1)}));
     return batch.rank() == 1 ? expanded : expanded.reshape({batch.numel(), x.size(-2), x.size(-1)});
   };
-  return recorded_gemm("matmul", dtype, stack(a), stack(b)).reshape(followed_by(batch, {a.size(-2), n}));
+  return recorded_gemm("matmul", dtype, result, stack(a), stack(b)).reshape(followed_by(batch, {a.size(-2), n}));
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
@@ -111,7 +117,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
     fail("linear: x has shape {} and weight {}, but they need [..., in] and [out, in]", x.shape(), weight.shape());
   }
   check_bias("linear", bias, weight, x);
-  return rows_times_matrix("linear", dtype, x, weight.transpose(0, 1), bias);
+  return rows_times_matrix("linear", dtype, dtype, x, weight.transpose(0, 1), bias);
 }
 
 }  // namespace norma

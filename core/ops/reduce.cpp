@@ -83,7 +83,8 @@ Tensor total(std::string_view name, const Tensor& x, const Axes& axes, bool keep
   const Reduction reduction = describe(name, x, axes, keepdim);
   const double divisor = average ? static_cast<double>(reduction.length) : 1;
   const DType dtype = is_floating(x.dtype()) ? x.dtype() : (average ? DType::f32 : DType::i64);
-  Tensor y = run(ReduceOp::sum, x, reduction, dtype, divisor);
+  // A sum of i64 wraps around, which a mean must not.
+  Tensor y = run(ReduceOp::sum, average && x.dtype() == DType::i64 ? x.to(DType::f64) : x, reduction, dtype, divisor);
   if (!is_recorded(x)) return y;
   return record(name, std::move(y), {x}, [divisor, kept = reduction.kept, shape = x.shape()](const Tensor& dy) {
     return std::vector{(divisor == 1 ? dy : dy / divisor).reshape(kept).expand(shape)};

@@ -106,3 +106,25 @@ CPU_TEST("attention: misuse gets a message") {
   CHECK_ERROR(nn::MultiheadAttention(6, 2)(x), "needs [batch, length, 6]");
   CHECK_ERROR(nn::Embedding(-1, 2), "Embedding: got -1 rows");
 }
+
+DEVICE_TEST("attention: scores of 16-bit input are f32, so they neither overflow nor lose their differences") {
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    const TensorOptions options{dtype, device};
+    const auto attend = [](const Tensors& in) { return scaled_dot_product_attention(in[0], in[1], in[2]); };
+    const Tensors large =
+        with_gradients(attend, {full({2, 5, 64}, 100), full({2, 5, 64}, 100), ones({2, 5, 64})}, options);
+    CHECK(distance(large[0], Values(640, 1)) < 0x1p-7);
+    for (const Tensor& result : large) CHECK(sum(ne(result * 0, 0)).item<int>() == 0);
+
+    // The scores are 4096 and 4097, which 16 bits cannot tell apart.
+    const Tensor q = tensor({{64, 1}}), k = tensor({{64, 0}, {64, 1}}), v = tensor({{0.0}, {1.0}});
+    const auto second_weight = [&](const TensorOptions& to) {
+      const auto moved = [&](const Tensor& x) { return x.to(to.dtype).to(to.device); };
+      return scaled_dot_product_attention(moved(q), moved(k), moved(v), {.scale = 1});
+    };
+    CHECK(distance(second_weight(options), Values{1 / (1 + std::exp(-1))}) < 0x1p-8);
+    const Autocast autocast(dtype);
+    CHECK(second_weight({DType::f32, device}).dtype() == dtype);
+    CHECK(distance(second_weight({DType::f32, device}), Values{1 / (1 + std::exp(-1))}) < 0x1p-8);
+  }
+}

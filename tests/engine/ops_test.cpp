@@ -236,3 +236,18 @@ DEVICE_TEST("ops: pow in 16 bits has little more than the error of rounding, ove
     CHECK(identical(pow(special, 3), pow(special.to(Device::cpu()).to(DType::f64), 3).to(dtype)));
   }
 }
+
+DEVICE_TEST("ops: the mean of large integers does not wrap around") {
+  const Tensor x = full({2, 3}, 1.7e18, {DType::i64, device});
+  CHECK(mean(x).item<float>() == 1.7e18F);
+  CHECK(mean(x.expand({5, 2, 3}), {0, 2}).to_vector<float>() == std::vector(2, 1.7e18F));
+}
+
+DEVICE_TEST("ops: relu passes the gradient of a NaN on") {
+  for (const DType dtype : kFloats) {
+    Tensor x = tensor({kNan, -1, 0, 1}, {dtype, device}).set_requires_grad();
+    Tape tape;
+    tape.backward(relu(x), full(4, 3, x.options()));
+    CHECK(values(x.grad()) == Values{3, 0, 0, 3});
+  }
+}

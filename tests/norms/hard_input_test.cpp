@@ -251,3 +251,18 @@ DEVICE_TEST("hard input: in norm(x) + x, both branches get the true dy") {
     CHECK(distance(inputs.x.grad(), (through_norm + inputs.dy) * 2) < 1e-12);
   }
 }
+
+DEVICE_TEST("hard input: normalize is clamped below eps, and not at eps itself") {
+  for (const DType dtype : kFloats) {
+    // The same three vectors as rows and as columns.
+    for (const int axis : {1, 0}) {
+      const auto laid_out = [&](const Tensor& x) { return axis == 1 ? x : x.transpose(0, 1).contiguous(); };
+      Tensor x = laid_out(tensor({{2, 0}, {1, 0}, {4, 0}}, {dtype, device})).set_requires_grad();
+      Tape tape;
+      const Tensor y = normalize(x, {.dim = axis, .eps = 2});
+      tape.backward(y, ones(y.shape(), y.options()));
+      CHECK(values(laid_out(y)) == Values{1, 0, 0.5, 0, 1, 0});
+      CHECK(values(laid_out(x.grad())) == Values{0, 0.5, 0.5, 0.5, 0, 0.25});
+    }
+  }
+}
