@@ -21,10 +21,23 @@ constexpr std::string_view kExit = "its exit";
 /// How long a failed rank lets the others print their messages and exit, before it has them killed.
 constexpr std::chrono::seconds kGrace(2);
 
-/// What Open MPI, or a launcher of MPICH's family, says that it started. Null without one.
-const char* launched_size() {
-  const char* size = std::getenv("OMPI_COMM_WORLD_SIZE");
-  return size != nullptr ? size : std::getenv("PMI_SIZE");
+/// The first of these variables that is set, or null.
+const char* first_variable(std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    if (const char* value = std::getenv(name)) return value;
+  }
+  return nullptr;
+}
+
+/// Each process would otherwise take itself for the only one, and all would write the same files.
+void refuse_unless_launched_alone() {
+  // From Open MPI, MPICH's family, and srun.
+  const char* launched = first_variable({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"});
+  if (launched == nullptr || std::string_view(launched) == "1") return;
+  fail(
+      "World: got {} processes, but MPI sees one; they need the launcher of the MPI that Norma was built with, or srun "
+      "with --mpi=pmix",
+      launched);
 }
 
 }  // namespace
@@ -38,17 +51,17 @@ Job::Job() {
   int users_own = 0;
   MPI_Initialized(&users_own);
   if (users_own == 0) {
-    if (launched_size() == nullptr && std::getenv("PMIX_RANK") == nullptr) return;
+    if (first_variable({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK"}) == nullptr) {
+      refuse_unless_launched_alone();
+      return;
+    }
     int provided = 0;
     MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
   }
   MPI_Comm_dup(MPI_COMM_WORLD, &ranks_);
   MPI_Comm_rank(ranks_, &rank_);
   MPI_Comm_size(ranks_, &size_);
-  if (const char* launched = launched_size(); launched != nullptr && size_ == 1 && std::string_view(launched) != "1") {
-    fail("World: got {} processes, but MPI sees one; they need the launcher of the MPI that Norma was built with",
-         launched);
-  }
+  if (size_ == 1) refuse_unless_launched_alone();
   MPI_Comm machine = MPI_COMM_NULL;
   MPI_Comm_split_type(ranks_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &machine);
   MPI_Comm_rank(machine, &local_rank_);

@@ -17,6 +17,9 @@ inline std::optional<long> launched_rank() {
   for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"}) {
     if (const char* rank = std::getenv(name)) return std::strtol(rank, nullptr, 10);
   }
+  // A shell under Slurm has the number 0 too, and is no rank.
+  const char* task = std::getenv("SLURM_PROCID");
+  if (const long rank = task != nullptr ? std::strtol(task, nullptr, 10) : 0; rank > 0) return rank;
   return {};
 }
 
