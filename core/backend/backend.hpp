@@ -33,6 +33,8 @@ class Backend {
   virtual void upload(void* device, const void* host, std::size_t bytes) = 0;
   /// Waits for the device.
   virtual void download(void* host, const void* device, std::size_t bytes) = 0;
+  /// Orders this thread's later jobs after the work that plain CUDA calls, such as cudaMemcpy, have left running.
+  virtual void follow_default_stream() {}
   /// Whether this thread's jobs now go into a graph, and do not run yet.
   virtual bool is_capturing() = 0;
   /// Does the work that `body` queues, or that it had queued when it threw. Returns a function that does it again.

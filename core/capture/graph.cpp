@@ -37,6 +37,7 @@ class detail::GraphImpl {
   }
 
   void capture() {
+    backend::backend_of(*gpu_).follow_default_stream();  // which no operation can do inside the capture
     CaptureRecord capture_record;
     std::function<void()> replay = backend::backend_of(*gpu_).capture([&] { run_noted_in(capture_record); });
     capture_record.finish();
@@ -61,6 +62,7 @@ class detail::GraphImpl {
     }
     // A first gradient is stored and a later one is added, so the captured work is right only from the same start.
     if (!record_.finds_its_grads()) return body_();
+    if (record_.uses_borrowed_memory()) backend::backend_of(*gpu_).follow_default_stream();
     replay_();
     record_.repeat_effects();
   }

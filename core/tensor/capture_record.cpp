@@ -29,6 +29,7 @@ bool CaptureRecord::Identity::is(const Tensor& tensor) const {
 void CaptureRecord::note(const std::shared_ptr<Storage>& storage, bool is_new) {
   if (buffers_.contains(storage.get())) return;
   buffers_[storage.get()] = {storage, storage->version, is_new, storage->block == nullptr};
+  uses_borrowed_memory_ |= storage->block == nullptr && storage->data != nullptr;
   if (std::find(devices_.begin(), devices_.end(), storage->device) == devices_.end()) {
     devices_.push_back(storage->device);
   }

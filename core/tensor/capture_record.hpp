@@ -31,6 +31,7 @@ class CaptureRecord {
   const std::vector<Device>& devices() const { return devices_; }
   /// Whether the work read a buffer and then let go of it, as `total = total + x` does.
   bool dropped_an_input() const { return dropped_an_input_; }
+  bool uses_borrowed_memory() const { return uses_borrowed_memory_; }
   /// Whether a tensor that the work used has been given another buffer since.
   bool is_stale() const { return *stale_; }
   /// Whether each gradient that the work read, before it set it, is the same tensor now.
@@ -66,7 +67,7 @@ class CaptureRecord {
   std::unordered_map<const Storage*, Buffer> buffers_;
   std::unordered_map<const TensorImpl*, Grad> grads_;
   std::vector<Device> devices_;
-  bool dropped_an_input_ = false;
+  bool dropped_an_input_ = false, uses_borrowed_memory_ = false;
   std::shared_ptr<std::atomic<bool>> stale_ = std::make_shared<std::atomic<bool>>(false);
 };
 

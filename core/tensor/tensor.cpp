@@ -57,8 +57,9 @@ backend::Array array_of(const View& view) {
   Storage& storage = *view.storage;
   if (storage.data == nullptr) return {nullptr, view.dtype};
   if (CaptureRecord* capture_record = CaptureRecord::current()) capture_record->note_use(view.storage);
-  if (storage.device.is_cuda() && storage.block) {
-    backend::backend_of(storage.device).allocator().note_use(*storage.block);
+  if (storage.device.is_cuda()) {
+    backend::Backend& gpu = backend::backend_of(storage.device);
+    storage.block ? gpu.allocator().note_use(*storage.block) : gpu.follow_default_stream();
   }
   return backend::Array{storage.data, view.dtype} + view.offset;
 }

@@ -180,7 +180,8 @@ class NormRun {
 
 template <class Job>
 void run_norm(Queue& queue, const Job& job) {
-  const Problem problem{job, Pass::of(job), queue.properties(), tuning()};
+  Problem problem{job, Pass::of(job), queue.properties(), tuning()};
+  problem.device.cooperative &= queue.allows_cooperative();
   with_float_type(job.x_dtype, [&](auto type) {
     using In = decltype(type);
     if (job.channels_last) {

@@ -39,6 +39,7 @@ class CudaBackend final : public Backend {
     synchronize();
   }
 
+  void follow_default_stream() override { context().timeline().follow_default_stream(); }
   bool is_capturing() override { return gpu::is_capturing(Queue(context()).stream()); }
   std::function<void()> capture(const std::function<void()>& body) override { return gpu::capture(context(), body); }
 
@@ -81,9 +82,14 @@ class CudaBackend final : public Backend {
 
   template <class Job>
   int64_t dry_run_bytes(void (*function)(Queue&, const Job&), const Job& job) {
-    Queue queue = Queue::dry_run(context());
-    function(queue, job);
-    return static_cast<int64_t>(queue.workspace_used());
+    // The workspace has to serve on any stream.
+    std::size_t most = 0;
+    for (const bool allows_cooperative : {true, false}) {
+      Queue queue = Queue::dry_run(context(), allows_cooperative);
+      function(queue, job);
+      most = std::max(most, queue.workspace_used());
+    }
+    return static_cast<int64_t>(most);
   }
 
   static void refuse_in_capture(const Queue& queue, const char* what) {

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <utility>
 
 #include "core/base/fail.hpp"
+#include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/timeline.hpp"
 
 namespace norma::gpu {
@@ -14,7 +16,9 @@ struct Guarded {
   int device;
   std::shared_ptr<StreamTimeline> timeline;
 };
-thread_local std::vector<Guarded> guards;
+// Static objects may call Norma after the thread's own have been destroyed, so this one has no destructor. It is null
+// while the thread has no guard.
+thread_local std::vector<Guarded>* guards = nullptr;
 std::atomic<bool> tf32 = false;
 
 void* allocate_on(int device, std::size_t bytes) {
@@ -30,30 +34,39 @@ void* allocate_on(int device, std::size_t bytes) {
   return data;
 }
 
-void free_block(void* data) {
+void free_on(int device, void* data) {
+  const DeviceScope scope(device);
   const RelaxedCapture relaxed;
   cudaFree(data);
 }
 
+struct DeviceFault {
+  Fault fault;
+  int device;
+  DeviceFault* next;
+};
+
 /// A kernel may still write to a fault after its thread has ended, so none is ever reused.
-Fault* new_fault() {
-  constexpr int kPerPage = 4096 / sizeof(Fault);
+void* new_fault_memory() {
+  constexpr int kPerPage = 4096 / sizeof(DeviceFault);
   static std::mutex mutex;
-  static Fault* next = nullptr;
+  static DeviceFault* next = nullptr;
   static int left = 0;
   const std::lock_guard lock(mutex);
   if (left == 0) {
     const RelaxedCapture relaxed;
     void* page = nullptr;
-    check(cudaHostAlloc(&page, kPerPage * sizeof(Fault), cudaHostAllocPortable | cudaHostAllocMapped), "cudaHostAlloc");
-    next = static_cast<Fault*>(page);
+    check(cudaHostAlloc(&page, kPerPage * sizeof(DeviceFault), cudaHostAllocPortable | cudaHostAllocMapped),
+          "cudaHostAlloc");
+    next = static_cast<DeviceFault*>(page);
     left = kPerPage;
   }
   --left;
-  return new (next++) Fault;
+  return next++;
 }
 
 void order(StreamTimeline& first, StreamTimeline& then) {
+  const DeviceScope scope(first.device());
   if (first.can_precede(&then) && !is_capturing(then.stream())) first.precede(then);
 }
 
@@ -77,13 +90,15 @@ int device_count() {
   return count;
 }
 
-DeviceScope::DeviceScope(int device) : device_(device) {
-  check(cudaGetDevice(&previous_), "cudaGetDevice");
-  if (previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
+DeviceScope::DeviceScope(int device) {
+  // Destructors use this too. If CUDA has shut down, the call that follows says so.
+  int current = 0;
+  switched_ = cudaGetDevice(&current) == cudaSuccess && current != device;
+  if (switched_) push_primary_context(device);
 }
 
 DeviceScope::~DeviceScope() {
-  if (previous_ != device_) cudaSetDevice(previous_);
+  if (switched_) pop_context();
 }
 
 Context& Context::of(int device) {
@@ -105,7 +120,7 @@ Context::Context(int device)
     : device_(device),
       allocator_({.device = fmt::format("cuda:{}", device),
                   .allocate = [device](std::size_t bytes) { return allocate_on(device, bytes); },
-                  .free = free_block,
+                  .free = [device](void* data) { free_on(device, data); },
                   .current_timeline = [this] { return timeline().current(); }}) {
   const DeviceScope scope(device);
   const RelaxedCapture relaxed;
@@ -117,7 +132,8 @@ Context::Context(int device)
                  .shared_per_sm = static_cast<int>(properties.sharedMemPerMultiprocessor),
                  .shared_per_block = static_cast<int>(properties.sharedMemPerBlockOptin),
                  .shared_reserved = static_cast<int>(properties.reservedSharedMemPerBlock),
-                 .cooperative = properties.cooperativeLaunch != 0};
+                 .cooperative = properties.cooperativeLaunch != 0,
+                 .compute_capability = 10 * properties.major + properties.minor};
   if (const cudaError_t status = probe_code_version(properties_.code_version); status != cudaSuccess) {
     cudaGetLastError();
     fail(
@@ -127,30 +143,37 @@ Context::Context(int device)
   }
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
-  own_timeline_ = std::make_shared<StreamTimeline>(stream);
+  own_timeline_ = std::make_shared<StreamTimeline>(device, stream);
 }
 
 StreamTimeline& Context::timeline() const {
+  if (guards == nullptr) return *own_timeline_;
   const auto guard =
-      std::find_if(guards.rbegin(), guards.rend(), [&](const Guarded& g) { return g.device == device_; });
-  return guard == guards.rend() ? *own_timeline_ : *guard->timeline;
+      std::find_if(guards->rbegin(), guards->rend(), [&](const Guarded& g) { return g.device == device_; });
+  return guard == guards->rend() ? *own_timeline_ : *guard->timeline;
 }
 
 Fault* Context::fault() const {
-  thread_local std::vector<Fault*> faults(device_count());
-  if (faults[device_] == nullptr) faults[device_] = new_fault();
-  return faults[device_];
+  // A list with no destructor, for the same reason as `guards`.
+  thread_local DeviceFault* faults = nullptr;
+  for (DeviceFault* entry = faults; entry != nullptr; entry = entry->next) {
+    if (entry->device == device_) return &entry->fault;
+  }
+  faults = new (new_fault_memory()) DeviceFault{{}, device_, faults};
+  return &faults->fault;
 }
 
-Queue::Queue(Context& context, Workspace workspace, bool is_dry_run)
+Queue::Queue(Context& context, Workspace workspace, bool is_dry_run, bool allows_cooperative)
     : context_(context),
       scope_(context.device()),
       stream_(context.timeline().stream()),
       workspace_(workspace),
-      is_dry_run_(is_dry_run) {}
+      is_dry_run_(is_dry_run),
+      allows_cooperative_(allows_cooperative) {}
 
-Queue::Queue(Context& context, Workspace workspace) : Queue(context, workspace, false) {}
-Queue Queue::dry_run(Context& context) { return {context, {}, true}; }
+Queue::Queue(Context& context, Workspace workspace)
+    : Queue(context, workspace, false, context.timeline().has_whole_gpu()) {}
+Queue Queue::dry_run(Context& context, bool allows_cooperative) { return {context, {}, true, allows_cooperative}; }
 
 void* Queue::take(std::size_t bytes) {
   if (!workspace_ && !is_dry_run_) return scratch_.emplace_back(context_.allocator().allocate(bytes))->data;
@@ -177,19 +200,22 @@ StreamGuard::StreamGuard(void* stream) {
   int device = 0;
   if (device_count() > 0) check(cudaGetDevice(&device), "cudaGetDevice");
   StreamTimeline& outer = Context::of(device).timeline();
-  auto timeline = std::make_shared<StreamTimeline>(static_cast<cudaStream_t>(stream));
+  auto timeline = std::make_shared<StreamTimeline>(device, static_cast<cudaStream_t>(stream));
   if (is_capturing(outer.stream()) && !is_capturing(timeline->stream())) {
     fail("StreamGuard: got a stream that is not being captured, but the graph capture around it needs all the work");
   }
   order(outer, *timeline);
-  guards.push_back({this, device, std::move(timeline)});
+  if (guards == nullptr) guards = new std::vector<Guarded>;
+  guards->push_back({this, device, std::move(timeline)});
 }
 
 StreamGuard::~StreamGuard() {
-  const auto found = std::find_if(guards.begin(), guards.end(), [&](const Guarded& g) { return g.owner == this; });
-  if (found == guards.end()) return;
+  if (guards == nullptr) return;
+  const auto found = std::find_if(guards->begin(), guards->end(), [&](const Guarded& g) { return g.owner == this; });
+  if (found == guards->end()) return;
   const Guarded ended = *found;
-  guards.erase(found);
+  guards->erase(found);
+  if (guards->empty()) delete std::exchange(guards, nullptr);
   try {
     order(*ended.timeline, Context::of(ended.device).timeline());
   } catch (const Error&) {

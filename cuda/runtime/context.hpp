@@ -15,7 +15,8 @@ class StreamTimeline;
 /// Throws Error, or OutOfMemory, unless `status` is success.
 NORMA_INTERNAL_API void check(cudaError_t status, const char* call);
 
-/// Makes a device current for this thread while it lives.
+/// Makes a device current for this thread while it lives. Nearly every call of the runtime needs one, because it would
+/// otherwise create a context on whichever device is current.
 class NORMA_INTERNAL_API DeviceScope {
  public:
   explicit DeviceScope(int device);
@@ -24,7 +25,7 @@ class NORMA_INTERNAL_API DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  int device_, previous_ = 0;
+  bool switched_ = false;
 };
 
 /// What Norma keeps for one GPU. It is never destroyed.
@@ -58,11 +59,13 @@ class Queue {
   /// A workspace must hold what a dry run of the job has counted.
   explicit Queue(Context& context, Workspace workspace = {});
   /// A queue that launches nothing, and only counts the job's scratch.
-  static Queue dry_run(Context& context);
+  static Queue dry_run(Context& context, bool allows_cooperative);
 
   Context& context() const { return context_; }
   const DeviceProperties& properties() const { return context_.properties(); }
   cudaStream_t stream() const { return stream_; }
+  /// Whether a cooperative launch on this stream has the whole GPU.
+  bool allows_cooperative() const { return allows_cooperative_; }
   bool is_dry_run() const { return is_dry_run_; }
   /// Device memory for the work of this job, aligned to 16 bytes or more. Null for 0 bytes.
   template <class T>
@@ -73,14 +76,14 @@ class Queue {
   std::size_t workspace_used() const { return workspace_used_; }
 
  private:
-  Queue(Context& context, Workspace workspace, bool is_dry_run);
+  Queue(Context& context, Workspace workspace, bool is_dry_run, bool allows_cooperative);
   void* take(std::size_t bytes);
 
   Context& context_;
   DeviceScope scope_;
   cudaStream_t stream_;
   Workspace workspace_;
-  bool is_dry_run_;
+  bool is_dry_run_, allows_cooperative_;
   std::size_t workspace_used_ = 0;
   std::vector<CachingAllocator::Handle> scratch_;
 };

@@ -1,7 +1,8 @@
-// Large matrix products.
+// Large matrix products, and the guards against cuBLASLt's known faults.
 #include <cublasLt.h>
 
 #include <map>
+#include <vector>
 
 #include "core/base/fail.hpp"
 #include "cuda/runtime/jobs.hpp"
@@ -12,10 +13,15 @@ namespace norma::gpu {
 namespace {
 
 constexpr std::uint64_t kMostWorkspaceBytes = 32 << 20;
+/// How many algorithms are looked at, if the first is not safe.
+constexpr int kCandidates = 8;
+/// With a pitch of this many bytes or more, some kernels compute wrong addresses.
+constexpr int64_t kPitchLimit = int64_t{1} << 31;
 
 const Library& cublas() {
-  static const Library library("matmul", fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR), NORMA_TOOLKIT_LIBRARY_DIR);
-  return library;
+  static const auto* const library =
+      new Library("matmul", fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR), NORMA_TOOLKIT_LIBRARY_DIR);
+  return *library;
 }
 
 /// The function cublasLt<name>, looked up once.
@@ -96,6 +102,16 @@ std::uint32_t alignment_of(const Matrix& matrix, int64_t batch) {
   return 1U << std::countr_zero(reinterpret_cast<std::uintptr_t>(matrix.values.data) | batch_bytes | 256U);
 }
 
+/// Some split-K kernels give each split k / splits terms, rounded down and then up to whole tiles. If that needs no
+/// rounding up, the last k % splits terms are dropped. The tiles' lengths are all multiples of 8.
+bool may_drop_terms(const cublasLtMatmulAlgo_t& algorithm, int64_t k) {
+  std::int32_t splits = 0;
+  std::size_t written = 0;
+  check_cublas(NORMA_LT(MatmulAlgoConfigGetAttribute)(&algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits,
+                                                      sizeof splits, &written));
+  return splits > 1 && k % splits != 0 && k / splits % 8 == 0;
+}
+
 /// Queues out = a·b + beta·out with an epilogue, unless cuBLASLt has no kernel for that.
 bool try_gemm(Queue& queue, const Gemm& job, double beta, cublasLtEpilogue_t epilogue, Array vector) {
   const Matrix out{job.out, false, job.n, job.m * job.n};
@@ -122,15 +138,26 @@ bool try_gemm(Queue& queue, const Gemm& job, double beta, cublasLtEpilogue_t epi
   preference.set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(out, job.batch));
   preference.set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(out, job.batch));
 
-  // The heuristic's first choice, and not the fastest of a trial, so that each run gives the same bits.
+  // The heuristic's first safe choice, and not the fastest of a trial, so that each run gives the same bits.
   cublasLtHandle_t handle = handle_of(queue.context().device());
   cublasLtMatmulHeuristicResult_t choice{};
   int found = 0;
-  const cublasStatus_t status =
-      NORMA_LT(MatmulAlgoGetHeuristic)(handle, operation.get(), left.get(), right.get(), result.get(), result.get(),
-                                       preference.get(), 1, &choice, &found);
-  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_cublas(status);
-  if (status != CUBLAS_STATUS_SUCCESS || found == 0) return false;
+  const auto choose_among = [&](int count) {
+    std::vector<cublasLtMatmulHeuristicResult_t> results(count);
+    const cublasStatus_t status =
+        NORMA_LT(MatmulAlgoGetHeuristic)(handle, operation.get(), left.get(), right.get(), result.get(), result.get(),
+                                         preference.get(), count, results.data(), &found);
+    status == CUBLAS_STATUS_NOT_SUPPORTED ? void(found = 0) : check_cublas(status);
+    for (const cublasLtMatmulHeuristicResult_t& candidate : std::span(results).first(found)) {
+      choice = candidate;
+      if (!may_drop_terms(choice.algo, job.k)) return true;
+    }
+    return false;
+  };
+  if (!choose_among(1) && (found == 0 || !choose_among(kCandidates))) {
+    preference.set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_NONE);
+    if (found == 0 || !choose_among(1)) return false;
+  }
 
   with_wide_float_type(job.dtype, [&]<class A>(A /*type*/) {
     const A one = 1;
@@ -144,12 +171,60 @@ bool try_gemm(Queue& queue, const Gemm& job, double beta, cublasLtEpilogue_t epi
 }
 
 bool fits_epilogue(const Gemm& job, Array vector) {
+  // Before the cuBLAS of CUDA 12.8.1, an epilogue may be wrong if the result is a vector.
+  static const bool fails_on_vectors = NORMA_LT(GetVersion)() < 120804;
+  if (fails_on_vectors && (job.m == 1 || job.n == 1)) return false;
   return vector && vector.dtype == job.out.dtype && reinterpret_cast<std::uintptr_t>(vector.data) % 16 == 0;
+}
+
+bool is_too_wide(int64_t pitch, DType dtype) { return pitch * size_of(dtype) >= kPitchLimit; }
+
+/// The operand, or a dense copy of it if cuBLASLt may misread it. The copy's pitch is its shorter side.
+Matrix readable(Queue& queue, const Matrix& matrix, int64_t batch, int64_t rows, int64_t columns) {
+  const DType dtype = matrix.values.dtype;
+  // On sm_120 and its family, a batch stride of 0 may give wrong results.
+  const bool repeats = batch > 1 && matrix.batch_stride == 0 && queue.properties().compute_capability / 10 == 12;
+  if (!repeats && !is_too_wide(matrix.pitch, dtype)) return matrix;
+  const Matrix copy{{queue.scratch<char>(batch * rows * columns * size_of(dtype)), dtype},
+                    rows < columns,
+                    std::min(rows, columns),
+                    rows * columns};
+  const auto operand = [](const Matrix& of) {
+    return Operand{of.values, {of.transposed ? of.pitch : 1, of.transposed ? 1 : of.pitch, of.batch_stride}};
+  };
+  map(queue, {.compute = wide_dtype(dtype),
+              .rank = 3,
+              .sizes = {columns, rows, batch},
+              .count = batch * rows * columns,
+              .out = operand(copy),
+              .in = {operand(matrix)}});
+  return copy;
+}
+
+/// A result whose rows are too long is made in two halves, each of which is then copied to its place.
+void gemm_in_halves(Queue& queue, const Gemm& job) {
+  const int64_t half = ceil_div(job.n, 2), rows = job.batch * job.m;
+  const Array scratch{queue.scratch<char>(rows * half * size_of(job.out.dtype)), job.out.dtype};
+  for (const int64_t first : {int64_t{0}, half}) {
+    Gemm part = job;
+    part.n = std::min(half, job.n - first);
+    part.b.values = job.b.values + first * (job.b.transposed ? job.b.pitch : 1);
+    part.out = scratch;
+    if (job.bias) part.bias = job.bias + first;
+    cublas_gemm(queue, part);
+    Map copy = copy_rows(scratch, part.n, rows, part.n, job.out + first);
+    copy.out.strides[1] = job.n;
+    map(queue, copy);
+  }
 }
 
 }  // namespace
 
-void cublas_gemm(Queue& queue, const Gemm& job) {
+void cublas_gemm(Queue& queue, const Gemm& given) {
+  if (is_too_wide(given.n, given.out.dtype)) return gemm_in_halves(queue, given);
+  Gemm job = given;
+  job.a = readable(queue, given.a, job.batch, job.m, job.k);
+  job.b = readable(queue, given.b, job.batch, job.k, job.n);
   if (fits_epilogue(job, job.bias) && try_gemm(queue, job, 0, CUBLASLT_EPILOGUE_BIAS, job.bias)) return;
   if (fits_epilogue(job, job.row_sums) && try_gemm(queue, job, 0, CUBLASLT_EPILOGUE_BGRADB, job.row_sums)) return;
 
@@ -158,7 +233,7 @@ void cublas_gemm(Queue& queue, const Gemm& job) {
     fail("matmul: got {} products of [{}, {}] and [{}, {}], but needs sizes that cuBLASLt has a kernel for", job.batch,
          job.m, job.k, job.k, job.n);
   }
-  if (job.row_sums) reduce(queue, row_sums_of(job));
+  if (job.row_sums) reduce(queue, row_sums_of(given));
 }
 
 }  // namespace norma::gpu

@@ -25,6 +25,7 @@ struct DeviceProperties {
   bool cooperative = true;
   /// The architecture that the running code was compiled for, which may be older than the GPU.
   int code_version = 90;
+  int compute_capability = 90;  // of the GPU itself
 };
 
 }  // namespace norma::gpu

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "cuda/runtime/context.hpp"
+#include "cuda/runtime/driver.hpp"
 
 namespace norma::gpu {
 namespace {
@@ -43,13 +44,30 @@ bool is_capturing(cudaStream_t stream) {
   return error == cudaSuccess ? status != cudaStreamCaptureStatusNone : error == cudaErrorStreamCaptureImplicit;
 }
 
-StreamTimeline::StreamTimeline(cudaStream_t stream) : stream_(stream) {
+StreamTimeline::StreamTimeline(int device, cudaStream_t stream) : device_(device), stream_(stream) {
+  const DeviceScope scope(device_);
   check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cudaEventCreate");
+  has_whole_gpu_ = !is_in_green_context(stream);
 }
 
-StreamTimeline::~StreamTimeline() { cudaEventDestroy(event_); }
+StreamTimeline::~StreamTimeline() {
+  const DeviceScope scope(device_);
+  cudaEventDestroy(event_);
+}
+
+void StreamTimeline::follow_default_stream() {
+  const DeviceScope scope(device_);
+  const RelaxedCapture relaxed;
+  // The default stream counts as capturing while any blocking stream is, and a query would end that capture.
+  if (is_capturing(cudaStreamLegacy) || is_capturing(stream_)) return;
+  if (cudaStreamQuery(cudaStreamLegacy) != cudaErrorNotReady) return;
+  const std::lock_guard lock(mutex_);
+  check(cudaEventRecord(event_, cudaStreamLegacy), "cudaEventRecord");
+  check(cudaStreamWaitEvent(stream_, event_), "cudaStreamWaitEvent");
+}
 
 std::shared_ptr<backend::Timeline> StreamTimeline::current() {
+  const DeviceScope scope(device_);
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;
   cudaGraph_t graph = nullptr;
@@ -62,6 +80,7 @@ std::shared_ptr<backend::Timeline> StreamTimeline::current() {
 }
 
 void StreamTimeline::close() noexcept {
+  const DeviceScope scope(device_);
   const std::lock_guard lock(mutex_);
   if (!is_capturing(stream_)) cudaEventRecord(event_, stream_);
   closed_ = true;
@@ -71,10 +90,15 @@ void StreamTimeline::close() noexcept {
 bool StreamTimeline::can_precede(const Timeline* next) const {
   if (next != nullptr && next->is_capture()) return false;
   const std::lock_guard lock(mutex_);
-  return closed_ || !is_capturing(stream_);
+  if (closed_) return true;
+  // This handle names another stream in each thread.
+  if (stream_ == cudaStreamPerThread && std::this_thread::get_id() != maker_) return false;
+  const DeviceScope scope(device_);
+  return !is_capturing(stream_);
 }
 
 void StreamTimeline::precede(Timeline& next) {
+  const DeviceScope scope(device_);
   const std::lock_guard lock(mutex_);
   if (!closed_) check(cudaEventRecord(event_, stream_), "cudaEventRecord");
   check(cudaStreamWaitEvent(static_cast<StreamTimeline&>(next).stream_, event_), "cudaStreamWaitEvent");
@@ -83,6 +107,7 @@ void StreamTimeline::precede(Timeline& next) {
 bool StreamTimeline::finished() const {
   const std::lock_guard lock(mutex_);
   if (!closed_) return false;
+  const DeviceScope scope(device_);
   const RelaxedCapture relaxed;
   return cudaEventQuery(event_) == cudaSuccess;
 }

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <mutex>
+#include <thread>
 
 #include "core/backend/allocator.hpp"
 
@@ -12,15 +13,18 @@ namespace norma::gpu {
 bool is_capturing(cudaStream_t stream);
 
 /// The work on one stream, outside any capture: Norma's own stream, or a user's for the life of a StreamGuard.
-/// The stream's device must be current when one is made.
 class StreamTimeline final : public backend::Timeline, public std::enable_shared_from_this<StreamTimeline> {
  public:
-  explicit StreamTimeline(cudaStream_t stream);
+  StreamTimeline(int device, cudaStream_t stream);
   ~StreamTimeline() override;
   StreamTimeline(const StreamTimeline&) = delete;
   StreamTimeline& operator=(const StreamTimeline&) = delete;
 
+  int device() const { return device_; }
   cudaStream_t stream() const { return stream_; }
+  bool has_whole_gpu() const { return has_whole_gpu_; }
+  /// Orders the work that follows after what is now in CUDA's legacy default stream, unless either is in a capture.
+  void follow_default_stream();
   /// This timeline, or that of the capture which the stream is in.
   std::shared_ptr<Timeline> current();
   /// From here on the stream may be destroyed.
@@ -32,7 +36,10 @@ class StreamTimeline final : public backend::Timeline, public std::enable_shared
   bool finished() const override;
 
  private:
+  int device_;
   cudaStream_t stream_;
+  std::thread::id maker_ = std::this_thread::get_id();
+  bool has_whole_gpu_ = true;
   cudaEvent_t event_ = nullptr;
   mutable std::mutex mutex_;
   bool closed_ = false;

@@ -1,6 +1,7 @@
 // Matrix products of each size, layout and precision, and Autocast.
 #include <thread>
 
+#include "tests/support/gpu_memory.hpp"
 #include "tests/support/guards.hpp"
 
 namespace {
@@ -93,6 +94,57 @@ DEVICE_TEST("products: transposed, sliced, misaligned and repeated operands") {
   const TensorOptions options{.device = device};
   check_exact(apply_matmul, {small_integers({70000, 2, 3}, options), small_integers({70000, 3, 2}, options)},
               {70000, 2, 2});
+}
+
+// Only the last terms are not zero, so each precision holds the sum exactly, and a split that drops one shows.
+GPU_TEST_IN("gpu-batches", "products: no split of k drops a term, in any precision, layout or epilogue") {
+  std::vector<int64_t> lengths = {11528, 12673};
+  for (int64_t tiles : {36, 48, 60, 64, 70, 96, 120, 126, 180, 198, 240, 256, 360}) {
+    for (const int64_t rest : {1, 2, 3, 4, 8, 16}) lengths.push_back(64 * tiles + rest);
+  }
+  in_each_precision([&](DType dtype) {
+    const TensorOptions options{dtype, Device::cuda()};
+    for (const int64_t k : lengths) {
+      for (const int64_t side : {64, 128, 768}) {
+        INFO("k ", k, ", side ", side);
+        const Tensor marks = (arange(k, {.device = options.device}) >= double(k - 100)).to(dtype);
+        const Tensor wide = marks.expand({side, k}).contiguous(), tall = wide.transpose(0, 1).contiguous();
+        const auto error = [](const Tensor& x, double expected) { return max(abs(x - expected)); };
+        Tensor bias = ones(side, options).set_requires_grad(), weight = ones({side, side}, options).set_requires_grad();
+        Tensor worst = error(linear(wide, wide, bias), 101);
+        for (const Tensor& a : {wide, tall.transpose(0, 1)}) {
+          for (const Tensor& b : {tall, wide.transpose(0, 1)}) worst = worst + error(matmul(a, b), 100);
+        }
+        Tape tape;
+        const Tensor y = linear(tall, weight, bias);
+        tape.backward(y, tall.to(y.dtype()));
+        CHECK((worst + error(weight.grad(), 100) + error(bias.grad(), 100)).item<double>() == 0);
+      }
+    }
+  });
+  const TensorOptions halves{DType::f16, Device::cuda()};
+  CHECK(values(matmul(ones({128, 11528}, halves), ones({11528, 128}, halves))) ==
+        Values(std::size_t{128} * 128, 11528));
+}
+
+TEST_CASE("products: operands and results whose rows are more than 2 GiB apart" * doctest::test_suite("gpu-huge") *
+          doctest::skip(!gpu_has_memory(30))) {
+  const TensorOptions options{DType::bf16, Device::cuda()};
+  const int64_t pitch = (int64_t{1} << 30) + 64;
+  const Tensor dense = small_integers({3, 4096}, options), other = small_integers({256, 4096}, options);
+  Tensor spread = empty({3, pitch}, options).slice(1, 0, 4096);
+  spread.copy_from(dense);
+  CHECK(identical(linear(spread, other), linear(dense, other)));
+  CHECK(identical(linear(other, spread), linear(other, dense)));
+  CHECK(identical(matmul(spread.transpose(0, 1), dense), matmul(dense.transpose(0, 1), dense)));
+  spread = {};
+
+  Tensor weight = ones({pitch, 1}, options);
+  weight.slice(0, pitch - 1, pitch).fill(5);
+  const Tensor y = linear(tensor({{1.0}, {2.0}}, options), weight, weight.reshape({-1}));
+  CHECK(values(y.slice(1, pitch - 2, pitch)) == Values{2, 10, 3, 15});
+  CHECK(values(-max(-y, 1)) == Values{2, 3});
+  empty_cache(options.device);
 }
 
 DEVICE_TEST("products: operands are rounded to the precision, and no further") {

@@ -1,9 +1,28 @@
+#include <cuda.h>
+
+#include <latch>
+
+#include "cuda/runtime/library.hpp"
 #include "tests/norms/table.hpp"
+#include "tests/support/kernel_call.hpp"
 #include "tests/support/user_stream.hpp"
 
 namespace {
 
 const TensorOptions kOnGpu{.device = Device::cuda()};
+
+/// Calls a function of CUDA's driver, and requires that it succeeds.
+#define DRIVER(name, ...) \
+  REQUIRE(gpu::Library("test", "libcuda.so.1", "").find<decltype(name)>(#name)(__VA_ARGS__) == CUDA_SUCCESS)
+
+/// Reads a tensor in its destructor, and ends the program if that goes wrong.
+struct LateReader {
+  Tensor value = full({}, 7, kOnGpu);
+  ~LateReader() {  // NOLINT(bugprone-exception-escape): an exception should end the tests too
+    const gpu::StreamGuard guard(cudaStreamLegacy);
+    if ((value + 1).item<int>() != 8) std::abort();
+  }
+};
 
 }  // namespace
 
@@ -76,6 +95,97 @@ GPU_TEST("streams: a wait or a copy from the host inside a capture is refused, a
     CHECK_ERROR(ones(4).to(Device::cuda()), "graph capture: got a copy from the host");
   }));
   CHECK(values(x + 1) == Values(4, 2));
+}
+
+GPU_TEST("streams: borrowed memory waits for the default stream, in a Graph too") {
+  Tensor owner = zeros(1000, {DType::u8, Device::cuda()}), total = zeros({}, {DType::i64, Device::cuda()});
+  const Tensor borrowed = from_blob(owner.data_ptr(), owner.shape(), owner.options());
+  Graph graph([&] { total.copy_from(sum(borrowed)); });
+  synchronize(Device::cuda());
+  for (int call = 1; call <= 4; ++call) {
+    UserStream::stall(cudaStreamLegacy);
+    REQUIRE(cudaMemsetAsync(owner.data_ptr(), call, 1000, cudaStreamLegacy) == cudaSuccess);
+    graph();
+    CHECK(total.item<int>() == 1000 * call);
+  }
+}
+
+GPU_TEST("streams: threads that each guard cudaStreamPerThread keep their blocks apart") {
+  std::latch guarded(1), freed(1), written(1);
+  empty_cache(Device::cuda());
+  std::thread other([&] {
+    const gpu::StreamGuard guard(cudaStreamPerThread);
+    guarded.count_down();
+    freed.wait();
+    const Tensor twos = full(654321, 2, kOnGpu);
+    synchronize(Device::cuda());
+    written.count_down();
+  });
+  guarded.wait();
+  const gpu::StreamGuard guard(cudaStreamPerThread);
+  Tensor source = full(654321, 1, kOnGpu), kept = source.clone();
+  synchronize(Device::cuda());
+  UserStream::stall(cudaStreamPerThread);
+  kept.copy_from(source);
+  source = {};
+  freed.count_down();
+  written.wait();
+  CHECK(max(kept).item<int>() == 1);
+  other.join();
+}
+
+#if CUDA_VERSION >= 12050
+GPU_TEST("streams: the norms run on a green context that has a few of the SMs") {
+  synchronize(Device::cuda());
+  CUdevResource all{}, part{};
+  CUdevResourceDesc description = nullptr;
+  CUgreenCtx green = nullptr;
+  CUstream stream = nullptr;
+  unsigned groups = 1;
+  DRIVER(cuDeviceGetDevResource, 0, &all, CU_DEV_RESOURCE_TYPE_SM);
+  DRIVER(cuDevSmResourceSplitByCount, &part, &groups, &all, nullptr, 0, 16);
+  DRIVER(cuDevResourceGenerateDesc, &description, &part, 1);
+  DRIVER(cuGreenCtxCreate, &green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM);
+  DRIVER(cuGreenCtxStreamCreate, &stream, green, CU_STREAM_NON_BLOCKING, 0);
+  for (const int64_t width : {4096, 12288, 40000}) {
+    const NormCase c{Kind::layer, {300, width}, 1, DType::f32};
+    const NormInputs inputs = draw_inputs(c, Device::cuda());
+    // Its workspace is sized outside the green context.
+    KernelCall call(c, inputs);
+    const gpu::StreamGuard guard(stream);
+    CHECK_MESSAGE(verify(c, inputs), c.text());
+    call.forward();
+    call.backward();
+    CHECK(identical(call.outputs().all(), run(c, inputs).all()));
+  }
+}
+#endif
+
+GPU_TEST("streams: a Graph keeps the priority of each stream that it was captured on") {
+  int lowest = 0, highest = 0, captured = 0;
+  cudaStream_t stream = nullptr;
+  REQUIRE(cudaDeviceGetStreamPriorityRange(&lowest, &highest) == cudaSuccess);
+  REQUIRE(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest) == cudaSuccess);
+  const std::shared_ptr<CUstream_st> owner(stream, cudaStreamDestroy);
+  const gpu::StreamGuard guard(stream);
+  Tensor total = zeros({}, kOnGpu);
+  Graph graph([&] {
+    total.copy_from(total + 1);
+    cudaStreamGetPriority(static_cast<cudaStream_t>(gpu::current_stream(Device::cuda())), &captured);
+  });
+  for (int call = 0; call < 3; ++call) graph();
+  CHECK(captured == highest);
+  CHECK(total.item<int>() == 3);
+}
+
+GPU_TEST("streams: destructors can use the GPU while a thread or the program ends") {
+  static const LateReader at_exit;
+  std::thread([] {
+    thread_local const LateReader at_threads_end;
+    const gpu::StreamGuard guard(cudaStreamLegacy);
+    CHECK(at_threads_end.value.item<int>() == 7);
+  }).join();
+  CHECK(at_exit.value.item<int>() == 7);
 }
 
 TEST_CASE("streams: tensors on a GPU that is not the current one run on theirs" * doctest::test_suite("gpu") *

@@ -1,20 +1,7 @@
+#include "tests/support/gpu_memory.hpp"
 #include "tests/support/test.hpp"
 
-#ifdef NORMA_HAS_CUDA
-#include <cuda_runtime_api.h>
-#endif
-
 namespace {
-
-bool gpu_has_memory([[maybe_unused]] std::size_t gibibytes) {
-#ifdef NORMA_HAS_CUDA
-  cudaDeviceProp properties{};
-  return gpu::device_count() > 0 && cudaGetDeviceProperties(&properties, 0) == cudaSuccess &&
-         properties.totalGlobalMem >= gibibytes << 30;
-#else
-  return false;
-#endif
-}
 
 void check_many_groups(int64_t elements) {
   const auto samples = [&](int64_t each) { return elements / each + 3; };

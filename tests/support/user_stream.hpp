@@ -17,9 +17,10 @@ class UserStream {
   cudaStream_t get() const { return stream_; }
 
   /// Keeps the stream busy for a while, so that work which fails to wait for it runs first.
-  void stall() const {
+  void stall() const { stall(stream_); }
+  static void stall(cudaStream_t stream) {
     const auto sleep = [](void* /*data*/) { std::this_thread::sleep_for(std::chrono::milliseconds(50)); };
-    REQUIRE(cudaLaunchHostFunc(stream_, sleep, nullptr) == cudaSuccess);
+    REQUIRE(cudaLaunchHostFunc(stream, sleep, nullptr) == cudaSuccess);
   }
 
   /// In the strictest mode, where any work on another stream or any wait fails the capture.
