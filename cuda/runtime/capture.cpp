@@ -45,7 +45,7 @@ std::function<void()> capture(Context& context, const std::function<void()>& bod
   // Each kernel keeps the priority of the stream that it was captured on, which is high for NCCL's.
   check(cudaGraphInstantiate(&instance, graph.get(), cudaGraphInstantiateFlagUseNodePriority), "cudaGraphInstantiate");
   const auto destroy = [&context](cudaGraphExec_t ended) {
-    const DeviceScope on_device(context.device());
+    const DeviceScope on_device(context.device(), std::nothrow);
     cudaGraphExecDestroy(ended);
   };
   std::function<void()> launch = [&context, owner = std::shared_ptr<CUgraphExec_st>(instance, destroy)] {

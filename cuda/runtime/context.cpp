@@ -35,7 +35,7 @@ void* allocate_on(int device, std::size_t bytes) {
 }
 
 void free_on(int device, void* data) {
-  const DeviceScope scope(device);
+  const DeviceScope scope(device, std::nothrow);
   const RelaxedCapture relaxed;
   cudaFree(data);
 }
@@ -90,11 +90,14 @@ int device_count() {
   return count;
 }
 
-DeviceScope::DeviceScope(int device) {
-  // Destructors use this too. If CUDA has shut down, the call that follows says so.
+DeviceScope::DeviceScope(int device) : DeviceScope(device, std::nothrow) { check(status_, "choosing the GPU"); }
+
+DeviceScope::DeviceScope(int device, std::nothrow_t /*tag*/) {
   int current = 0;
-  switched_ = cudaGetDevice(&current) == cudaSuccess && current != device;
-  if (switched_) push_primary_context(device);
+  status_ = cudaGetDevice(&current);
+  if (status_ != cudaSuccess || current == device) return;
+  status_ = push_primary_context(device);
+  switched_ = status_ == cudaSuccess;
 }
 
 DeviceScope::~DeviceScope() {

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <new>
 #include <string>
 
 #include "core/backend/backend.hpp"
@@ -20,11 +21,14 @@ NORMA_INTERNAL_API void check(cudaError_t status, const char* call);
 class NORMA_INTERNAL_API DeviceScope {
  public:
   explicit DeviceScope(int device);
+  /// For destructors. If the switch fails, the calls that follow do so too.
+  DeviceScope(int device, std::nothrow_t /*tag*/);
   ~DeviceScope();
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
+  cudaError_t status_ = cudaSuccess;
   bool switched_ = false;
 };
 

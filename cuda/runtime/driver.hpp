@@ -1,4 +1,4 @@
-// The few calls of CUDA's driver that its runtime has no form of. The driver is loaded at the first of them.
+// The few calls of CUDA's driver that its runtime has no form of. They may be used only if there is a GPU.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -7,7 +7,7 @@ namespace norma::gpu {
 
 /// Makes a device's primary context the thread's current one, until pop_context(). Going back with cudaSetDevice
 /// would create a context, of some hundred megabytes, on a device that the thread has never used.
-void push_primary_context(int device);
+cudaError_t push_primary_context(int device);
 void pop_context() noexcept;
 
 /// Whether the stream belongs to a green context, which has only some of the GPU's SMs.

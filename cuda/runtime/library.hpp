@@ -22,17 +22,11 @@ class Library {
     fail("{}: a GPU needs {}, which is not on the library path: {}", op_, file_, dlerror());
   }
 
-  /// Null if the library has no such function.
-  template <class Function>
-  Function* try_find(const char* name) const {
-    return reinterpret_cast<Function*>(dlsym(handle_, name));
-  }
-
   template <class Function>
   Function* find(const char* name) const {
-    Function* function = try_find<Function>(name);
-    if (function == nullptr) fail("{}: needs {}, which this {} does not have", op_, name, file_);
-    return function;
+    void* symbol = dlsym(handle_, name);
+    if (symbol == nullptr) fail("{}: needs {}, which this {} does not have", op_, name, file_);
+    return reinterpret_cast<Function*>(symbol);
   }
 
  private:

@@ -51,7 +51,7 @@ StreamTimeline::StreamTimeline(int device, cudaStream_t stream) : device_(device
 }
 
 StreamTimeline::~StreamTimeline() {
-  const DeviceScope scope(device_);
+  const DeviceScope scope(device_, std::nothrow);
   cudaEventDestroy(event_);
 }
 
@@ -80,7 +80,7 @@ std::shared_ptr<backend::Timeline> StreamTimeline::current() {
 }
 
 void StreamTimeline::close() noexcept {
-  const DeviceScope scope(device_);
+  const DeviceScope scope(device_, std::nothrow);
   const std::lock_guard lock(mutex_);
   if (!is_capturing(stream_)) cudaEventRecord(event_, stream_);
   closed_ = true;
@@ -93,7 +93,7 @@ bool StreamTimeline::can_precede(const Timeline* next) const {
   if (closed_) return true;
   // This handle names another stream in each thread.
   if (stream_ == cudaStreamPerThread && std::this_thread::get_id() != maker_) return false;
-  const DeviceScope scope(device_);
+  const DeviceScope scope(device_, std::nothrow);
   return !is_capturing(stream_);
 }
 
@@ -107,7 +107,7 @@ void StreamTimeline::precede(Timeline& next) {
 bool StreamTimeline::finished() const {
   const std::lock_guard lock(mutex_);
   if (!closed_) return false;
-  const DeviceScope scope(device_);
+  const DeviceScope scope(device_, std::nothrow);
   const RelaxedCapture relaxed;
   return cudaEventQuery(event_) == cudaSuccess;
 }

@@ -54,7 +54,8 @@ class RowBackward : public RowWorker<Config, NormBackward> {
 
   NORMA_DEVICE void apply(Partial sums) {
     if (this->is(Phase::both)) {
-      const bool writes = this->leads() && this->task.slice == 0;
+      // Asking for slice 0 would mean the same, but the masked kernel would then spill that in a worse place.
+      const bool writes = this->leads() && chunk.index == 0;
       if (plan.parameters.per_group) {
         sums = store_partial_grads<Config::kCentred>(params, sums, coefficients.weight(0), chunk.row, writes);
       }
