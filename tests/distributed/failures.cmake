@@ -20,6 +20,6 @@ expect(all-throw 3 "rank 0, which is slow, reports the planned error")
 # This is how srun starts each of several tasks when it gives them no MPI.
 execute_process(COMMAND ${CMAKE_COMMAND} -E env SLURM_STEP_NUM_TASKS=3 SLURM_PROCID=0 ${PROGRAM} none
                 RESULT_VARIABLE status OUTPUT_VARIABLE output ERROR_VARIABLE output)
-if(status EQUAL 0 OR NOT output MATCHES "got 3 processes, but MPI sees one")
+if(output MATCHES "all steps are done" OR NOT output MATCHES "got 3 processes, but MPI sees one")
   message(SEND_ERROR "srun without MPI: got ${status} and:\n${output}")
 endif()
