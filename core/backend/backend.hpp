@@ -6,13 +6,18 @@
 #include <string>
 
 #include "core/backend/allocator.hpp"
+#include "core/backend/clip.hpp"
+#include "core/backend/convolution.hpp"
+#include "core/backend/dropout.hpp"
 #include "core/backend/gemm.hpp"
 #include "core/backend/generate.hpp"
 #include "core/backend/index.hpp"
 #include "core/backend/map.hpp"
 #include "core/backend/norm.hpp"
 #include "core/backend/reduce.hpp"
+#include "core/backend/scan.hpp"
 #include "core/backend/softmax.hpp"
+#include "core/backend/sort.hpp"
 #include "core/backend/update.hpp"
 #include "core/backend/window.hpp"
 
@@ -42,16 +47,24 @@ class Backend {
 
   virtual void map(const Map& job) = 0;
   virtual void reduce(const Reduce& job) = 0;
+  virtual void scan(const Scan& job) = 0;
+  virtual void sort(const Sort& job) = 0;
   virtual void gather(const Indexed& job) = 0;
   /// Adds `picked` into a table of the wide dtype, in the order of the indices. Skips indices out of range.
   virtual void scatter_add(const Indexed& job) = 0;
   virtual void softmax(const Softmax& job) = 0;
   virtual void window_op(const Windows& job) = 0;
+  // These go to the device's library, and note its name as the path. They return false, having written nothing, if
+  // there is no library or it has no kernel for the job.
+  virtual bool convolve(const Convolution& job) = 0;
+  virtual bool pool(const Windows& job) = 0;
   /// One product, or two of one dtype and of the same sizes in another order, which may run side by side.
   virtual void gemm(std::span<const Gemm> jobs) = 0;
   /// Whether a 16-bit product of these sizes, in any order of m, n and k, takes f32 operands and rounds them itself.
   virtual bool rounds_operands(const GemmSizes& sizes) const = 0;
   virtual void generate(const Generate& job) = 0;
+  virtual void dropout(const Dropout& job) = 0;
+  virtual void clip(const Clip& job) = 0;
   virtual void update(const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets) = 0;
   virtual void norm_forward(const NormForward& job, Workspace workspace) = 0;
   virtual void norm_backward(const NormBackward& job, Workspace workspace) = 0;

@@ -39,8 +39,14 @@ class CpuBackend final : public Backend {
 
   void map(const Map& job) override { kernels().map(job); }
   void reduce(const Reduce& job) override { kernels().reduce(job); }
+  void scan(const Scan& job) override { cpu::scan(job); }
+  void sort(const Sort& job) override { cpu::sort(job); }
+  void dropout(const Dropout& job) override { cpu::dropout(job); }
+  void clip(const Clip& job) override { cpu::clip(job); }
   void softmax(const Softmax& job) override { kernels().softmax(job); }
   void window_op(const Windows& job) override { kernels().window_op(job); }
+  bool convolve(const Convolution& job) override { return cpu::convolve(job); }
+  bool pool(const Windows& job) override { return cpu::pool(job); }
   void gemm(std::span<const Gemm> jobs) override {
     for (const Gemm& job : jobs) cpu::gemm(job);
   }

@@ -24,5 +24,11 @@ struct Kernels {
 const Kernels& kernels();
 
 void gemm(const Gemm& job);
+bool convolve(const Convolution& job);
+bool pool(const Windows& job);
+void scan(const Scan& job);
+void sort(const Sort& job);
+void dropout(const Dropout& job);
+void clip(const Clip& job);
 
 }  // namespace norma::cpu

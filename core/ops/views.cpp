@@ -6,6 +6,7 @@
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
 #include "core/ops/broadcast.hpp"
+#include "core/tensor/layout.hpp"
 
 namespace norma {
 
@@ -64,6 +65,15 @@ Tensor Tensor::to(Device device) const {
 
 Tensor Tensor::clone() const { return recorded_copy("clone", *this, options()); }
 Tensor Tensor::contiguous() const { return is_contiguous() ? *this : clone(); }
+
+bool Tensor::is_channels_last() const { return has_layout(*this, Layout::channels_last); }
+
+Tensor Tensor::channels_last() const {
+  if (is_channels_last()) return *this;
+  const backend::Trace trace("channels_last");
+  return record_unary("channels_last", packed_in(Layout::channels_last, *this, dtype()), *this,
+                      [](const Tensor& dy) { return dy; });
+}
 
 Tensor Tensor::reshape(const Shape& shape) const {
   const Shape target = with_inferred_size(shape, impl().shape);

@@ -45,10 +45,16 @@ class CudaBackend final : public Backend {
 
   void map(const Map& job) override { run(gpu::map, job); }
   void reduce(const Reduce& job) override { run(gpu::reduce, job); }
+  void scan(const Scan& job) override { run(gpu::scan, job); }
+  void sort(const Sort& job) override { run(gpu::sort, job); }
   void gather(const Indexed& job) override { run(gpu::gather, job); }
   void scatter_add(const Indexed& job) override { run(gpu::scatter_add, job); }
   void softmax(const Softmax& job) override { run(gpu::softmax, job); }
   void window_op(const Windows& job) override { run(gpu::window_op, job); }
+  bool convolve(const Convolution& /*job*/) override { return false; }
+  bool pool(const Windows& /*job*/) override { return false; }
+  void dropout(const Dropout& job) override { run(gpu::dropout, job); }
+  void clip(const Clip& job) override { run(gpu::clip, job); }
   void generate(const Generate& job) override { run(gpu::generate, job); }
   void update(const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets) override {
     run(gpu::update, rule, lr, targets);

@@ -7,6 +7,8 @@ namespace norma::gpu {
 
 void map(Queue& queue, const Map& job);
 void reduce(Queue& queue, const Reduce& job);
+void scan(Queue& queue, const Scan& job);
+void sort(Queue& queue, const Sort& job);
 void gather(Queue& queue, const Indexed& job);
 void scatter_add(Queue& queue, const Indexed& job);
 void softmax(Queue& queue, const Softmax& job);
@@ -16,6 +18,8 @@ bool is_small_gemm(DType dtype, const GemmSizes& sizes);
 void small_gemm(Queue& queue, std::span<const Gemm> jobs);
 void cublas_gemm(Queue& queue, const Gemm& job);
 void generate(Queue& queue, const Generate& job);
+void dropout(Queue& queue, const Dropout& job);
+void clip(Queue& queue, const Clip& job);
 void update(Queue& queue, const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets);
 void norm_forward(Queue& queue, const NormForward& job);
 void norm_backward(Queue& queue, const NormBackward& job);

@@ -96,6 +96,8 @@ struct NORMA_API BackwardContext {
   std::span<const Tensor> grads;
   /// The tape's own record of the inputs, which `needs` reads.
   std::span<const detail::Edge> edges = {};
+  /// Whether the tape records this backward pass, so that the gradients must be made of differentiable operations.
+  bool is_recorded = false;
   /// Whether the input at this position needs a gradient. Throws Error if there is no such input.
   bool needs(int input) const;
 };

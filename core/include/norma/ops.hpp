@@ -176,6 +176,7 @@ struct AttentionOptions {
 /// The options of `cross_entropy`.
 struct CrossEntropyOptions {
   std::int64_t ignore_index = -100;  ///< A row with this label adds nothing to the loss or the gradient.
+  double label_smoothing = 0;        ///< The share of the target, in [0, 1], that is spread evenly over all classes.
 };
 
 /// The mean of `-log_softmax(logits)[label]` over the rows that are not ignored. `logits` is [..., classes], with the

@@ -70,6 +70,8 @@ class NORMA_API Tensor {
   TensorOptions options() const;
   /// Whether the elements lie in row-major order with no gaps.
   bool is_contiguous() const;
+  /// Whether the elements lie with no gaps and with axis 1 innermost. Below three axes, this is `is_contiguous`.
+  bool is_channels_last() const;
 
   /// A copy in another dtype, or this tensor if it has that dtype. A float that becomes an integer is truncated and
   /// clamped, and NaN gives 0.
@@ -90,6 +92,9 @@ class NORMA_API Tensor {
   [[nodiscard]] Tensor expand(const Shape& shape) const;
   /// This tensor if it is contiguous, and otherwise a contiguous copy.
   [[nodiscard]] Tensor contiguous() const;
+  /// The same shape and values with axis 1 innermost in memory, which is this tensor if it lies so already.
+  /// Convolutions, pooling, `group_norm` and element-wise operations keep that layout, in both passes.
+  [[nodiscard]] Tensor channels_last() const;
   /// A contiguous copy in a buffer of its own.
   [[nodiscard]] Tensor clone() const;
 

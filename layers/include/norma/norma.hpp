@@ -33,6 +33,7 @@
 #include <norma/norms.hpp>
 #include <norma/ops.hpp>
 #include <norma/optim.hpp>
+#include <norma/paths.hpp>
 #include <norma/tensor.hpp>
 #include <norma/warnings.hpp>
 #include <norma/windows.hpp>
@@ -50,6 +51,7 @@
 #include <norma/nn/layer_norm.hpp>
 #include <norma/nn/linear.hpp>
 #include <norma/nn/module.hpp>
+#include <norma/nn/module_list.hpp>
 #include <norma/nn/pool.hpp>
 #include <norma/nn/rms_norm.hpp>
 #include <norma/nn/sequential.hpp>

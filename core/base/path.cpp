@@ -1,0 +1,15 @@
+#include "core/base/path.hpp"
+
+#include <norma/paths.hpp>
+
+namespace norma {
+namespace {
+
+constinit thread_local std::string_view latest_path;
+
+}  // namespace
+
+void note_path(std::string_view path) { latest_path = path; }
+std::string_view ops::last_path() { return latest_path; }
+
+}  // namespace norma

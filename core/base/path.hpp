@@ -1,0 +1,10 @@
+#pragma once
+
+#include <string_view>
+
+namespace norma {
+
+/// Sets what `ops::last_path` returns. `path` is a literal.
+void note_path(std::string_view path);
+
+}  // namespace norma
