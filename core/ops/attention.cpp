@@ -61,14 +61,6 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& r
 
 }  // namespace
 
-Tensor dropout(const Tensor& x, double p, bool training) {
-  require_floating("dropout", "x", x);
-  if (!(p >= 0 && p <= 1)) fail("dropout: p is {}, but needs to be in [0, 1]", p);
-  if (!training || p == 0) return x;
-  const backend::Trace trace("dropout");
-  return where(rand(x.shape(), {DType::f32, x.device()}) >= p, x * (p < 1 ? 1 / (1 - p) : 0), 0);
-}
-
 Tensor scaled_dot_product_attention(const Tensor& q, const Tensor& k, const Tensor& v,
                                     const AttentionOptions& options) {
   const backend::Trace trace(kAttention);
