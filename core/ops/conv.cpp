@@ -1,196 +1,152 @@
-// A convolution copies each window into a column, and multiplies the weight by the columns. It does so piece by
-// piece, since the columns are as many times larger than x as the kernel has taps.
+// Convolutions and transposed ones. Each is one of three passes, and the gradient of a pass is the other two.
+#include "core/ops/conv.hpp"
+
 #include <climits>
-#include <norma/create.hpp>
 #include <norma/ops.hpp>
 
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
 #include "core/ops/gemm.hpp"
-#include "core/ops/sliding.hpp"
 #include "core/tensor/map.hpp"
 
 namespace norma {
 
 using namespace detail;
-using backend::WindowOp;
 
 namespace {
 
-/// Some samples, or some windows and groups of one.
-struct Piece : Sliding {
-  int64_t all_groups;
-  int64_t first_sample = 0, first_group = 0, groups = all_groups;
-
-  int64_t columns() const { return samples * y.count * x.count; }
-  Tensor groups_of(const Tensor& tensor, int axis) const {
-    const int64_t each = tensor.size(axis) / all_groups;
-    return tensor.slice(axis, first_group * each, (first_group + groups) * each);
-  }
-  Tensor planes_of(const Tensor& images) const {
-    return groups_of(images.slice(0, first_sample, first_sample + samples), 1);
-  }
-  /// Its part of the result or of dy, in the order of a product's rows and columns.
-  Tensor part_of(const Tensor& images) const {
-    return planes_of(images).slice(2, y.first, y.first + y.count).slice(3, x.first, x.first + x.count).transpose(0, 1);
-  }
-};
-
-/// Both passes, with x and the weight in the product's dtype. Nothing here is recorded.
-class Convolution {
- public:
-  Convolution(const Sliding& whole, int64_t outputs, int64_t groups)
-      : whole_(whole), outputs_(outputs), groups_(groups), depth_(whole.channels * whole.y.kernel * whole.x.kernel) {}
-
-  Tensor forward(const Tensor& x, const Tensor& weight, const Tensor& bias) const {
-    Tensor y = empty(whole_.result(outputs_), x.options());
-    each_piece(x.options(), [&](const Piece& piece) {
-      const Tensor target = piece.part_of(as_results(y));
-      const Tensor sums = product(as_matrices(weight, piece), columns_of(x, piece)).reshape(target.shape());
-      if (!bias.defined()) return map_into(target.impl(), MapOp::copy, y.dtype(), {sums});
-      map_into(target.impl(), MapOp::add, y.dtype(),
-               {sums, piece.groups_of(bias, 0).reshape({target.size(0), 1, 1, 1})});
-    });
-    return y;
-  }
-
-  /// Adds to whichever of dx and dweight is defined. Both have the wide dtype.
-  void backward(const Tensor& dy, const Tensor& x, const Tensor& weight, const Tensor& dx,
-                const Tensor& dweight) const {
-    each_piece(dy.options(), [&](const Piece& piece) {
-      const Tensor rows = piece.part_of(as_results(dy)).reshape({piece.groups, outputs_ / groups_, piece.columns()});
-      if (dweight.defined()) {
-        const Tensor total = as_matrices(dweight, piece);
-        map_into(total.impl(), MapOp::add, total.dtype(), {total, product(rows, transposed(columns_of(x, piece)))});
-      }
-      if (dx.defined())
-        piece.run(WindowOp::col2im, piece.planes_of(as_images(dx)),
-                  product(transposed(as_matrices(weight, piece)), rows));
-    });
-  }
-
-  Tensor as_results(const Tensor& y) const {
-    return y.reshape({whole_.samples, outputs_, whole_.y.count, whole_.x.count});
-  }
-
- private:
-  Tensor as_images(const Tensor& x) const {
-    return x.reshape({whole_.samples, whole_.channels, whole_.y.input, whole_.x.input});
-  }
-  Tensor as_matrices(const Tensor& weight, const Piece& piece) const {
-    return piece.groups_of(weight.reshape({groups_, outputs_ / groups_, depth_ / groups_}), 0);
-  }
-
-  static Tensor product(const Tensor& a, const Tensor& b) {
-    GemmGroup gemms(a.dtype(), a.device());
-    Tensor result = gemms.add(a, b, {}, backend::wide_dtype(a.dtype()));
-    gemms.run();
-    return result;
-  }
-
-  Tensor columns_of(const Tensor& x, const Piece& piece) const {
-    Tensor columns = empty({piece.groups, depth_ / groups_, piece.columns()}, x.options());
-    if (piece.y.padding > 0 || piece.x.padding > 0) columns.fill(0);
-    piece.run(WindowOp::im2col, piece.planes_of(as_images(x)), columns);
-    return columns;
-  }
-
-  /// The columns of one group that fit a piece. A CPU's piece stays in its caches, and a GPU's fills the device.
-  int64_t room(const TensorOptions& options) const {
-    const int64_t bytes = options.device.is_cuda() ? 128 << 20 : 2 << 20;
-    return bytes / ((depth_ + outputs_) / groups_ * size_of(backend::wide_dtype(options.dtype)));
-  }
-
-  template <class Work>
-  void each_piece(const TensorOptions& options, Work work) const {
-    if (whole_.samples == 0 || outputs_ == 0) return;
-    // A large weight is read again for each piece, so there a piece has more columns than fit, and fewer groups.
-    constexpr int64_t kFewestGroups = 4;  // for threads to share
-    const int64_t most = std::max(room(options) / groups_, std::min<int64_t>(2 * outputs_ / groups_, 1024));
-    const int64_t across = backend::even_share(whole_.x.count, most);
-    const int64_t down = backend::even_share(whole_.y.count, most / whole_.x.count);
-    const int64_t samples = backend::even_share(whole_.samples, most / whole_.x.count / whole_.y.count);
-    const int64_t groups =
-        samples > 1 ? groups_ : backend::even_share(groups_, std::max(room(options) / (down * across), kFewestGroups));
-    Piece piece{whole_, groups_};
-    for (; piece.first_sample < whole_.samples; piece.first_sample += samples) {
-      piece.samples = std::min(samples, whole_.samples - piece.first_sample);
-      for (piece.y.first = 0; piece.y.first < whole_.y.count; piece.y.first += down) {
-        piece.y.count = std::min(down, whole_.y.count - piece.y.first);
-        for (piece.x.first = 0; piece.x.first < whole_.x.count; piece.x.first += across) {
-          piece.x.count = std::min(across, whole_.x.count - piece.x.first);
-          for (piece.first_group = 0; piece.first_group < groups_; piece.first_group += groups) {
-            piece.groups = std::min(groups, groups_ - piece.first_group);
-            piece.channels = whole_.channels / groups_ * piece.groups;
-            work(piece);
-          }
-        }
-      }
-    }
-  }
-
-  Sliding whole_;
-  int64_t outputs_, groups_;
-  int64_t depth_;  // the rows of the columns, over all groups
-};
-
-Sliding describe(std::string_view op, int axes, const Tensor& x, const Tensor& weight, const Tensor& bias,
-                 const Conv2dOptions& options) {
-  if (weight.rank() != axes + 2) {
-    fail("{}: weight has shape {}, but needs [out, in / groups, {}]", op, weight.shape(),
-         axes == 1 ? "kernel" : "kernel height, kernel width");
-  }
-  const Sliding sliding(op, x, axes, {weight.size(-2), weight.size(-1)}, options);
-  const int64_t groups = options.groups, outputs = weight.size(0);
-  if (groups < 1 || outputs % groups != 0 || sliding.channels % groups != 0) {
-    fail("{}: groups is {}, but needs to divide x's {} channels and the weight's {} outputs", op, groups,
-         sliding.channels, outputs);
-  }
-  if (weight.size(1) != sliding.channels / groups) {
-    fail("{}: x has shape {} and weight {}, but with groups = {} the weight needs {} on axis 1", op, x.shape(),
-         weight.shape(), groups, sliding.channels / groups);
-  }
-  if (std::max(outputs, weight.shape().with(0, 1).numel()) > INT_MAX) {
-    fail("{}: weight has shape {}, but needs fewer than 2^31 outputs, and values for each", op, weight.shape());
-  }
-  check_bias(op, bias, weight, x);
-  return sliding;
+/// The pass by the device's library, or an undefined tensor if that has no kernel for it.
+Tensor convolve_by_library(const Convolution& c, int written, Operands operands, const Tensor& bias) {
+  // A transposed convolution's output padding can make room for windows that it does not have.
+  if (c.samples == 0 || c.weight.numel() == 0 || c.y.count != c.y.all_windows() || c.x.count != c.x.all_windows())
+    return {};
+  const Device device = operands[(written + 1) % 3].device();
+  operands[written] =
+      empty_in(c.layout, c.shape_of(written), {written == kWeight ? backend::wide_dtype(c.dtype) : c.dtype, device});
+  using enum backend::ConvolutionPass;
+  const Tensor shift = written == kResult ? packed(bias) : Tensor();
+  const bool ran = backend::backend_of(device).convolve(
+      {std::array{input_grad, weight_grad, forward}[written], c.samples, c.channels, c.outputs, c.groups, c.y, c.x,
+       c.layout == Layout::channels_last, array_of(operands[kImage]), array_of(operands[kWeight]),
+       array_of(operands[kResult]), array_of(shift)});
+  return ran ? operands[written] : Tensor();
 }
 
-Tensor convolve(std::string_view op, int axes, const Tensor& x, const Tensor& weight, const Tensor& bias,
-                const Conv2dOptions& options) {
-  const backend::Trace trace(op);
-  const DType dtype = common_dtype(op, "weight", weight, x);
-  const Convolution convolution(describe(op, axes, x, weight, bias, options), weight.size(0), options.groups);
-  const Tensor input = packed(x, dtype).detach();
-  const Tensor filters = packed(weight, dtype).detach();
-  Tensor y = convolution.forward(input, filters, bias.defined() ? bias.detach() : bias);
-  if (!is_recorded(x, weight, bias)) return y;
-  return record_one(op, std::move(y), {x, weight, bias},
-                    [convolution, shapes = std::array{x.shape(), weight.shape()},
-                     input = save(is_recorded(weight) ? input : Tensor()),
-                     filters = save(is_recorded(x) ? filters : Tensor())](const BackwardContext& context) {
-                      const Tensor dy = packed(context.grads[0]);
-                      std::vector<Tensor> grads(3);
-                      for (const int i : {0, 1}) {
-                        if (context.needs(i))
-                          grads[i] = zeros(shapes[i], {backend::wide_dtype(dy.dtype()), dy.device()});
+/// One pass, on operands that have the convolution's layout and dtype. Only an image or a result has a bias. With
+/// `is_gradient`, what it writes may stay in the wide dtype, since the tape converts it.
+Tensor run_convolution(const Convolution& c, int written, const Operands& operands, const Tensor& bias,
+                       bool is_gradient) {
+  Tensor sums = convolve_by_library(c, written, operands, bias);
+  if (!sums.defined()) sums = convolve_by_im2col(c, written, operands, bias);
+  if (written != kImage) return sums;
+  Tensor image = packed_in(c.layout, sums, is_gradient ? sums.dtype() : c.dtype);
+  if (bias.defined()) {
+    const Tensor shift = bias.detach().reshape(c.axes == 1 ? Shape(c.channels, 1) : Shape(c.channels, 1, 1));
+    map_into(image.impl(), MapOp::add, c.dtype, {sums, shift});
+  }
+  return image;
+}
+
+Tensor convolution_bias_grad(const Convolution& c, const Tensor& dy) {
+  std::vector<int> axes;
+  for (int axis = 0; axis < dy.rank(); ++axis) {
+    if (axis != dy.rank() - c.axes - 1) axes.push_back(axis);
+  }
+  return sum(dy, axes);
+}
+
+/// A recorded pass. `inputs[written]` is undefined.
+Tensor convolution_pass(std::string_view op, const Convolution& c, int written, const Operands& inputs,
+                        const Tensor& bias, bool is_gradient) {
+  Operands operands;
+  for (const int i : {kImage, kWeight, kResult}) operands[i] = packed_in(c.layout, inputs[i], c.dtype);
+  Tensor out = run_convolution(c, written, operands, bias, is_gradient);
+  if (!is_recorded(inputs[kImage], inputs[kWeight], inputs[kResult], bias)) return out;
+  // Each input is kept only for the gradient of the other.
+  std::array<Saved, 3> saved;
+  for (const int i : {(written + 1) % 3, (written + 2) % 3}) {
+    if (is_recorded(inputs[3 - written - i])) saved[i] = save(operands[i]);
+  }
+  return record_one(op, std::move(out), {inputs[kImage], inputs[kWeight], inputs[kResult], bias},
+                    [op, c, written, saved](const BackwardContext& context) {
+                      const Tensor dy = packed_in(c.layout, context.grads[0], c.dtype);
+                      std::vector<Tensor> grads(4);
+                      for (const int i : {(written + 1) % 3, (written + 2) % 3}) {
+                        if (!context.needs(i)) continue;
+                        Operands others;
+                        others[written] = dy;
+                        others[3 - written - i] = saved[3 - written - i].get();
+                        grads[i] = convolution_pass(op, c, i, others, {}, /*is_gradient=*/true);
                       }
-                      if (context.needs(0) || context.needs(1))
-                        convolution.backward(dy, input.get(), filters.get(), grads[0], grads[1]);
-                      if (context.needs(2)) grads[2] = sum(convolution.as_results(dy), {0, 2, 3});
+                      if (context.needs(3)) grads[3] = convolution_bias_grad(c, dy);
                       return grads;
                     });
+}
+
+/// With an `output_padding`, the convolution is transposed: x is in the result's place, and the image is written.
+Tensor convolve(std::string_view op, int axes, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                const Conv2dOptions& options, std::optional<Size2> output_padding = {}) {
+  const backend::Trace trace(op);
+  const DType dtype = common_dtype(op, "weight", weight, x);
+  const bool transposes = output_padding.has_value();
+  if (weight.rank() != axes + 2) {
+    fail("{}: weight has shape {}, but needs [{} / groups, {}]", op, weight.shape(), transposes ? "in, out" : "out, in",
+         axes == 1 ? "kernel" : "kernel height, kernel width");
+  }
+  const int64_t groups = options.groups, outputs = weight.size(0);
+  Convolution c = {{op, x, axes, {weight.size(-2), weight.size(-1)}, options, output_padding},
+                   weight.shape(),
+                   outputs,
+                   groups,
+                   dtype};
+  if (transposes && outputs != c.channels) {
+    fail("{}: x has shape {} and weight {}, but the weight needs {} on axis 0", op, x.shape(), weight.shape(),
+         c.channels);
+  }
+  if (groups < 1 || outputs % groups != 0 || c.channels % groups != 0) {
+    fail("{}: groups is {}, but needs to divide x's {} channels{}", op, groups, c.channels,
+         transposes ? "" : fmt::format(" and the weight's {} outputs", outputs));
+  }
+  if (!transposes && weight.size(1) != c.channels / groups) {
+    fail("{}: x has shape {} and weight {}, but with groups = {} the weight needs {} on axis 1", op, x.shape(),
+         weight.shape(), groups, c.channels / groups);
+  }
+  if (std::max(outputs, weight.shape().with(0, 1).numel()) > INT_MAX) {
+    fail("{}: weight has shape {}, but needs fewer than 2^31 on axis 0, and values for each", op, weight.shape());
+  }
+  c.channels = Shape(weight.size(1), groups).numel();
+  if (bias.defined()) {
+    common_dtype(op, "bias", bias, x);
+    if (const int64_t size = transposes ? c.channels : outputs; bias.shape() != Shape(size))
+      fail("{}: bias has shape {}, but weight {} needs [{}]", op, bias.shape(), weight.shape(), size);
+  }
+  const Operands inputs = transposes ? Operands{Tensor(), weight, x} : Operands{x, weight, Tensor()};
+  return convolution_pass(op, c, transposes ? kImage : kResult, inputs, bias, /*is_gradient=*/false);
+}
+
+template <class Options>
+Conv2dOptions as_conv2d_options(const Options& options) {
+  return {options.stride, options.padding, options.dilation, options.groups};
 }
 
 }  // namespace
 
 Tensor conv1d(const Tensor& x, const Tensor& weight, const Tensor& bias, const Conv1dOptions& options) {
-  return convolve("conv1d", 1, x, weight, bias, {options.stride, options.padding, options.dilation, options.groups});
+  return convolve("conv1d", 1, x, weight, bias, as_conv2d_options(options));
 }
 
 Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const Conv2dOptions& options) {
   return convolve("conv2d", 2, x, weight, bias, options);
+}
+
+Tensor ops::conv_transpose1d(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                             const ConvTranspose1dOptions& options) {
+  return convolve("conv_transpose1d", 1, x, weight, bias, as_conv2d_options(options), Size2(options.output_padding));
+}
+
+Tensor ops::conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                             const ConvTranspose2dOptions& options) {
+  return convolve("conv_transpose2d", 2, x, weight, bias, as_conv2d_options(options), options.output_padding);
 }
 
 }  // namespace norma

@@ -1,5 +1,3 @@
-#include <norma/create.hpp>
-
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
 #include "core/ops/sliding.hpp"
@@ -11,6 +9,25 @@ using backend::WindowOp;
 
 namespace {
 
+/// Once the taps are chosen, pooling is linear, and each direction is the other's gradient.
+WindowOp gradient_of_pooling(WindowOp op) {
+  if (op == WindowOp::mean || op == WindowOp::mean_grad)
+    return op == WindowOp::mean ? WindowOp::mean_grad : WindowOp::mean;
+  return op == WindowOp::max_grad ? WindowOp::take : WindowOp::max_grad;
+}
+
+Tensor pooling_pass(std::string_view name, WindowOp op, const Sliding& sliding, const Tensor& x, const Tensor& chosen) {
+  const bool is_backward = op == WindowOp::max_grad || op == WindowOp::mean_grad;
+  const Tensor in = packed_in(sliding.layout, x, x.dtype());
+  Tensor out =
+      empty_in(sliding.layout, is_backward ? sliding.shape : sliding.result_shape(sliding.channels), x.options());
+  sliding.run(op, is_backward ? out : in, is_backward ? in : out, chosen);
+  if (!is_recorded(x)) return out;
+  return record(name, std::move(out), {x}, [=](const Tensor& dy) {
+    return std::vector{pooling_pass(name, gradient_of_pooling(op), sliding, dy, chosen)};
+  });
+}
+
 Tensor pool(std::string_view name, WindowOp op, const Tensor& x, int axes, Size2 kernel, const Pool2dOptions& options) {
   const backend::Trace trace(name);
   const Sliding sliding(name, x, axes, kernel, {options.stride.value_or(kernel), options.padding});
@@ -18,14 +35,9 @@ Tensor pool(std::string_view name, WindowOp op, const Tensor& x, int axes, Size2
     if (axis.padding <= axis.kernel / 2) continue;
     fail("{}: padding is {}, but needs to be at most half of the kernel's {}", name, axis.padding, axis.kernel);
   }
-  Tensor y = empty(sliding.result(sliding.channels), x.options());
-  const Tensor chosen = op == WindowOp::max ? empty(y.shape(), {DType::i32, x.device()}) : Tensor();
-  sliding.run(op, packed(x), y, chosen);
-  return record(name, std::move(y), {x}, [sliding, chosen](const Tensor& dy) {
-    const Tensor dx = zeros(sliding.shape, {backend::wide_dtype(dy.dtype()), dy.device()});
-    sliding.run(chosen.defined() ? WindowOp::max_grad : WindowOp::mean_grad, dx, packed(dy, dx.dtype()), chosen);
-    return std::vector{dx};
-  });
+  const Shape shape = sliding.result_shape(sliding.channels);
+  const Tensor chosen = op == WindowOp::max ? empty_in(sliding.layout, shape, {DType::i32, x.device()}) : Tensor();
+  return pooling_pass(name, op, sliding, x, chosen);
 }
 
 }  // namespace

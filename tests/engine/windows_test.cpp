@@ -3,7 +3,7 @@
 
 #include <random>
 
-#include "core/backend/window.hpp"
+#include "core/backend/im2col.hpp"
 #include "tests/support/test.hpp"
 
 namespace {
@@ -153,32 +153,22 @@ DEVICE_TEST("windows: max pooling of ties, NaN and infinity") {
 CPU_TEST("windows: a GPU's workers give the bits of one CPU thread, in any order") {
   using namespace backend;
   Draws from(3);
-  for (int i = 0; i < 120; ++i) {
-    const auto op = static_cast<WindowOp>(i % 6);
-    const bool pools = op >= WindowOp::max;
+  for (int i = 0; i < 40; ++i) {
+    const auto op = i % 2 == 0 ? WindowOp::im2col : WindowOp::col2im;
     const auto axis = [&] {
-      WindowAxis a{from(9, 14), from(1, 4), from(1, 3), 0, pools ? 1 : from(1, 2)};
-      a.padding = from(0, pools ? a.kernel / 2 : 4);
+      WindowAxis a{from(9, 14), from(1, 4), from(1, 3), 0, from(1, 2)};
+      a.padding = from(0, 4);
       const int64_t all = windows(a.input, a.kernel, a.stride, a.padding, a.dilation);
-      a.first = pools ? 0 : from(0, all - 1);
-      a.count = pools ? all : from(1, all - a.first);
+      a.first = from(0, all - 1);
+      a.count = from(1, all - a.first);
       return a;
     };
     const Windows shape{op, 2, 3, axis(), axis()};
     const int64_t count = shape.planes() * shape.positions();
-    const Tensors start = {randn(shape.planes() * shape.y.input * shape.x.input),
-                           randn(count * (pools ? 1 : shape.taps())),
-                           (rand(count) * double(shape.taps())).to(DType::i32)};
+    const Tensors start = {randn(shape.planes() * shape.y.input * shape.x.input), randn(count * shape.taps())};
     const auto after = [&](const std::function<void(const Windows&)>& run) {
-      Tensors t = {start[0].clone(), start[1].clone(), start[2].clone()};
-      run({op,
-           2,
-           3,
-           shape.y,
-           shape.x,
-           {t[0].data_ptr()},
-           {t[1].data_ptr()},
-           static_cast<std::int32_t*>(t[2].data_ptr())});
+      Tensors t = {start[0].clone(), start[1].clone()};
+      run({op, 2, 3, shape.y, shape.x, {t[0].data_ptr()}, {t[1].data_ptr()}});
       return t;
     };
     const Tensors whole = after([](const Windows& job) {
@@ -186,7 +176,7 @@ CPU_TEST("windows: a GPU's workers give the bits of one CPU thread, in any order
     });
     CHECK(identical(whole, after([&](const Windows& job) {
                       for (const int64_t worker : randperm(count).to_vector<int64_t>())
-                        i / 6 % 2 == 0 ? window_op_as_worker<float>(job, worker)
+                        i / 2 % 2 == 0 ? window_op_as_worker<float>(job, worker)
                                        : window_op_as_worker<float>(job, int(worker));
                     })));
   }

@@ -3,6 +3,8 @@
 // x is a floating-point tensor of shape [batch, channels, length] or [batch, channels, height, width], or one sample
 // with no batch axis. An axis of size n gives (n + 2·padding − dilation·(kernel − 1) − 1) / stride + 1 outputs, rounded
 // down. If the kernel does not fit the padded input, the function throws Error.
+//
+// A batch that is channels last, as `Tensor::channels_last` makes it, gives a result and a gradient in that layout.
 #pragma once
 
 #include <cstdint>
@@ -45,6 +47,36 @@ using Conv2dOptions = ConvOptions<Size2>;
 /// The same as `conv1d` in two dimensions. `weight` is [out, in / groups, kernel height, kernel width].
 [[nodiscard]] NORMA_API Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
                                       const Conv2dOptions& options = {});
+
+/// The options of a transposed convolution, which are those of the convolution that leads from its result to its input.
+template <class Size>
+struct ConvTransposeOptions {
+  Size stride = 1;          ///< The distance in the result between the windows of neighbouring inputs.
+  Size padding = 0;         ///< The number of outputs that are cut from each side.
+  Size output_padding = 0;  ///< The number of outputs that are added at the end, below the stride or the dilation.
+  Size dilation = 1;        ///< The distance between the taps of the kernel.
+  std::int64_t groups = 1;  ///< Splits the input and output channels into this many independent convolutions.
+};
+
+/// The options of `ops::conv_transpose1d`.
+using ConvTranspose1dOptions = ConvTransposeOptions<std::int64_t>;
+
+/// The options of `ops::conv_transpose2d`.
+using ConvTranspose2dOptions = ConvTransposeOptions<Size2>;
+
+namespace ops {
+
+/// The gradient of `conv1d` with respect to its input, for x as the result's gradient, plus an optional `bias` [out].
+/// `weight` is [in, out / groups, kernel]. An axis of size n gives (n − 1)·stride − 2·padding + dilation·(kernel − 1) +
+/// output_padding + 1 outputs.
+[[nodiscard]] NORMA_API Tensor conv_transpose1d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
+                                                const ConvTranspose1dOptions& options = {});
+
+/// The same as `conv_transpose1d` in two dimensions. `weight` is [in, out / groups, kernel height, kernel width].
+[[nodiscard]] NORMA_API Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
+                                                const ConvTranspose2dOptions& options = {});
+
+}  // namespace ops
 
 /// The options of pooling. `Size` is an integer in one dimension and a Size2 in two.
 template <class Size>
