@@ -9,13 +9,24 @@ namespace norma {
 namespace {
 
 void record_all(std::string_view name, std::span<Tensor> results, std::span<const Tensor> inputs,
-                detail::FullBackward backward) {
-  for (Tensor& result : results) {
-    detail::require_defined(name, "a recorded result", result);
-    // The result may be one of the inputs, or a handle that the caller keeps.
-    if (!result.is_sole_owner() || result.impl().is_leaf || result.impl().tape != 0) result = result.detach();
+                detail::FullBackward backward, const ops::RecordOptions& options) {
+  for (const Tensor& result : results) detail::require_defined(name, "a recorded result", result);
+  if (detail::TapeImpl* tape = detail::recording_tape()) {
+    tape->add(name, results, inputs, std::move(backward), options);
+  } else {
+    for (Tensor& result : results) detail::detach_if_shared(result);
   }
-  if (detail::TapeImpl* tape = detail::recording_tape()) tape->add(name, results, inputs, std::move(backward));
+}
+
+/// The derivative of a loss with respect to itself.
+Tensor unit_grad_of(std::string_view op, const Tensor& loss) {
+  detail::require_floating(op, "the loss", loss);
+  if (loss.numel() != 1) {
+    fail("{}: the loss has shape {}, but needs one element{}", op, loss.shape(),
+         op == "backward" ? ", or an output_grad of that shape" : "; take its sum");
+  }
+  const Tensor ready = std::exchange(loss.impl().unit_grad, {});
+  return ready.defined() ? ready : ones(loss.shape(), loss.options());
 }
 
 }  // namespace
@@ -27,12 +38,25 @@ Tape::~Tape() { detail::leave(this); }
 void Tape::backward(const Tensor& loss) { backward_with_hook(loss, {}); }
 
 void Tape::backward_with_hook(const Tensor& loss, const GradHook& hook) {
-  detail::require_floating("backward", "the loss", loss);
-  if (loss.numel() != 1) {
-    fail("backward: the loss has shape {}, but needs one element, or an output_grad of that shape", loss.shape());
+  impl_->backward(loss, unit_grad_of("backward", loss), {}, nullptr, hook);
+}
+
+void Tape::backward_with(const Tensor& loss, const BackwardOptions& options) {
+  impl_->backward(loss, unit_grad_of("backward", loss), options);
+}
+
+std::vector<Tensor> Tape::gradients(const Tensor& loss, const std::vector<Tensor>& inputs,
+                                    const BackwardOptions& options) {
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (impl_->needs_grad(inputs[i])) continue;
+    fail("gradients: input {} is {}, but needs to be a leaf or a result of this tape; call set_requires_grad first", i,
+         inputs[i].defined() ? "a constant" : "undefined");
   }
-  const Tensor ready = std::exchange(loss.impl().unit_grad, {});
-  impl_->backward(loss, ready.defined() ? ready : ones(loss.shape(), loss.options()), hook);
+  std::vector<Tensor> grads = impl_->backward(loss, unit_grad_of("gradients", loss), options, &inputs);
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (!grads[i].defined()) grads[i] = zeros(inputs[i].shape(), inputs[i].options());
+  }
+  return grads;
 }
 
 void Tape::backward(const Tensor& output, const Tensor& output_grad) {
@@ -41,7 +65,7 @@ void Tape::backward(const Tensor& output, const Tensor& output_grad) {
   if (output_grad.shape() != output.shape()) {
     fail("backward: output_grad has shape {}, but needs the output's {}", output_grad.shape(), output.shape());
   }
-  impl_->backward(output, output_grad);
+  impl_->backward(output, output_grad, {});
 }
 
 NoGrad::NoGrad() { detail::enter({this, nullptr}); }
@@ -51,6 +75,7 @@ Saved save(const Tensor& tensor) {
   Saved saved;
   if (tensor.defined()) {
     saved.tensor_ = tensor.detach();
+    saved.origin_ = tensor;
     saved.version_ = tensor.impl().storage->version;
   }
   return saved;
@@ -61,7 +86,8 @@ Tensor Saved::get() const {
     fail("a saved {} tensor of shape {} was changed in place, but backward needs its old values", tensor_.dtype(),
          tensor_.shape());
   }
-  return tensor_;
+  const detail::TapeImpl* tape = detail::scope_state().innermost_tape;
+  return tape != nullptr ? tape->tied(*this) : tensor_;
 }
 
 bool BackwardContext::needs(int input) const {
@@ -70,23 +96,34 @@ bool BackwardContext::needs(int input) const {
 }
 
 Tensor detail::record_one(std::string_view name, Tensor result, std::initializer_list<Tensor> inputs,
-                          FullBackward backward) {
-  record_all(name, {&result, 1}, {inputs.begin(), inputs.size()}, std::move(backward));
+                          FullBackward backward, const ops::RecordOptions& options) {
+  record_all(name, {&result, 1}, {inputs.begin(), inputs.size()}, std::move(backward), options);
   return result;
 }
 
-Tensor record(std::string_view name, Tensor result, const std::vector<Tensor>& inputs, Backward backward) {
+Tensor record(std::string_view name, Tensor result, const std::vector<Tensor>& inputs, Backward backward,
+              const ops::RecordOptions& options) {
   if (!backward) fail("{}: record got an empty function, but needs a backward", name);
-  record_all(name, {&result, 1}, inputs,
-             [backward = std::move(backward)](const BackwardContext& context) { return backward(context.grads[0]); });
+  record_all(
+      name, {&result, 1}, inputs,
+      [backward = std::move(backward)](const BackwardContext& context) { return backward(context.grads[0]); }, options);
   return result;
 }
 
 std::vector<Tensor> record(std::string_view name, std::vector<Tensor> results, const std::vector<Tensor>& inputs,
-                           detail::FullBackward backward) {
+                           detail::FullBackward backward, const ops::RecordOptions& options) {
   if (!backward) fail("{}: record got an empty function, but needs a backward", name);
-  record_all(name, results, inputs, std::move(backward));
+  record_all(name, results, inputs, std::move(backward), options);
   return results;
+}
+
+Tensor record(std::string_view name, Tensor result, const std::vector<Tensor>& inputs, Backward backward) {
+  return record(name, std::move(result), inputs, std::move(backward), {});
+}
+
+std::vector<Tensor> record(std::string_view name, std::vector<Tensor> results, const std::vector<Tensor>& inputs,
+                           detail::FullBackward backward) {
+  return record(name, std::move(results), inputs, std::move(backward), {});
 }
 
 Tensor Tensor::set_requires_grad(bool on) {

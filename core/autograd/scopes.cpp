@@ -41,7 +41,7 @@ void summarise_scopes() {
   ScopeState state;
   for (const auto& [scope, thread] : scope_list().live) {
     if (thread != scope_summary.thread) continue;
-    if (scope.autocast) {
+    if (scope.is_autocast()) {
       state.autocast = scope.autocast;
     } else {
       state.recording_tape = scope.tape;
@@ -65,7 +65,7 @@ void leave(const void* owner, bool is_autocast) {
   const std::lock_guard lock(mutex_of(Lock::scopes));
   std::vector<LiveScope>& live = scope_list().live;
   const auto found = std::find_if(live.rbegin(), live.rend(), [&](const LiveScope& entry) {
-    return entry.scope.owner == owner && entry.scope.autocast.has_value() == is_autocast;
+    return entry.scope.owner == owner && entry.scope.is_autocast() == is_autocast;
   });
   if (found == live.rend()) return;
   if (found->thread != scope_summary.thread) ++foreign_ends;

@@ -11,15 +11,33 @@ class TapeImpl;
 
 /// One live guard. A NoGrad has neither a tape nor a dtype.
 struct Scope {
-  const void* owner;
+  const void* owner = nullptr;
   TapeImpl* tape = nullptr;
   std::optional<DType> autocast = {};
+  bool ends_autocast = false;  // suspends the Autocasts around it
+
+  bool is_autocast() const { return autocast || ends_autocast; }
 };
 
 /// Applies the scope to the calling thread.
 void enter(const Scope& scope);
 /// Ends the scope of this guard, whichever thread it applies to. Guards of two kinds can have the same address.
 void leave(const void* owner, bool is_autocast = false);
+
+/// Applies a scope to the calling thread while it lives.
+class ScopeGuard {
+ public:
+  [[nodiscard]] explicit ScopeGuard(Scope scope) : is_autocast_(scope.is_autocast()) {
+    scope.owner = this;
+    enter(scope);
+  }
+  ~ScopeGuard() { leave(this, is_autocast_); }
+  ScopeGuard(const ScopeGuard&) = delete;
+  ScopeGuard& operator=(const ScopeGuard&) = delete;
+
+ private:
+  bool is_autocast_;
+};
 
 /// What a thread's live guards add up to.
 struct ScopeState {

@@ -12,10 +12,18 @@ namespace norma::detail {
 
 using FullBackward = std::function<std::vector<Tensor>(const BackwardContext&)>;
 
+/// The last argument of `record` and `record_one`, for an operation that has a second derivative.
+inline constexpr ops::RecordOptions kTwiceDifferentiable = {.twice_differentiable = true};
+
 /// Nodes in the order of their recording, which backward walks in reverse. Nodes do not own one another, so a
 /// long tape needs no recursion, to walk or to destroy.
 class TapeImpl {
  public:
+  /// A place on the tape, as the numbers of nodes, edges and slots before it.
+  struct Position {
+    std::size_t node, edge, slot;
+  };
+
   TapeImpl();
   void restrict_to(const std::vector<Tensor>& leaves);
 
@@ -24,19 +32,32 @@ class TapeImpl {
   bool follows(const Tensor& tensor) const { return needs_grad(tensor) || cut_of(tensor) != Cut::none; }
   /// The number of the pass that is being recorded, if a copy of `source` would cut a path of that pass, and else 0.
   std::uint64_t pass_of(const Tensor& source) const;
-  /// Ties `results` to a new node, unless no input needs a gradient.
-  void add(std::string_view name, std::span<Tensor> results, std::span<const Tensor> inputs, FullBackward backward);
-  void backward(const Tensor& output, const Tensor& output_grad, const GradHook& hook = {});
+  Position end() const { return {nodes_.size(), edges_.size(), slots_.size()}; }
+
+  /// Ties `results` to a new node, unless no input needs a gradient. A handle that others hold is replaced first.
+  void add(std::string_view name, std::span<Tensor> results, std::span<const Tensor> inputs, FullBackward backward,
+           const ops::RecordOptions& options);
+  /// Adds to the gradients of the leaves, or returns those of `inputs` if that is not null.
+  std::vector<Tensor> backward(const Tensor& output, const Tensor& output_grad, const BackwardOptions& options,
+                               const std::vector<Tensor>* inputs = nullptr, const GradHook& hook = {});
+
+  /// What `saved.get()` returns while this is the innermost tape.
+  Tensor tied(const Saved& saved) const;
+  static bool is_sole_owner(const Saved& saved);
 
  private:
+  friend class BackwardPass;
+
   struct Node {
     std::string name;
     std::size_t first_edge, first_slot;  // each run ends where the next node's begins
     FullBackward backward;
+    bool is_twice_differentiable;
   };
   struct Slot {
     Shape shape;
     TensorOptions options;
+    const TensorImpl* given;  // the handle that `record` got, which is only compared
   };
 
   /// Why the gradient that reaches a tensor would not go on as its values came. A constant that is computed from a
@@ -54,9 +75,9 @@ class TapeImpl {
 
   void stamp(const Tensor& result, int64_t slot) const;
   Edge edge_to(const Tensor& tensor) const;
-  std::vector<bool> first_uses_of_leaves() const;
-  void run_last_node();
-  void send(std::string_view name, std::size_t input, const Edge& edge, Tensor grad);
+  void add_slot(const Tensor& result, const TensorImpl* given);
+  Position position_of(std::size_t node) const;
+  std::vector<Tensor> call_recorded(std::size_t index, BackwardContext context);
   void clear();
 
   std::uint64_t id_;
@@ -66,9 +87,15 @@ class TapeImpl {
   std::vector<Edge> edges_;
   std::vector<Slot> slots_;
   std::vector<CutInput> cuts_;  // in the order of their nodes
-  std::vector<Tensor> grads_;   // one per slot, during backward
+  bool in_backward_ = false;
+  std::optional<std::size_t> recorded_node_;  // the one whose backward function is being recorded
   std::optional<std::unordered_set<const TensorImpl*>> only_leaves_;
 };
+
+/// A result may be one of the inputs, or a handle that the caller keeps, and those must stay as they are.
+inline void detach_if_shared(Tensor& result) {
+  if (!result.is_sole_owner() || result.impl().is_leaf || result.impl().tape != 0) result = result.detach();
+}
 
 /// The tape that records this thread's operations now, or null.
 inline TapeImpl* recording_tape() { return scope_state().recording_tape; }
@@ -82,6 +109,29 @@ bool is_recorded(const Tensors&... inputs) {
 
 /// record() for one result whose backward asks which gradients are needed.
 [[nodiscard]] Tensor record_one(std::string_view name, Tensor result, std::initializer_list<Tensor> inputs,
-                                FullBackward backward);
+                                FullBackward backward, const ops::RecordOptions& options = {});
+
+/// Records a twice differentiable operation on one tensor. `gradient` maps dy to dx by differentiable operations.
+template <class Gradient>
+[[nodiscard]] Tensor record_unary(std::string_view name, Tensor result, const Tensor& x, Gradient gradient) {
+  if (!is_recorded(x)) return result;
+  auto backward = [gradient = std::move(gradient)](const BackwardContext& context) {
+    return std::vector{gradient(context.grads[0])};
+  };
+  return record_one(name, std::move(result), {x}, std::move(backward), kTwiceDifferentiable);
+}
+
+/// A forward pass that is made of differentiable operations. It maps a node's inputs to its results.
+using Composed = std::function<std::vector<Tensor>(const std::vector<Tensor>& inputs)>;
+
+/// The backward function of a fused operation in a recorded pass: it runs `forward` and differentiates that. `inputs`
+/// are all the node's inputs in their order, from `Saved::get`. No Autocast applies.
+[[nodiscard]] std::vector<Tensor> differentiate(const BackwardContext& context, std::vector<Tensor> inputs,
+                                                const Composed& forward);
+
+/// Whether a backward function may write over this tensor, because nothing can read it afterwards. Ask before `get`.
+inline bool may_overwrite(const BackwardContext& context, const Saved& saved) {
+  return !context.is_retained && TapeImpl::is_sole_owner(saved);
+}
 
 }  // namespace norma::detail

@@ -1,3 +1,5 @@
+#include "core/ops/elementwise.hpp"
+
 #include <cmath>
 #include <norma/create.hpp>
 #include <norma/ops.hpp>
@@ -5,7 +7,6 @@
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
 #include "core/ops/broadcast.hpp"
-#include "core/tensor/map.hpp"
 
 namespace norma {
 
@@ -48,20 +49,19 @@ Tensor arithmetic(std::string_view name, MapOp op, MapInput a, MapInput b) {
 /// Records a result of two tensors. Each gradient is a function of dy in the result's shape.
 template <class GradA, class GradB>
 Tensor record_binary(std::string_view name, Tensor result, const Tensor& a, const Tensor& b, GradA da, GradB db) {
-  return record_one(name, std::move(result), {a, b},
-                    [da, db, a_shape = a.shape(), b_shape = b.shape()](const BackwardContext& context) {
-                      const Tensor& dy = context.grads[0];
-                      return std::vector{context.needs(0) ? sum_to(da(dy), a_shape) : Tensor(),
-                                         context.needs(1) ? sum_to(db(dy), b_shape) : Tensor()};
-                    });
+  return record_one(
+      name, std::move(result), {a, b},
+      [da, db, a_shape = a.shape(), b_shape = b.shape()](const BackwardContext& context) {
+        const Tensor& dy = context.grads[0];
+        return std::vector{context.needs(0) ? sum_to(da(dy), a_shape) : Tensor(),
+                           context.needs(1) ? sum_to(db(dy), b_shape) : Tensor()};
+      },
+      kTwiceDifferentiable);
 }
 
 /// Records a result whose gradient is dy times a constant.
 Tensor record_scaled(std::string_view name, Tensor result, const Tensor& x, double slope) {
-  if (!is_recorded(x)) return result;
-  return record_one(name, std::move(result), {x}, [slope](const BackwardContext& context) {
-    return std::vector{slope == 1 ? context.grads[0] : context.grads[0] * slope};
-  });
+  return record_unary(name, std::move(result), x, [slope](const Tensor& dy) { return slope == 1 ? dy : dy * slope; });
 }
 
 /// The gradient comes from x and not from the rounded result, which in 16 bits is too coarse.
@@ -72,9 +72,8 @@ Tensor unary(std::string_view name, MapOp op, MapOp grad_op, const Tensor& x, do
   Tensor y = empty(x.shape(), {keeps ? x.dtype() : DType::f32, x.device()});
   map_into(y.impl(), op, y.dtype(), {x, argument});
   if (!is_recorded(x)) return y;
-  return record_one(name, std::move(y), {x}, [=, x = save(x)](const BackwardContext& context) {
-    return std::vector{map_like(context.grads[0], grad_op, {context.grads[0], x.get(), argument})};
-  });
+  return record_unary(name, std::move(y), x,
+                      [=, x = save(x)](const Tensor& dy) { return times_slope(name, grad_op, dy, x.get(), argument); });
 }
 
 Tensor compare(std::string_view name, MapOp op, MapInput a, MapInput b) {
@@ -107,9 +106,31 @@ Tensor select(const Tensor& condition, MapInput a, MapInput b) {
   return out;
 }
 
+/// x where the condition is `wanted`, and a number elsewhere.
+Tensor keep_where(const Tensor& condition, bool wanted, const Tensor& x, double other) {
+  Tensor y = wanted ? select(condition, x, other) : select(condition, other, x);
+  if (!is_recorded(x)) return y;
+  return record_unary("where", std::move(y), x,
+                      [wanted, chosen = save(condition), shape = x.shape()](const Tensor& dy) {
+                        return sum_to(keep_where(chosen.get(), wanted, dy, 0), shape);
+                      });
+}
+
 Tensor same(const Tensor& dy) { return dy; }
 
 }  // namespace
+
+Tensor detail::times_slope(std::string_view name, MapOp grad_op, const Tensor& dy, const Tensor& x, double argument) {
+  Tensor dx = map_like(dy, grad_op, {dy, x, argument});
+  if (!is_recorded(dy, x)) return dx;
+  return record_binary(
+      name, std::move(dx), dy, x,
+      [=, x = save(x)](const Tensor& grad) { return times_slope(name, grad_op, grad, x.get(), argument); },
+      [=, dy = save(dy), x = save(x)](const Tensor& grad) {
+        const DType wide = backend::wide_dtype(grad.dtype());
+        return times_curvature(grad_op, grad.to(wide) * dy.get(), x.get().to(wide), argument);
+      });
+}
 
 Tensor operator+(const Tensor& a, const Tensor& b) {
   Tensor y = arithmetic("add", MapOp::add, a, b);
@@ -158,8 +179,8 @@ Tensor operator/(const Tensor& a, double b) {
 Tensor operator/(double a, const Tensor& b) {
   Tensor y = arithmetic("divide", MapOp::divide, a, b);
   if (!is_recorded(b)) return y;
-  return record("divide", std::move(y), {b},
-                [a, b = save(b)](const Tensor& dy) { return std::vector{dy / b.get() * (-a / b.get())}; });
+  return record_unary("divide", std::move(y), b,
+                      [a, b = save(b)](const Tensor& dy) { return dy / b.get() * (-a / b.get()); });
 }
 Tensor operator-(const Tensor& x) {
   const backend::Trace trace("negate");
@@ -200,16 +221,10 @@ Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
   if (!is_recorded(a, b)) return y;
   const Saved chosen = save(condition);
   return record_binary(
-      "where", std::move(y), a, b, [chosen](const Tensor& dy) { return select(chosen.get(), dy, 0.0); },
-      [chosen](const Tensor& dy) { return select(chosen.get(), 0.0, dy); });
+      "where", std::move(y), a, b, [chosen](const Tensor& dy) { return keep_where(chosen.get(), true, dy, 0); },
+      [chosen](const Tensor& dy) { return keep_where(chosen.get(), false, dy, 0); });
 }
 
-Tensor where(const Tensor& condition, const Tensor& a, double b) {
-  Tensor y = select(condition, a, b);
-  if (!is_recorded(a)) return y;
-  return record("where", std::move(y), {a}, [chosen = save(condition), shape = a.shape()](const Tensor& dy) {
-    return std::vector{sum_to(select(chosen.get(), dy, 0.0), shape)};
-  });
-}
+Tensor where(const Tensor& condition, const Tensor& a, double b) { return keep_where(condition, true, a, b); }
 
 }  // namespace norma

@@ -86,8 +86,8 @@ Tensor total(std::string_view name, const Tensor& x, const Axes& axes, bool keep
   // A sum of i64 wraps around, which a mean must not.
   Tensor y = run(ReduceOp::sum, average && x.dtype() == DType::i64 ? x.to(DType::f64) : x, reduction, dtype, divisor);
   if (!is_recorded(x)) return y;
-  return record(name, std::move(y), {x}, [divisor, kept = reduction.kept, shape = x.shape()](const Tensor& dy) {
-    return std::vector{(divisor == 1 ? dy : dy / divisor).reshape(kept).expand(shape)};
+  return record_unary(name, std::move(y), x, [divisor, kept = reduction.kept, shape = x.shape()](const Tensor& dy) {
+    return (divisor == 1 ? dy : dy / divisor).reshape(kept).expand(shape);
   });
 }
 
@@ -110,11 +110,11 @@ Tensor max(const Tensor& x, const Axes& axes, bool keepdim) {
   const Reduction reduction = describe_max("max", x, axes, keepdim);
   Tensor y = run(ReduceOp::max, x, reduction, x.dtype());
   if (!is_recorded(x)) return y;
-  return record("max", y, {x}, [reduction, saved_x = save(x), y = save(y)](const Tensor& dy) {
+  return record_unary("max", y, x, [reduction, saved_x = save(x), y = save(y)](const Tensor& dy) {
     const Tensor x = saved_x.get();
     const Tensor winners = eq(x, y.get().reshape(reduction.kept)) + ne(x, x);
     const Tensor share = dy.reshape(reduction.kept) / sum(winners, reduction.axes, true);
-    return std::vector{where(winners, share, 0)};
+    return where(winners, share, 0);
   });
 }
 

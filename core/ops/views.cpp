@@ -7,19 +7,13 @@
 #include "core/base/trace.hpp"
 #include "core/ops/broadcast.hpp"
 #include "core/tensor/layout.hpp"
+#include "core/tensor/map.hpp"
 
 namespace norma {
 
 using namespace detail;
 
 namespace {
-
-template <class Gradient>
-Tensor record_unary(std::string_view name, Tensor result, const Tensor& x, Gradient gradient) {
-  if (!is_recorded(x)) return result;
-  return record_one(name, std::move(result), {x},
-                    [gradient](const BackwardContext& context) { return std::vector{gradient(context.grads[0])}; });
-}
 
 /// The tape converts each gradient to its input's dtype.
 Tensor recorded_copy(std::string_view name, const Tensor& x, const TensorOptions& options) {
@@ -124,9 +118,10 @@ Tensor Tensor::slice(int axis, int64_t begin, int64_t end, int64_t step) const {
   if (count > 0) view.offset += first * view.strides[axis];
   if (count > 1) view.strides[axis] *= step;
   return record_unary("slice", make_tensor(std::move(view)), *this, [=, original = shape()](const Tensor& dy) {
+    const auto part = [=](const Tensor& whole) { return whole.slice(axis, begin, end, step); };
     Tensor dx = zeros(original, dy.options());
-    dx.slice(axis, begin, end, step).copy_from(dy);
-    return dx;
+    map_into(part(dx).impl(), MapOp::copy, dy.dtype(), {dy});
+    return record_unary("slice", std::move(dx), dy, part);
   });
 }
 
@@ -160,11 +155,14 @@ Tensor cat(const std::vector<Tensor>& parts, int axis) {
   }
   Tensor result = empty(parts[0].shape().with(axis, bounds.back()), {dtype, parts[0].device()});
   for (std::size_t i = 0; i < parts.size(); ++i) result.slice(axis, bounds[i], bounds[i + 1]).copy_from(parts[i]);
-  return record("cat", std::move(result), parts, [axis, bounds](const Tensor& dy) {
-    std::vector<Tensor> grads;
-    for (std::size_t i = 0; i + 1 < bounds.size(); ++i) grads.push_back(dy.slice(axis, bounds[i], bounds[i + 1]));
-    return grads;
-  });
+  return record(
+      "cat", std::move(result), parts,
+      [axis, bounds](const Tensor& dy) {
+        std::vector<Tensor> grads;
+        for (std::size_t i = 0; i + 1 < bounds.size(); ++i) grads.push_back(dy.slice(axis, bounds[i], bounds[i + 1]));
+        return grads;
+      },
+      kTwiceDifferentiable);
 }
 
 }  // namespace norma

@@ -27,6 +27,14 @@ struct Edge {
 /// none and no gradient reached it.
 using GradHook = std::function<void(const Tensor& leaf)>;
 
+/// The options of `Tape::backward_with` and `Tape::gradients`.
+struct BackwardOptions {
+  /// Keeps the tape's nodes and saved tensors, for another backward pass.
+  bool retain = false;
+  /// Records the backward pass on this tape, so that the gradients have gradients of their own. It implies `retain`.
+  bool record = false;
+};
+
 /// Records this thread's operations while it lives. With no tape alive, nothing is recorded or kept. Tapes nest, and
 /// the innermost one records. A result of another tape, or from before the last `backward`, counts as a constant.
 /// The tapes of several threads may share leaves, and a tape may end on another thread than its own.
@@ -51,6 +59,13 @@ class NORMA_API Tape {
   /// Runs `backward(loss)`, and calls `hook` once for each leaf that a recorded operation used, as soon as that leaf's
   /// gradient is complete.
   void backward_with_hook(const Tensor& loss, const GradHook& hook);
+  /// Runs `backward(loss)` with these options.
+  void backward_with(const Tensor& loss, const BackwardOptions& options);
+  /// Returns the gradient of `loss` for each of `inputs`, and changes no `grad()`. It computes only what those need.
+  /// Each input is a leaf or a result of this tape, and one that the loss does not depend on gets zeros. Like
+  /// `backward`, it leaves the tape empty unless the options retain it.
+  [[nodiscard]] std::vector<Tensor> gradients(const Tensor& loss, const std::vector<Tensor>& inputs,
+                                              const BackwardOptions& options = {});
 
  private:
   std::unique_ptr<detail::TapeImpl> impl_;
@@ -69,12 +84,15 @@ class NORMA_API NoGrad {
 /// A tensor that `save` has kept for a backward pass.
 class NORMA_API Saved {
  public:
-  /// Returns the tensor. Throws Error if its buffer has been changed in place since `save`.
+  /// Returns the tensor. Throws Error if its buffer has been changed in place since `save`. In the recorded backward
+  /// of a twice differentiable operation, an input or a result comes back tied to the tape. Else it is a constant.
   [[nodiscard]] Tensor get() const;
 
  private:
   friend Saved save(const Tensor& tensor);
-  Tensor tensor_;
+  friend class detail::TapeImpl;
+  Tensor tensor_;  // detached
+  Tensor origin_;  // the handle that was saved
   std::uint64_t version_ = 0;
 };
 
@@ -97,7 +115,10 @@ struct NORMA_API BackwardContext {
   /// The tape's own record of the inputs, which `needs` reads.
   std::span<const detail::Edge> edges = {};
   /// Whether the tape records this backward pass, so that the gradients must be made of differentiable operations.
+  /// Only an operation that is declared twice differentiable sees it set.
   bool is_recorded = false;
+  /// Whether the function may be called again, so that it must leave what it has saved as it is.
+  bool is_retained = false;
   /// Whether the input at this position needs a gradient. Throws Error if there is no such input.
   bool needs(int input) const;
 };
@@ -107,5 +128,23 @@ struct NORMA_API BackwardContext {
 [[nodiscard]] NORMA_API std::vector<Tensor> record(std::string_view name, std::vector<Tensor> results,
                                                    const std::vector<Tensor>& inputs,
                                                    std::function<std::vector<Tensor>(const BackwardContext&)> backward);
+
+namespace ops {
+/// What you promise of an operation that you record.
+struct RecordOptions {
+  /// Its backward function is made of differentiable operations on the result's gradient, and on inputs and results
+  /// that `save` has kept. Without this promise, a second derivative through the operation throws Error.
+  bool twice_differentiable = false;
+};
+}  // namespace ops
+
+/// `record` with options, as in `record("cube", y, {x}, backward, {.twice_differentiable = true})`.
+[[nodiscard]] NORMA_API Tensor record(std::string_view name, Tensor result, const std::vector<Tensor>& inputs,
+                                      Backward backward, const ops::RecordOptions& options);
+/// The full form of `record`, with options.
+[[nodiscard]] NORMA_API std::vector<Tensor> record(std::string_view name, std::vector<Tensor> results,
+                                                   const std::vector<Tensor>& inputs,
+                                                   std::function<std::vector<Tensor>(const BackwardContext&)> backward,
+                                                   const ops::RecordOptions& options);
 
 }  // namespace norma

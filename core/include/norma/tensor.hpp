@@ -19,6 +19,7 @@ namespace norma {
 
 namespace detail {
 struct TensorImpl;
+class TapeImpl;
 
 /// The C++ type that is laid out as dtype_of<T>().
 template <class T, DType Stored = dtype_of<T>()>
@@ -149,6 +150,7 @@ class NORMA_API Tensor {
   bool is_sole_owner() const;
 
  private:
+  friend class detail::TapeImpl;
   void require_one_element() const;
   void read_into(void* host, DType dtype) const;
 

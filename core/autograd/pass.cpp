@@ -1,0 +1,166 @@
+#include "core/autograd/pass.hpp"
+
+#include <algorithm>
+#include <norma/ops.hpp>
+
+#include "core/base/trace.hpp"
+#include "core/tensor/capture_record.hpp"
+#include "core/tensor/map.hpp"
+
+namespace norma::detail {
+namespace {
+
+bool can_overwrite(const Tensor& tensor) { return tensor.is_sole_owner() && tensor.is_contiguous(); }
+
+}  // namespace
+
+BackwardPass::BackwardPass(TapeImpl& tape, const BackwardOptions& options, TapeImpl::Position start)
+    : tape_(tape),
+      options_{.retain = options.retain || options.record, .record = options.record},
+      start_(start),
+      end_(tape.end()),
+      edges_(std::span(tape.edges_).subspan(start.edge)),
+      grads_(end_.slot - start.slot) {
+  if (!options.record) return;
+  own_edges_.assign(edges_.begin(), edges_.end());
+  edges_ = own_edges_;
+}
+
+void BackwardPass::seed(const Tensor& output, const Tensor& output_grad) {
+  const Edge root = tape_.edge_to(output);
+  if (!selection_ || leads_to_selected(root)) send("backward", 0, root, output_grad);
+}
+
+void BackwardPass::run(const GradHook& hook) {
+  const std::vector<bool> completes_leaf = hook ? first_uses_of_leaves() : std::vector<bool>();
+  for (std::size_t index = end_.node; index-- > start_.node;) {
+    run_node(index);
+    const std::size_t first_edge = tape_.nodes_[index].first_edge - start_.edge;
+    for (std::size_t edge = edges_.size(); hook && edge-- > first_edge;) {
+      if (completes_leaf[edge]) hook(edges_[edge].leaf);
+    }
+    edges_ = edges_.first(first_edge);
+  }
+}
+
+/// For each edge, whether it is the earliest to its leaf, and so the last that the pass takes.
+std::vector<bool> BackwardPass::first_uses_of_leaves() const {
+  std::unordered_set<const TensorImpl*> seen;
+  std::vector<bool> first;
+  first.reserve(edges_.size());
+  for (const Edge& edge : edges_) first.push_back(edge.leaf.defined() && seen.insert(&edge.leaf.impl()).second);
+  return first;
+}
+
+void BackwardPass::run_node(std::size_t index) {
+  const std::size_t first_slot = tape_.nodes_[index].first_slot;
+  const std::span<const Tensor> grads = std::span(grads_).subspan(first_slot - start_.slot);
+  const std::span<const Edge> edges = edges_.subspan(tape_.nodes_[index].first_edge - start_.edge);
+  for (std::size_t i = 0; selection_ && i < grads.size(); ++i) {
+    const auto selected = selection_->slot_grads.find(static_cast<int64_t>(first_slot + i));
+    if (selected != selection_->slot_grads.end()) selected->second = grads[i];
+  }
+  const std::string name = tape_.nodes_[index].name;
+  const backend::Trace trace(name);
+  std::vector<Tensor> input_grads;
+  if (std::ranges::any_of(grads, &Tensor::defined) && std::ranges::any_of(edges, &Edge::needed)) {
+    try {
+      input_grads = call(index, {.grads = grads, .edges = edges, .is_retained = options_.retain});
+    } catch (const OutOfMemory&) {
+      throw;
+    } catch (const Error& error) {
+      fail("backward of {}: {}", name, error.what());
+    }
+    if (input_grads.size() != edges.size()) {
+      fail("backward of {}: returned {} gradients, but needs one for each of {} inputs", name, input_grads.size(),
+           edges.size());
+    }
+  }
+  // Let go of the saved tensors and of dy first: a gradient with a single owner is used without a copy.
+  if (!options_.retain) tape_.nodes_[index].backward = nullptr;
+  grads_.resize(first_slot - start_.slot);
+  for (std::size_t i = 0; i < input_grads.size(); ++i) send(name, i, edges[i], std::move(input_grads[i]));
+}
+
+std::vector<Tensor> BackwardPass::call(std::size_t index, BackwardContext context) {
+  return options_.record ? tape_.call_recorded(index, context) : tape_.nodes_[index].backward(context);
+}
+
+void BackwardPass::send(std::string_view name, std::size_t input, const Edge& edge, Tensor grad) {
+  if (!grad.defined() || !edge.needed()) return;
+  const bool to_leaf = edge.leaf.defined();
+  const Shape& shape = to_leaf ? edge.leaf.impl().shape : tape_.slots_[edge.slot].shape;
+  const TensorOptions options = to_leaf ? edge.leaf.options() : tape_.slots_[edge.slot].options;
+  if (grad.shape() != shape || grad.device() != options.device) {
+    fail("backward of {}: the gradient of input {} is {} on {}, but needs to be {} on {}", name, input, grad.shape(),
+         grad.device(), shape, options.device);
+  }
+  if (grad.dtype() != options.dtype) grad = grad.to(options.dtype);
+  if (!to_leaf) return accumulate(grads_[edge.slot - start_.slot], std::move(grad));
+  if (selection_) return accumulate(selection_->leaf_grads[&edge.leaf.impl()], std::move(grad));
+
+  const auto lock = lock_grad(edge.leaf);
+  Tensor& total = grad_to_read(edge.leaf);
+  // The lock orders the threads, but the additions that they have queued may be on streams of their own.
+  if (total.defined() && total.impl().storage->block) {
+    backend_of(total).allocator().follow_users(*total.impl().storage->block);
+  }
+  // Users change a leaf's gradient in place, so it shares its buffer with nothing.
+  if (!total.defined() && !can_overwrite(grad)) grad = grad.clone();
+  accumulate(total, std::move(grad));
+}
+
+void BackwardPass::accumulate(Tensor& total, Tensor grad) const {
+  if (!total.defined()) {
+    total = std::move(grad);
+  } else if (!options_.record && can_overwrite(total)) {
+    map_into(total.impl(), MapOp::add, total.dtype(), {total, grad});
+    ++total.impl().storage->version;
+  } else {
+    total = total + grad;
+  }
+}
+
+void BackwardPass::select(std::span<const Tensor> inputs) {
+  Selection& selection = selection_.emplace();
+  selection.leads_there.resize(grads_.size());
+  for (const Tensor& input : inputs) {
+    const Edge& edge = selection.inputs.emplace_back(tape_.edge_to(input));
+    if (edge.leaf.defined()) selection.leaf_grads[&edge.leaf.impl()] = {};
+    if (edge.slot < 0) continue;
+    selection.slot_grads[edge.slot] = {};
+    selection.leads_there[edge.slot - start_.slot] = true;
+  }
+  if (own_edges_.empty()) own_edges_.assign(edges_.begin(), edges_.end());
+  edges_ = own_edges_;
+  for (std::size_t index = start_.node; index < end_.node; ++index) {
+    const TapeImpl::Position first = tape_.position_of(index), next = tape_.position_of(index + 1);
+    bool leads_there = false;
+    for (Edge& edge : std::span(own_edges_).subspan(first.edge - start_.edge, next.edge - first.edge)) {
+      if (!leads_to_selected(edge)) edge = {};
+      leads_there = leads_there || edge.needed();
+    }
+    for (std::size_t slot = first.slot; leads_there && slot < next.slot; ++slot) {
+      selection.leads_there[slot - start_.slot] = true;
+    }
+  }
+}
+
+bool BackwardPass::leads_to_selected(const Edge& edge) const {
+  if (!selection_) return false;
+  if (edge.leaf.defined()) return selection_->leaf_grads.contains(&edge.leaf.impl());
+  return edge.slot >= static_cast<int64_t>(start_.slot) && selection_->leads_there[edge.slot - start_.slot];
+}
+
+std::vector<Tensor> BackwardPass::take_selected() {
+  std::vector<Tensor> grads;
+  if (!selection_) return grads;
+  for (const Edge& edge : selection_->inputs) {
+    grads.push_back(edge.leaf.defined() ? selection_->leaf_grads[&edge.leaf.impl()]
+                                        : selection_->slot_grads[edge.slot]);
+  }
+  selection_.reset();
+  return grads;
+}
+
+}  // namespace norma::detail

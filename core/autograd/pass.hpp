@@ -1,0 +1,46 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "core/autograd/tape.hpp"
+
+namespace norma::detail {
+
+/// One walk over a tape, from its last node back to `start`.
+class BackwardPass {
+ public:
+  BackwardPass(TapeImpl& tape, const BackwardOptions& options, TapeImpl::Position start = {0, 0, 0});
+
+  /// Makes the pass collect the gradients of these tensors, leave every `grad()` alone, and skip all other work.
+  void select(std::span<const Tensor> inputs);
+  void seed(const Tensor& output, const Tensor& output_grad);
+  void run(const GradHook& hook = {});
+  /// Hands over the gradient of each selected tensor. It is undefined where none arrived.
+  std::vector<Tensor> take_selected();
+
+ private:
+  bool leads_to_selected(const Edge& edge) const;
+  std::vector<bool> first_uses_of_leaves() const;
+  void run_node(std::size_t index);
+  std::vector<Tensor> call(std::size_t index, BackwardContext context);
+  void send(std::string_view name, std::size_t input, const Edge& edge, Tensor grad);
+  void accumulate(Tensor& total, Tensor grad) const;
+
+  TapeImpl& tape_;
+  BackwardOptions options_;
+  TapeImpl::Position start_, end_;
+  // Both begin at `start_`, and end with the node whose turn it is.
+  std::span<const Edge> edges_;
+  std::vector<Tensor> grads_;  // one for each slot
+
+  std::vector<Edge> own_edges_;  // what `edges_` shows, if the pass drops some edges or the tape grows during it
+  struct Selection {
+    std::vector<Edge> inputs;
+    std::vector<bool> leads_there;  // for each slot
+    std::unordered_map<const TensorImpl*, Tensor> leaf_grads;
+    std::unordered_map<int64_t, Tensor> slot_grads;
+  };
+  std::optional<Selection> selection_;
+};
+
+}  // namespace norma::detail
