@@ -2,14 +2,14 @@
 
 #include <cmath>
 #include <norma/create.hpp>
+#include <norma/nn/module.hpp>
 #include <norma/ops.hpp>
 
 namespace norma::detail {
 
 /// A parameter that is uniform in ±gain / sqrt(fan). PyTorch's layers start so.
 inline Tensor initial_uniform(const Shape& shape, std::int64_t fan, double gain = 1) {
-  const double bound = fan > 0 ? gain / std::sqrt(static_cast<double>(fan)) : 0;
-  return (rand(shape) * (2 * bound) - bound).set_requires_grad();
+  return ops::uniform_parameter(shape, fan > 0 ? gain / std::sqrt(static_cast<double>(fan)) : 0);
 }
 
 }  // namespace norma::detail

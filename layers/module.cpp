@@ -118,7 +118,15 @@ void Module::load_state_dict(const StateDict& state, const LoadOptions& options)
   for (auto& [target, key, source] : matches) {
     if (overwritten.contains(source.impl().storage.get())) source = detail::copy_of(source, source.options());
   }
-  for (auto& [target, key, source] : matches) target.copy_from(source);
+  std::set<const detail::Storage*> shared;  // each by one tensor only, or loading would tie weights
+  for (auto& [target, key, source] : matches) {
+    const bool fits = source.dtype() == target.dtype() && source.device() == target.device() && source.is_contiguous();
+    if (options.share && fits && shared.insert(source.impl().storage.get()).second) {
+      detail::rebind(target, source);
+    } else {
+      target.copy_from(source);
+    }
+  }
 }
 
 void Module::to(Device device) {

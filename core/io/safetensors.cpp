@@ -17,7 +17,7 @@ static_assert(std::endian::native == std::endian::little, "the format is little-
 
 using Length = std::array<char, sizeof(std::uint64_t)>;
 
-/// Elements pass between the file and any device through a buffer of this size.
+/// Elements pass between the file and a device through a buffer of this size, unless they can be read in place.
 constexpr std::uint64_t kPieceBytes = 4 << 20;
 
 /// Calls `visit` with the address of each piece of a contiguous tensor, after giving `piece` that piece's size.
@@ -127,6 +127,10 @@ std::vector<std::filesystem::path> files_of(std::string_view op, const std::file
 Tensor read_tensor(io::InputFile& file, const io::Entry& entry, Device device) {
   const io::StoredType& type = *entry.type;
   Tensor tensor = empty(entry.shape, {type.dtype, device});
+  if (!device.is_cuda() && type.widen == nullptr && type.dtype != DType::boolean) {
+    file.read(static_cast<char*>(tensor.data_ptr()), entry.end - entry.begin);
+    return tensor;
+  }
   std::string piece, stored;
   for_each_piece(tensor, piece, [&](char* elements) {
     if (type.widen != nullptr) {

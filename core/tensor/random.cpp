@@ -4,6 +4,7 @@
 
 #include "core/base/locks.hpp"
 #include "core/base/trace.hpp"
+#include "core/tensor/cpu_draw.hpp"
 #include "core/tensor/tensor_impl.hpp"
 
 namespace norma {
@@ -66,6 +67,14 @@ Tensor randn(const Shape& shape, const TensorOptions& options) {
 Tensor randperm(int64_t count, Device device) {
   if (count < 0) fail("randperm: got a count of {}, but needs 0 or more", count);
   return draw("randperm", backend::Sequence::permutation, count, {DType::i64, device});
+}
+
+Tensor detail::take_cpu_draw() {
+  const std::lock_guard lock(mutex_of(Lock::random));
+  const Tensor& state = generators().state_on(Device::cpu());
+  Tensor before = copy_of(state, state.options());
+  ++array_of(state).as<backend::RandomState>()->draws;
+  return before;
 }
 
 Tensor rng_state(Device device) {

@@ -31,11 +31,22 @@ class NORMA_API Visitor {
 /// The options of `Module::load_state_dict`.
 struct LoadOptions {
   bool strict = true;  ///< Whether a missing or unexpected key is an error. A wrong shape always is.
+  /// Whether a tensor takes its entry's buffer instead of a copy, if the entry is contiguous and has its dtype and
+  /// device. Training then changes that entry too, and a Graph that has captured the module must be made anew.
+  bool share = false;
+};
+
+/// The options of `ops::build_module`.
+struct BuildOptions {
+  DType dtype = DType::f32;  ///< The dtype of the floating-point parameters and buffers.
+  Device device = {};        ///< The device of all parameters and buffers.
+  bool initialize = true;    ///< If false, the parameters that would be random hold anything until they are loaded.
 };
 
 /// A layer or a model. A subclass holds its children as plain members, lists them in `visit`, and defines `operator()`
-/// with any signature. Norma's layers start as f32 on the CPU. Modules move and do not copy, so weights are never
-/// shared by accident. To tie two weights, assign one handle to the other; the tie survives `to` and loading.
+/// with any signature. Norma's layers start as f32 on the CPU, except in `ops::build_module`. Modules move and do not
+/// copy, so weights are never shared by accident. To tie two weights, assign one handle to the other; the tie survives
+/// `to` and loading.
 class NORMA_API Module {
  public:
   /// Starts in training mode.
@@ -74,3 +85,42 @@ class NORMA_API Module {
 };
 
 }  // namespace norma::nn
+
+namespace norma::detail {
+/// Applies the options to the random parameters that this thread makes while it lives.
+class NORMA_API BuildScope {
+ public:
+  explicit BuildScope(const nn::BuildOptions& options);
+  ~BuildScope();
+  BuildScope(const BuildScope&) = delete;
+  BuildScope& operator=(const BuildScope&) = delete;
+
+ private:
+  nn::BuildOptions outer_;
+};
+}  // namespace norma::detail
+
+namespace norma::ops {
+
+/// Returns the module that `make` returns, on a device and in a dtype, as in
+/// `build_module({DType::bf16, device}, [] { return nn::Linear(8, 4); })`. The random parameters are made there
+/// directly, and all other tensors are moved as by `Module::to`. A seed gives the values that it gives without this
+/// function.
+template <class Make>
+[[nodiscard]] auto build_module(const nn::BuildOptions& options, Make make) {
+  const norma::detail::BuildScope scope(options);
+  auto model = make();
+  nn::Module& base = model;
+  base.to(options.dtype);
+  base.to(options.device);
+  return model;
+}
+
+/// A parameter for your own layer, uniform in ±`bound`. It requires a gradient, takes the CPU's random numbers, and is
+/// f32 on the CPU unless `build_module` says otherwise.
+[[nodiscard]] NORMA_API Tensor uniform_parameter(const Shape& shape, double bound);
+
+/// A parameter like that of `uniform_parameter`, but normal with mean 0 and the given standard deviation.
+[[nodiscard]] NORMA_API Tensor normal_parameter(const Shape& shape, double deviation = 1);
+
+}  // namespace norma::ops

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <norma/tensor.hpp>
+
+namespace norma::detail {
+
+/// Counts one draw of the CPU's random numbers, and returns a copy of the state from before it. With that state, any
+/// device can compute the numbers of that draw.
+[[nodiscard]] Tensor take_cpu_draw();
+
+}  // namespace norma::detail

@@ -1,0 +1,55 @@
+// Random initial values, and the scope of build_module that says where they go.
+#include "layers/initial.hpp"
+
+#include <utility>
+
+#include "core/tensor/cpu_draw.hpp"
+#include "core/tensor/map.hpp"
+
+namespace norma {
+namespace {
+
+constinit thread_local nn::BuildOptions build_options;
+
+/// scale·r − shift, where r is the CPU's next draw in f32. So a seed gives one model on every device and in every
+/// dtype, and the random numbers that follow do not depend on how it was built.
+Tensor random_parameter(backend::Sequence sequence, const Shape& shape, double scale, double shift) {
+  const Device device = build_options.device;
+  Tensor parameter = empty(shape, {build_options.dtype, device}).set_requires_grad();
+  if (parameter.numel() == 0) return parameter;
+  const Tensor draw = detail::take_cpu_draw();
+  if (!build_options.initialize) return parameter;
+
+  const Tensor state = draw.to(device);
+  const Tensor values = parameter.dtype() == DType::f32 ? parameter : empty(shape, {DType::f32, device});
+  backend::backend_of(device).generate(
+      {sequence, values.numel(), detail::array_of(values), detail::array_of(state).as<backend::RandomState>()});
+  detail::map_into(values.impl(), detail::MapOp::multiply, DType::f32, {values, scale});
+  detail::map_into(parameter.impl(), detail::MapOp::subtract, DType::f32, {values, shift});
+  return parameter;
+}
+
+void require_spread(std::string_view op, std::string_view name, double value) {
+  if (!(value >= 0) || std::isinf(value)) fail("{}: {} is {}, but needs to be finite and 0 or more", op, name, value);
+}
+
+}  // namespace
+
+detail::BuildScope::BuildScope(const nn::BuildOptions& options) {
+  if (!is_floating(options.dtype)) fail("build_module: got dtype {}, but needs f64, f32, f16 or bf16", options.dtype);
+  outer_ = std::exchange(build_options, options);
+}
+
+detail::BuildScope::~BuildScope() { build_options = outer_; }
+
+Tensor ops::uniform_parameter(const Shape& shape, double bound) {
+  require_spread("uniform_parameter", "the bound", bound);
+  return random_parameter(backend::Sequence::uniform, shape, 2 * bound, bound);
+}
+
+Tensor ops::normal_parameter(const Shape& shape, double deviation) {
+  require_spread("normal_parameter", "the deviation", deviation);
+  return random_parameter(backend::Sequence::normal, shape, deviation, 0);
+}
+
+}  // namespace norma
