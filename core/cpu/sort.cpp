@@ -1,4 +1,26 @@
-#include "core/base/fail.hpp"
+#include <algorithm>
+
 #include "core/cpu/kernels.hpp"
 
-void norma::cpu::sort(const Sort& /*job*/) { fail("sort: has no kernel"); }
+void norma::cpu::sort(const Sort& job) {
+  // The index breaks ties, which makes any sort stable.
+  struct Entry {
+    std::uint64_t key;
+    int64_t index;
+    bool operator<(const Entry& other) const { return key != other.key ? key < other.key : index < other.index; }
+  };
+  const Scratch<Entry> scratch(job.rows * job.length);
+  parallel_for(job.rows, job.rows * job.length * 128, [&](int64_t first, int64_t last) {
+    Entry* const entries = scratch.data() + first * job.length;
+    for (int64_t row = first; row < last; ++row) {
+      for (int64_t i = 0; i < job.length; ++i) entries[i] = {sort_key(job, row, i), i};
+      // A small heap turns most elements away with one comparison, but a large one is slower than a whole sort.
+      if (job.kept <= job.length / 4) {
+        std::partial_sort(entries, entries + job.kept, entries + job.length);
+      } else {
+        std::sort(entries, entries + job.length);
+      }
+      for (int64_t i = 0; i < job.kept; ++i) job.indices[row * job.kept + i] = entries[i].index;
+    }
+  });
+}

@@ -22,6 +22,7 @@
 #include <vector>
 
 // The engine.
+#include <norma/aliases.hpp>
 #include <norma/autocast.hpp>
 #include <norma/autograd.hpp>
 #include <norma/conv.hpp>
@@ -32,6 +33,11 @@
 #include <norma/kernels.hpp>
 #include <norma/norms.hpp>
 #include <norma/ops.hpp>
+#include <norma/ops/create.hpp>
+#include <norma/ops/elementwise.hpp>
+#include <norma/ops/indexing.hpp>
+#include <norma/ops/reductions.hpp>
+#include <norma/ops/resize.hpp>
 #include <norma/optim.hpp>
 #include <norma/paths.hpp>
 #include <norma/tensor.hpp>

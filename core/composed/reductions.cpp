@@ -1,0 +1,74 @@
+// min, var and logsumexp, which are made of sum and max.
+#include <norma/ops/reductions.hpp>
+
+#include "core/composed/common.hpp"
+
+namespace norma::ops {
+
+using namespace detail;
+
+namespace {
+
+struct ReducedAxes {
+  std::vector<int> axes;  // none of a scalar
+  int64_t count = 1;      // of the elements that make one result
+};
+
+ReducedAxes reduced_axes(const Tensor& x, std::bitset<kMaxRank> named) {
+  ReducedAxes reduced;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (!named[axis]) continue;
+    reduced.axes.push_back(axis);
+    reduced.count *= x.size(axis);
+  }
+  return reduced;
+}
+
+Axes every_axis(std::string_view op, const Tensor& x) {
+  require_defined(op, "x", x);
+  return reduced_axes(x, std::bitset<kMaxRank>().set()).axes;
+}
+
+/// Reverses the order of the values, and is its own inverse. The lowest integer has no negative.
+Tensor in_opposite_order(const Tensor& x) {
+  if (is_floating(x.dtype())) return -x;
+  return x.dtype() == DType::boolean ? logical_not(x) : (x.dtype() == DType::u8 ? 255 - x : -1 - x).to(x.dtype());
+}
+
+}  // namespace
+
+Tensor min(const Tensor& x) { return min(x, every_axis("min", x)); }
+
+Tensor min(const Tensor& x, const Axes& axes, bool keepdim) {
+  const backend::Trace trace("min");
+  const auto [over, count] = reduced_axes(x, named_axes("min", x, axes));
+  if (count == 0) fail("min: got shape {}, but needs an element on each reduced axis", x.shape());
+  return in_opposite_order(max(in_opposite_order(x), over, keepdim));
+}
+
+Tensor var(const Tensor& x) { return var(x, every_axis("var", x)); }
+
+Tensor var(const Tensor& x, const Axes& axes, double correction, bool keepdim) {
+  const backend::Trace trace("var");
+  require_floating("var", "x", x);
+  const auto [over, count] = reduced_axes(x, named_axes("var", x, axes));
+  // The second mean is the rounding error of the first, which matters if the mean is far larger than the deviations.
+  const Tensor wide = in_wide_dtype(x), shifted = wide - mean(wide.detach(), over, true);
+  const Tensor squares = sum(pow(shifted - mean(shifted, over, true), 2), over, keepdim);
+  return (squares / std::max(static_cast<double>(count) - correction, 0.0)).to(x.dtype());
+}
+
+Tensor logsumexp(const Tensor& x, const Axes& axes, bool keepdim) {
+  const backend::Trace trace("logsumexp");
+  const auto [over, count] = reduced_axes(x, named_axes("logsumexp", x, axes));
+  const DType dtype = is_floating(x.dtype()) ? x.dtype() : DType::f32;
+  const Tensor wide = x.to(backend::wide_dtype(dtype));
+  if (count == 0) return log(sum(wide, over, keepdim)).to(dtype);
+  // Any shift gives the same result, so it needs no gradient. An infinite one would give NaN.
+  const Tensor top = max(wide.detach(), over, true);
+  const Tensor shift = where(abs(top) < std::numeric_limits<double>::infinity(), top, 0);
+  const Tensor total = sum(exp(wide - shift), over, keepdim);
+  return (log(total) + shift.reshape(total.shape())).to(dtype);
+}
+
+}  // namespace norma::ops
