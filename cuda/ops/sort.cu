@@ -2,6 +2,7 @@
 // row uses the whole GPU, and one instantiation of CUB serves every dtype. Of CUB's segmented sorts, one gives each row
 // a single block, and the other waits for the device.
 #include <cub/device/device_radix_sort.cuh>
+#include <norma/error.hpp>
 
 #include "cuda/primitives/launch.cuh"
 
