@@ -16,3 +16,5 @@ target_link_libraries(norma_cuda PRIVATE fmt::fmt)
 target_compile_definitions(norma_cuda PRIVATE NORMA_TOOLKIT_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 # The static runtime loads the driver at its first call, so programs start on a machine without one.
 target_link_libraries(norma PRIVATE norma_plans CUDA::cudart_static ${CMAKE_DL_LIBS})
+
+add_subdirectory(cudnn)

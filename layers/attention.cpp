@@ -1,7 +1,7 @@
 #include <norma/format.hpp>
 #include <norma/nn/attention.hpp>
 
-#include "core/base/fail.hpp"
+#include "core/autograd/tape.hpp"
 #include "layers/initial.hpp"
 
 namespace norma::nn {
@@ -15,6 +15,15 @@ std::int64_t checked_width(std::int64_t width, std::int64_t heads) {
   return width;
 }
 
+/// A view where each row's heads lie side by side, even with gaps between the rows.
+Tensor joined_heads(const Tensor& x) {
+  const Shape shape = {x.size(0), x.size(2), x.size(1) * x.size(3)};
+  if (x.stride(1) != x.size(3) * x.stride(3) || x.requires_grad()) return x.transpose(1, 2).reshape(shape);
+  const detail::View& heads = x.impl();
+  return detail::make_tensor(
+      {heads.storage, heads.dtype, shape, {x.stride(0), x.stride(2), x.stride(3)}, heads.offset});
+}
+
 }  // namespace
 
 Tensor split_heads(const Tensor& x, std::int64_t heads) {
@@ -22,7 +31,12 @@ Tensor split_heads(const Tensor& x, std::int64_t heads) {
     fail("split_heads: got shape {} and {} heads, but needs [batch, length, a width that they divide]", x.shape(),
          heads);
   }
-  return x.reshape({x.size(0), x.size(1), heads, x.size(2) / heads}).transpose(1, 2);
+  // Unlike reshape, this is a view of a slice too, such as q in a packed projection.
+  const std::int64_t width = x.size(2) / heads;
+  detail::View view = x.impl();
+  view.shape = {x.size(0), heads, x.size(1), width};
+  view.strides = {x.stride(0), width * x.stride(2), x.stride(1), x.stride(2)};
+  return detail::record_unary("split_heads", detail::make_tensor(std::move(view)), x, joined_heads);
 }
 
 Tensor join_heads(const Tensor& x) {

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "core/backend/allocator.hpp"
+#include "core/backend/attention.hpp"
 #include "core/backend/clip.hpp"
 #include "core/backend/convolution.hpp"
 #include "core/backend/dropout.hpp"
@@ -14,6 +15,7 @@
 #include "core/backend/index.hpp"
 #include "core/backend/map.hpp"
 #include "core/backend/norm.hpp"
+#include "core/backend/pairs.hpp"
 #include "core/backend/reduce.hpp"
 #include "core/backend/scan.hpp"
 #include "core/backend/softmax.hpp"
@@ -58,8 +60,15 @@ class Backend {
   // there is no library or it has no kernel for the job.
   virtual bool convolve(const Convolution& job) = 0;
   virtual bool pool(const Windows& job) = 0;
+  virtual bool attend(const Attention& /*job*/) { return false; }
+  /// Whether `attend` is worth preparing a job for.
+  virtual bool has_fused_attention() { return false; }
+  /// Returns false, having written nothing, if the caller is to compose the job from element-wise operations.
+  virtual bool pairs(const Pairs& /*job*/) { return false; }
   /// One product, or two of one dtype and of the same sizes in another order, which may run side by side.
   virtual void gemm(std::span<const Gemm> jobs) = 0;
+  /// Also writes the result's `gelu_tanh`. Returns false, having written nothing, if no kernel does both.
+  virtual bool gemm_with_gelu(const Gemm& /*job*/, Array /*activated*/) { return false; }
   /// Whether a 16-bit product of these sizes, in any order of m, n and k, takes f32 operands and rounds them itself.
   virtual bool rounds_operands(const GemmSizes& sizes) const = 0;
   virtual void generate(const Generate& job) = 0;

@@ -81,6 +81,12 @@ Tensor GemmGroup::add_row_sums(DType dtype) {
   return sums;
 }
 
+Tensor GemmGroup::run_with_gelu(const Tensor& out) const {
+  const Tensor activated = empty(out.shape(), out.options());
+  return count_ == 1 && backend::backend_of(device_).gemm_with_gelu(jobs_[0], array_of(activated)) ? activated
+                                                                                                   : Tensor();
+}
+
 void GemmGroup::run() const {
   if (count_ > 0) backend::backend_of(device_).gemm(std::span(jobs_).first(count_));
 }

@@ -30,6 +30,9 @@ class GemmGroup {
   /// The sums of the rows of the last product's `a`, or an undefined tensor if that product cannot give them.
   Tensor add_row_sums(DType dtype);
   void run() const;
+  /// Runs the only product, whose result is `out`, and returns that result's `gelu_tanh` from the same kernel. If the
+  /// device has no such kernel, it runs nothing and returns an undefined tensor.
+  Tensor run_with_gelu(const Tensor& out) const;
 
  private:
   DType dtype_;

@@ -6,6 +6,7 @@
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
 #include "core/ops/broadcast.hpp"
+#include "core/ops/elementwise.hpp"
 #include "core/ops/gemm.hpp"
 
 namespace norma {
@@ -23,12 +24,16 @@ Tensor converted(std::string_view op, const Tensor& x, DType dtype) {
   return make_tensor(broadcast_view(op, packed(x.detach().slice(0, 0, 1), dtype), x.shape()));
 }
 
+Tensor recorded_gemm(std::string_view op, DType dtype, DType result, const Tensor& a, const Tensor& b,
+                     const Tensor& bias = {}, Tensor* gelu = nullptr);
+
 struct GemmGradient {
   Saved a, b;
   DType dtype, a_dtype, b_dtype, bias_dtype;
   bool b_transposed;
 
   std::vector<Tensor> operator()(const BackwardContext& context) const {
+    if (context.is_recorded) return recorded(context);
     const Tensor dy = context.grads[0].to(dtype);
     GemmGroup gemms(dtype, dy.device());
     std::vector<Tensor> grads(3);
@@ -44,11 +49,19 @@ struct GemmGradient {
     if (context.needs(2) && !grads[2].defined()) grads[2] = sum(dy, 0);
     return grads;
   }
+
+  std::vector<Tensor> recorded(const BackwardContext& context) const {
+    const Tensor& dy = context.grads[0];
+    return {context.needs(0) ? recorded_gemm("matmul", dtype, a_dtype, dy, b.get().transpose(-1, -2)) : Tensor(),
+            context.needs(1) ? recorded_gemm("matmul", dtype, b_dtype, a.get().transpose(-1, -2), dy) : Tensor(),
+            context.needs(2) ? sum(dy, 0) : Tensor()};
+  }
 };
 
-/// a·b + bias, with each of them rounded to `dtype`.
+/// a·b + bias, with each of them rounded to `dtype`. If the device can, it also sets `gelu` to the result's
+/// `gelu_tanh`, which is not recorded.
 Tensor recorded_gemm(std::string_view op, DType dtype, DType result, const Tensor& a, const Tensor& b,
-                     const Tensor& bias = {}) {
+                     const Tensor& bias, Tensor* gelu) {
   const backend::Trace trace(op);
   const backend::GemmSizes sizes = sizes_of(a, b);
   if (std::max({sizes.batch, sizes.m, sizes.n, sizes.k}) > INT_MAX) {
@@ -57,17 +70,20 @@ Tensor recorded_gemm(std::string_view op, DType dtype, DType result, const Tenso
   const bool device_rounds = size_of(dtype) == 2 && backend_of(a).rounds_operands(sizes);
   const auto operand = [&](const Tensor& x) {
     const bool as_it_is = !x.defined() || x.dtype() == dtype || (device_rounds && x.dtype() == DType::f32);
-    return as_it_is ? x : converted(op, x, dtype);
+    // The product's gradient goes straight to x. Only a second derivative passes through the copy's own node.
+    return as_it_is ? x : record_unary("to", converted(op, x, dtype), x, [](const Tensor& dy) { return dy; });
   };
   const Tensor left = operand(a);
   const Tensor right = operand(b);
   GemmGroup gemms(dtype, a.device());
   Tensor y = gemms.add(left, right, operand(bias), result);
-  gemms.run();
+  if (gelu != nullptr) *gelu = gemms.run_with_gelu(y);
+  if (gelu == nullptr || !gelu->defined()) gemms.run();
   if (!is_recorded(a, b, bias)) return y;
   return record_one(op, std::move(y), {a, b, bias},
                     GemmGradient{save(is_recorded(b) ? left : Tensor()), save(is_recorded(a) ? right : Tensor()), dtype,
-                                 a.dtype(), b.dtype(), bias.defined() ? bias.dtype() : dtype, is_transposed(b)});
+                                 a.dtype(), b.dtype(), bias.defined() ? bias.dtype() : dtype, is_transposed(b)},
+                    kTwiceDifferentiable);
 }
 
 /// [..., k] times [k, n], as one matrix product.
@@ -76,6 +92,15 @@ Tensor rows_times_matrix(std::string_view op, DType dtype, DType result, const T
   if (x.rank() == 2) return recorded_gemm(op, dtype, result, x, matrix, bias);
   const Tensor rows = x.reshape({x.shape().with(-1, 1).numel(), x.size(-1)});
   return recorded_gemm(op, dtype, result, rows, matrix, bias).reshape(x.shape().with(-1, matrix.size(1)));
+}
+
+DType check_linear(std::string_view op, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const DType dtype = common_dtype(op, "weight", weight, x);
+  if (weight.rank() != 2 || x.rank() == 0 || x.size(-1) != weight.size(1)) {
+    fail("{}: x has shape {} and weight {}, but they need [..., in] and [out, in]", op, x.shape(), weight.shape());
+  }
+  check_bias(op, bias, weight, x);
+  return dtype;
 }
 
 Shape leading_axes(const Shape& shape, int dropped) { return {shape.begin(), shape.end() - dropped}; }
@@ -112,12 +137,20 @@ Tensor detail::matmul_in(DType dtype, const Tensor& a, const Tensor& b, DType re
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  const DType dtype = common_dtype("linear", "weight", weight, x);
-  if (weight.rank() != 2 || x.rank() == 0 || x.size(-1) != weight.size(1)) {
-    fail("linear: x has shape {} and weight {}, but they need [..., in] and [out, in]", x.shape(), weight.shape());
-  }
-  check_bias("linear", bias, weight, x);
+  const DType dtype = check_linear("linear", x, weight, bias);
   return rows_times_matrix("linear", dtype, dtype, x, weight.transpose(0, 1), bias);
+}
+
+Tensor ops::linear_gelu(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const DType dtype = check_linear("linear_gelu", x, weight, bias);
+  const Tensor rows = x.reshape({x.shape().with(-1, 1).numel(), x.size(-1)});
+  Tensor y;
+  const Tensor z = recorded_gemm("linear_gelu", dtype, dtype, rows, weight.transpose(0, 1), bias, &y);
+  const auto gradient = [z = save(z)](const Tensor& dy) {
+    return times_slope("gelu_tanh", MapOp::gelu_tanh_grad, dy, z.get());
+  };
+  y = y.defined() ? record_unary("gelu_tanh", std::move(y), z, gradient) : gelu_tanh(z);
+  return y.reshape(x.shape().with(-1, weight.size(0)));
 }
 
 }  // namespace norma

@@ -1,4 +1,5 @@
 #include "core/base/fail.hpp"
+#include "cuda/cudnn/cudnn.hpp"
 #include "cuda/runtime/capture.hpp"
 #include "cuda/runtime/jobs.hpp"
 #include "cuda/runtime/timeline.hpp"
@@ -51,8 +52,13 @@ class CudaBackend final : public Backend {
   void scatter_add(const Indexed& job) override { run(gpu::scatter_add, job); }
   void softmax(const Softmax& job) override { run(gpu::softmax, job); }
   void window_op(const Windows& job) override { run(gpu::window_op, job); }
-  bool convolve(const Convolution& /*job*/) override { return false; }
-  bool pool(const Windows& /*job*/) override { return false; }
+  bool convolve(const Convolution& job) override { return run(cudnn::convolve, job); }
+  bool pool(const Windows& job) override { return run(cudnn::pool, job); }
+  bool attend(const Attention& job) override { return run(cudnn::attend, job); }
+  bool has_fused_attention() override {
+    return context().properties().compute_capability >= 80 && cudnn::is_available();
+  }
+  bool pairs(const Pairs& job) override { return run(gpu::pairs, job); }
   void dropout(const Dropout& job) override { run(gpu::dropout, job); }
   void clip(const Clip& job) override { run(gpu::clip, job); }
   void generate(const Generate& job) override { run(gpu::generate, job); }
@@ -63,6 +69,9 @@ class CudaBackend final : public Backend {
   void gemm(std::span<const Gemm> jobs) override {
     if (is_small_gemm(jobs[0].dtype, jobs[0])) return run(small_gemm, jobs);
     for (const Gemm& job : jobs) run(cublas_gemm, job);
+  }
+  bool gemm_with_gelu(const Gemm& job, Array activated) override {
+    return !is_small_gemm(job.dtype, job) && run(cublas_gemm_with_gelu, job, activated);
   }
   bool rounds_operands(const GemmSizes& sizes) const override { return is_small_gemm(DType::bf16, sizes); }
 
@@ -81,9 +90,9 @@ class CudaBackend final : public Backend {
   Context& context() const { return Context::of(device_); }
 
   template <class Function, class... Arguments>
-  void run(Function function, const Arguments&... arguments) {
+  std::invoke_result_t<Function, Queue&, const Arguments&...> run(Function function, const Arguments&... arguments) {
     Queue queue(context());
-    function(queue, arguments...);
+    return function(queue, arguments...);
   }
 
   template <class Job>

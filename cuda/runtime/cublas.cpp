@@ -112,8 +112,10 @@ bool may_drop_terms(const cublasLtMatmulAlgo_t& algorithm, int64_t k) {
   return splits > 1 && k % splits != 0 && k / splits % 8 == 0;
 }
 
-/// Queues out = a·b + beta·out with an epilogue, unless cuBLASLt has no kernel for that.
-bool try_gemm(Queue& queue, const Gemm& job, double beta, cublasLtEpilogue_t epilogue, Array vector) {
+/// Queues out = a·b + beta·out with an epilogue, unless cuBLASLt has no kernel for that. `before` takes the values
+/// before an epilogue's activation.
+bool try_gemm(Queue& queue, const Gemm& job, double beta, cublasLtEpilogue_t epilogue, Array vector,
+              Array before = {}) {
   const Matrix out{job.out, false, job.n, job.m * job.n};
   const Layout left = layout_of(job.b, job.batch, job.k, job.n);
   const Layout right = layout_of(job.a, job.batch, job.m, job.k);
@@ -125,6 +127,10 @@ bool try_gemm(Queue& queue, const Gemm& job, double beta, cublasLtEpilogue_t epi
   operation.set(CUBLASLT_MATMUL_DESC_TRANSB, job.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   operation.set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue);
   if (vector) operation.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, vector.data);
+  if (before) {
+    operation.set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, before.data);
+    operation.set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, job.n);
+  }
 
   const Preference preference(NORMA_LT(MatmulPreferenceCreate), NORMA_LT(MatmulPreferenceSetAttribute),
                               NORMA_LT(MatmulPreferenceDestroy));
@@ -219,6 +225,18 @@ void gemm_in_halves(Queue& queue, const Gemm& job) {
 }
 
 }  // namespace
+
+bool cublas_gemm_with_gelu(Queue& queue, const Gemm& job, Array activated) {
+  // The epilogue's tanh is the hardware's, which is accurate enough for 16 bits alone.
+  if (size_of(job.out.dtype) != 2 || job.n % 8 != 0 || job.m == 1 || (job.bias && !fits_epilogue(job, job.bias)) ||
+      is_too_wide(std::max({job.n, job.a.pitch, job.b.pitch}), job.dtype)) {
+    return false;
+  }
+  Gemm fused = job;
+  fused.out = activated;
+  return try_gemm(queue, fused, 0, job.bias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX, job.bias,
+                  job.out);
+}
 
 void cublas_gemm(Queue& queue, const Gemm& given) {
   if (is_too_wide(given.n, given.out.dtype)) return gemm_in_halves(queue, given);

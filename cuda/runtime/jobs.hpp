@@ -11,12 +11,14 @@ void scan(Queue& queue, const Scan& job);
 void sort(Queue& queue, const Sort& job);
 void gather(Queue& queue, const Indexed& job);
 void scatter_add(Queue& queue, const Indexed& job);
+bool pairs(Queue& queue, const Pairs& job);
 void softmax(Queue& queue, const Softmax& job);
 void window_op(Queue& queue, const Windows& job);
 /// Small products go to a kernel of Norma's own, and all others to cuBLASLt.
 bool is_small_gemm(DType dtype, const GemmSizes& sizes);
 void small_gemm(Queue& queue, std::span<const Gemm> jobs);
 void cublas_gemm(Queue& queue, const Gemm& job);
+bool cublas_gemm_with_gelu(Queue& queue, const Gemm& job, Array activated);
 void generate(Queue& queue, const Generate& job);
 void dropout(Queue& queue, const Dropout& job);
 void clip(Queue& queue, const Clip& job);

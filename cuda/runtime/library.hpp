@@ -22,6 +22,8 @@ class Library {
     fail("{}: a GPU needs {}, which is not on the library path: {}", op_, file_, dlerror());
   }
 
+  void* handle() const { return handle_; }
+
   template <class Function>
   Function* find(const char* name) const {
     void* symbol = dlsym(handle_, name);

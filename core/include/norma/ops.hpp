@@ -146,8 +146,15 @@ namespace norma {
 
 /// x·weightᵀ + bias, for x [..., in], `weight` [out, in] and an optional `bias` [out]. The result is [..., out], in the
 /// dtype that `matmul` would give.
-[[nodiscard]] NORMA_API Tensor linear(const Tensor& x, const Tensor& weight,
-                                      const Tensor& bias = {});  // weight is [out, in]
+[[nodiscard]] NORMA_API Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
+
+namespace ops {
+/// `gelu_tanh(linear(x, weight, bias))`. In f16 and bf16 on a GPU, the product's kernel applies the GELU.
+[[nodiscard]] NORMA_API Tensor linear_gelu(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
+
+/// silu(a)·b, where a and b are the first and the second half of x's last axis, whose size is even.
+[[nodiscard]] NORMA_API Tensor swiglu(const Tensor& x);
+}  // namespace ops
 
 /// exp(x) / Σexp(x) along `axis`, for a floating-point x. Large values do not overflow.
 [[nodiscard]] NORMA_API Tensor softmax(const Tensor& x, int axis = -1);
@@ -165,11 +172,17 @@ struct AttentionOptions {
   Tensor padding_mask = {};          ///< Optional, and boolean [batch, keys]. True marks a key that no query sees.
   std::optional<double> scale = {};  ///< The factor of the scores, by default 1 / sqrt(width).
   double dropout = 0;                ///< The probability of dropout on the attention weights.
+  /// Optional, and it broadcasts to the scores [batch, ..., queries, keys]. In a boolean mask, true hides that key from
+  /// that query. A floating-point mask is added to the scores and gets its gradient, and −inf in it hides.
+  Tensor mask = {};
+  /// Under `causal`, query i sees the keys 0 to i + `query_offset`. With a cache, it is the number of earlier tokens.
+  std::int64_t query_offset = 0;
 };
 
 /// softmax(q·kᵀ·scale)·v, for q [batch, ..., queries, width], k [batch, ..., keys, width] and v
-/// [batch, ..., keys, value width]. The leading axes do not broadcast. The result is
-/// [batch, ..., queries, value width], and is zero for a query that sees no key.
+/// [batch, ..., keys, value width]. The leading axes do not broadcast. But with four axes or more, k and v may have
+/// fewer heads than q on the third last, and each then serves an equal run of q's. The result is
+/// [batch, ..., queries, value width], and is zero for a query that sees no key. It may lie in memory as q does.
 [[nodiscard]] NORMA_API Tensor scaled_dot_product_attention(const Tensor& q, const Tensor& k, const Tensor& v,
                                                             const AttentionOptions& options = {});
 

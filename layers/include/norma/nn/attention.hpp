@@ -6,7 +6,7 @@
 
 namespace norma::nn {
 
-/// Turns [batch, length, heads·width] into [batch, heads, length, width]. The result is a view if x is contiguous.
+/// Turns [batch, length, heads·width] into [batch, heads, length, width]. The result is a view.
 [[nodiscard]] NORMA_API Tensor split_heads(const Tensor& x, std::int64_t heads);
 
 /// Turns [batch, heads, length, width] into [batch, length, heads·width], which undoes `split_heads`.

@@ -1,0 +1,11 @@
+// For a build that has not found the headers of cuDNN and its frontend.
+#include "cuda/cudnn/cudnn.hpp"
+
+namespace norma::gpu::cudnn {
+
+bool is_available() { return false; }
+bool attend(Queue& /*queue*/, const Attention& /*job*/) { return false; }
+bool convolve(Queue& /*queue*/, const Convolution& /*job*/) { return false; }
+bool pool(Queue& /*queue*/, const Windows& /*job*/) { return false; }
+
+}  // namespace norma::gpu::cudnn

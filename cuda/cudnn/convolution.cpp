@@ -1,0 +1,94 @@
+#include <climits>
+
+#include "core/backend/lengths.hpp"
+#include "cuda/cudnn/cudnn.hpp"
+#include "cuda/cudnn/plan.hpp"
+#include "cuda/runtime/jobs.hpp"
+
+namespace norma::gpu::cudnn {
+namespace {
+
+enum ConvolutionOperand { kImage, kWeight, kResult };
+
+int64_t elements_of(const GraphOperand& operand) { return operand.sizes[0] * operand.strides[0]; }
+
+template <class Attributes>
+Attributes window_attributes(const Convolution& job) {
+  return Attributes()
+      .set_padding({job.y.padding, job.x.padding})
+      .set_stride({job.y.stride, job.x.stride})
+      .set_dilation({job.y.dilation, job.x.dilation});
+}
+
+void describe_convolution(const GraphBuilder& builder, const Convolution& job) {
+  using namespace fe::graph;
+  fe::graph::Graph& graph = builder.graph();
+  const auto in = [&](int operand) { return builder.input(operand); };
+  if (job.pass == ConvolutionPass::forward) {
+    builder.output(kResult, graph.conv_fprop(in(kImage), in(kWeight), window_attributes<Conv_fprop_attributes>(job)));
+  } else if (job.pass == ConvolutionPass::input_grad) {
+    builder.output(kImage, graph.conv_dgrad(in(kResult), in(kWeight), window_attributes<Conv_dgrad_attributes>(job)));
+  } else {
+    builder.output(kWeight, graph.conv_wgrad(in(kResult), in(kImage), window_attributes<Conv_wgrad_attributes>(job)));
+  }
+}
+
+GraphJob convolution_graph(const Convolution& job) {
+  using Note = fe::NumericalNote_t;
+  const auto operand = [&](Array values, const std::array<int64_t, 4>& sizes) {
+    const auto [count, channels, height, width] = sizes;
+    const int64_t all = channels * height * width;
+    if (job.channels_last) return GraphOperand{values, sizes, {all, 1, width * channels, channels}};
+    return GraphOperand{values, sizes, {all, height * width, width, 1}};
+  };
+  GraphJob graph{.operands = {operand(job.image, {job.samples, job.channels, job.y.input, job.x.input}),
+                              operand(job.weight, {job.outputs, job.channels / job.groups, job.y.kernel, job.x.kernel}),
+                              operand(job.result, {job.samples, job.outputs, job.y.count, job.x.count})},
+                 .settings = {static_cast<int64_t>(job.pass), job.y.padding, job.x.padding, job.y.stride, job.x.stride,
+                              job.y.dilation, job.x.dilation},
+                 .describe = [&job](const GraphBuilder& builder) { describe_convolution(builder, job); },
+                 // FFT and Winograd lose digits, and spread a NaN to windows that do not hold it.
+                 .refused = {Note::DOWN_CONVERT_INPUTS, Note::REDUCED_PRECISION_REDUCTION, Note::FFT, Note::WINOGRAD}};
+  if (job.image.dtype == DType::f32 && !is_tf32_allowed()) graph.refused.push_back(Note::TENSOR_CORE);
+  return graph;
+}
+
+void add_bias(Queue& queue, const Convolution& job) {
+  const int64_t positions = job.y.count * job.x.count;
+  const int64_t inner = job.channels_last ? job.outputs : positions, middle = job.outputs * positions / inner;
+  const Operand result{job.result, {1, inner, inner * middle}};
+  map(queue, {.op = MapOp::add,
+              .rank = 3,
+              .sizes = {inner, middle, job.samples},
+              .count = inner * middle * job.samples,
+              .out = result,
+              .in = {result, {job.bias, {job.channels_last ? 1 : 0, job.channels_last ? 0 : 1, 0}}}});
+}
+
+}  // namespace
+
+bool convolve(Queue& queue, const Convolution& job) {
+  // Sequences come in many lengths, and each would need plans of its own.
+  const auto is_planned = [](int64_t length) { return planned_length(length) == length; };
+  if (job.y.input == 1 && !is_planned(job.x.input) && !is_planned(job.x.count)) return false;
+  if (job.image.dtype == DType::f64 || !is_available()) return false;
+  GraphJob graph = convolution_graph(job);
+  for (const GraphOperand& operand : graph.operands) {
+    if (reinterpret_cast<std::uintptr_t>(operand.values.data) % 16 != 0 || elements_of(operand) > INT_MAX) return false;
+  }
+  const bool narrow_first = job.weight.dtype != job.image.dtype && std::getenv("X_NARROW");
+  if (!narrow_first && run_graph(queue, graph)) {
+    if (job.bias) add_bias(queue, job);
+    return true;
+  }
+  // Few engines write a weight's gradient in f32. That of bf16 has the same range, so it can be widened afterwards.
+  if (job.weight.dtype == job.image.dtype || job.image.dtype != DType::bf16) return false;
+  const int64_t count = elements_of(graph.operands[kWeight]);
+  const Array narrow{queue.scratch<BF16>(count), DType::bf16};
+  graph.operands[kWeight].values = narrow;
+  if (!run_graph(queue, graph)) return false;
+  map(queue, copy_rows(narrow, 0, 1, count, job.weight));
+  return true;
+}
+
+}  // namespace norma::gpu::cudnn
