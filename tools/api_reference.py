@@ -2,7 +2,8 @@
 
 A header starts with a `//` comment that introduces it. Each public declaration has a `///` comment above it or a
 `///<` comment after it. An overload may share the comment of the one before it, and destructors, copies and moves need
-none. Comments are Markdown, so code goes in backticks.
+none, and neither do the using-declarations of `norma::ops`.
+Comments are Markdown, so code goes in backticks.
 """
 
 import argparse
@@ -35,6 +36,7 @@ NAMES = TYPES | {
     CursorKind.TYPE_ALIAS_TEMPLATE_DECL,
     CursorKind.VAR_DECL,
 }
+FUNCTIONS = {CursorKind.FUNCTION_DECL, CursorKind.FUNCTION_TEMPLATE}
 CODE_WIDTH = 100
 
 PREFACE = """\
@@ -65,6 +67,8 @@ class Header:
     path: Path
     introduction: str
     entries: list[Entry]
+    functions: list[str]  # the free functions that it declares in `norma` itself
+    aliases: list[str]  # the names that its using-declarations bring into `norma::ops`
 
 
 def parse(paths: list[Path]) -> Cursor:
@@ -139,15 +143,24 @@ def entries_in_namespace(namespace: Cursor, prefix: str = "") -> list[Entry]:
     return entries
 
 
+def names_in(namespace: Cursor, kinds: set[CursorKind]) -> list[str]:
+    return list(dict.fromkeys(child.spelling for child in namespace.get_children() if child.kind in kinds))
+
+
 def read_headers() -> list[Header]:
     headers = {}
     for folder in INCLUDE_FOLDERS:
         for path in sorted(folder.rglob("*.hpp")):
             lines = itertools.takewhile(lambda line: line.startswith("//"), path.read_text("utf-8").splitlines())
-            headers[path] = Header(str(path.relative_to(folder)), path, without_markers("\n".join(lines)), [])
+            headers[path] = Header(str(path.relative_to(folder)), path, without_markers("\n".join(lines)), [], [], [])
     for cursor in parse(list(headers)).get_children():
         if cursor.kind == CursorKind.NAMESPACE and cursor.spelling == "norma":
-            headers[Path(cursor.location.file.name)].entries += entries_in_namespace(cursor)
+            header = headers[Path(cursor.location.file.name)]
+            header.entries += entries_in_namespace(cursor)
+            header.functions += names_in(cursor, FUNCTIONS)
+            for child in cursor.get_children():
+                if child.kind == CursorKind.NAMESPACE and child.spelling == "ops":
+                    header.aliases += names_in(child, {CursorKind.USING_DECLARATION})
     return list(headers.values())
 
 
@@ -156,6 +169,15 @@ def uncommented(entries: list[Entry]) -> Iterator[str]:
         if not entry.comment:
             yield f"{entry.place}: {entry.name} has no /// comment"
         yield from uncommented(entry.members)
+
+
+def missing_from_ops(headers: list[Header]) -> Iterator[str]:
+    """The aliases list the functions that `norma` may have, since another could clash with a program's own."""
+    aliases = {name for header in headers for name in header.aliases}
+    for header in headers:
+        for name in header.functions:
+            if name not in aliases:
+                yield f"{header.path.relative_to(ROOT)}: {name} is a new free function, so it belongs in norma::ops"
 
 
 def prose(comment: str) -> str:
@@ -188,6 +210,8 @@ def member_list(members: list[Entry]) -> str:
 def blocks_of(header: Header) -> Iterator[str]:
     yield f"## `<{header.name}>`"
     yield prose(header.introduction)
+    if header.aliases:
+        yield textwrap.fill(", ".join(f"`ops::{name}`" for name in header.aliases), 120)
     for name, entries in itertools.groupby(header.entries, lambda entry: entry.name):
         yield f"### `{name}`"
         for entry in entries:
@@ -217,7 +241,7 @@ def main() -> None:
 
     headers = read_headers()
     page = render(headers)
-    problems = []
+    problems = list(missing_from_ops(headers))
     for header in headers:
         if not header.introduction:
             problems.append(f"{header.path.relative_to(ROOT)}:1: the header does not start with a // comment")

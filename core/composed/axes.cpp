@@ -20,8 +20,8 @@ Tensor with_unit_axes(std::string_view op, const Tensor& x, const Shape& shape) 
     while (x.size(from) == 1) ++from;
     view.strides[axis] = x.stride(from++);
   }
-  return record(op, make_tensor(std::move(view)), {x},
-                [op, original = x.shape()](const Tensor& dy) { return std::vector{with_unit_axes(op, dy, original)}; });
+  return record_unary(op, make_tensor(std::move(view)), x,
+                      [op, original = x.shape()](const Tensor& dy) { return with_unit_axes(op, dy, original); });
 }
 
 Tensor with_new_axis(std::string_view op, const Tensor& x, int axis) {
@@ -96,14 +96,14 @@ std::vector<Tensor> split(const Tensor& x, const std::vector<int64_t>& sizes, in
   }
   if (parts.empty() || !is_recorded(x)) return parts;
   // One node for all parts, because the gradient of each slice alone would be as large as x.
-  return record("split", std::move(parts), {x},
-                [sizes, axis, shape = x.shape(), like = x.options()](const BackwardContext& context) {
-                  std::vector<Tensor> grads(context.grads.begin(), context.grads.end());
-                  for (std::size_t i = 0; i < grads.size(); ++i) {
-                    if (!grads[i].defined()) grads[i] = zeros({}, like).expand(shape.with(axis, sizes[i]));
-                  }
-                  return std::vector{cat(grads, axis)};
-                });
+  const auto backward = [sizes, axis, shape = x.shape(), like = x.options()](const BackwardContext& context) {
+    std::vector<Tensor> grads(context.grads.begin(), context.grads.end());
+    for (std::size_t i = 0; i < grads.size(); ++i) {
+      if (!grads[i].defined()) grads[i] = zeros({}, like).expand(shape.with(axis, sizes[i]));
+    }
+    return std::vector{cat(grads, axis)};
+  };
+  return record("split", std::move(parts), {x}, backward, kTwiceDifferentiable);
 }
 
 Tensor stack(const std::vector<Tensor>& parts, int axis) {
@@ -139,11 +139,12 @@ Tensor slice_scatter(const Tensor& x, const Tensor& source, int axis, std::optio
     place.copy_from(source);
   }
   if (!is_floating(y.dtype())) return y;
-  return record_one("slice_scatter", std::move(y), {x, source}, [=](const BackwardContext& context) {
+  const auto backward = [=](const BackwardContext& context) {
     const Tensor &dy = context.grads[0], part = dy.slice(axis, first, last, step);
     if (!context.needs(0)) return std::vector{Tensor(), part};
     return std::vector{slice_scatter(dy, zeros({}, dy.options()).expand(part.shape()), axis, first, last, step), part};
-  });
+  };
+  return record_one("slice_scatter", std::move(y), {x, source}, backward, kTwiceDifferentiable);
 }
 
 Tensor flip(const Tensor& x, const Axes& axes) {

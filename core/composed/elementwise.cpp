@@ -30,12 +30,13 @@ Tensor extreme_of_pair(std::string_view op, Tensor (*loses)(const Tensor&, const
     y = where(is_floating(b.dtype()) ? loses(a, b) + ne(b, b) : loses(a, b), b, a);
   }
   if (!is_recorded(a, b)) return y;
-  return record(op, std::move(y), {a, b}, [loses, saved_a = save(a), saved_b = save(b)](const Tensor& dy) {
+  const auto backward = [loses, saved_a = save(a), saved_b = save(b)](const Tensor& dy) {
     const Tensor a = saved_a.get(), b = saved_b.get();
     const Tensor share = where(eq(a, b), dy / 2, dy);
     return std::vector{sum_to(masked_fill(share, loses(a, b), 0), a.shape()),
                        sum_to(masked_fill(share, loses(b, a), 0), b.shape())};
-  });
+  };
+  return record(op, std::move(y), {a, b}, backward, kTwiceDifferentiable);
 }
 
 /// log(1 + exp(−|x|)), which is softplus(x) − relu(x). The second term makes up for the rounding of 1 + small.
@@ -99,9 +100,9 @@ Tensor softplus(const Tensor& x) {
   constexpr double kThreshold = 20;
   const Tensor wide = in_wide_dtype(x.detach());
   const Tensor y = where(wide > kThreshold, wide, relu(wide) + softplus_excess(wide)).to(x.dtype());
-  return record("softplus", y, {x}, [saved = save(x)](const Tensor& dy) {
+  return record_unary("softplus", y, x, [saved = save(x)](const Tensor& dy) {
     const Tensor x = in_wide_dtype(saved.get());
-    return std::vector{where(x > kThreshold, dy, dy * sigmoid(x))};
+    return where(x > kThreshold, dy, dy * sigmoid(x));
   });
 }
 
@@ -115,12 +116,12 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
   }
   const DType dtype = promote(logits.dtype(), targets.dtype()), wide = backend::wide_dtype(dtype);
   const Tensor z = logits.detach().to(wide), t = targets.detach().to(wide);
+  const auto backward = [wide, saved_z = save(logits), saved_t = save(targets)](const BackwardContext& context) {
+    const Tensor &dy = context.grads[0], z = saved_z.get().to(wide);
+    return std::vector{dy * (sigmoid(z) - saved_t.get()), context.needs(1) ? -dy * z : Tensor()};
+  };
   const Tensor losses =
-      record_one(kName, (1 - t) * z + relu(-z) + softplus_excess(z), {logits, targets},
-                 [wide, saved_z = save(logits), saved_t = save(targets)](const BackwardContext& context) {
-                   const Tensor &dy = context.grads[0], z = saved_z.get().to(wide);
-                   return std::vector{dy * (sigmoid(z) - saved_t.get()), context.needs(1) ? -dy * z : Tensor()};
-                 });
+      record_one(kName, (1 - t) * z + relu(-z) + softplus_excess(z), {logits, targets}, backward, kTwiceDifferentiable);
   return mean(losses).to(loss_dtype(dtype));
 }
 

@@ -38,8 +38,8 @@ Tensor pad_with_constant(const Tensor& x, std::vector<int64_t> padding, double v
     to.copy_from(from);
   }
   for (int64_t& margin : padding) margin = -margin;
-  return record("pad", std::move(y), {x},
-                [padding](const Tensor& dy) { return std::vector{pad_with_constant(dy, padding, 0)}; });
+  return record_unary("pad", std::move(y), x,
+                      [padding](const Tensor& dy) { return pad_with_constant(dy, padding, 0); });
 }
 
 Tensor pad_by_reflection(Tensor x, const std::vector<int64_t>& padding) {
