@@ -53,7 +53,7 @@ Tensor clamp(const Tensor& x, std::optional<double> low, std::optional<double> h
   if (!low && !high) fail("clamp: got no bound, but needs a low one, a high one or both");
   const auto is_whole = [](double bound) { return std::isfinite(bound) && std::trunc(bound) == bound; };
   const bool keeps = is_floating(x.dtype()) || (is_whole(low.value_or(0)) && is_whole(high.value_or(0)));
-  Tensor y = keeps ? x : x.to(DType::f32);
+  Tensor y = x.to(keeps ? (x.dtype() == DType::boolean ? DType::i64 : x.dtype()) : DType::f32);
   // `where` replaces a NaN with the bound, and stops its gradient. The last step puts the NaN back.
   if (low) y = where(y >= *low, y, full({}, *low, y.options()));
   if (high) y = where(y <= *high, y, full({}, *high, y.options()));

@@ -49,7 +49,7 @@ CASES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "masked_fill": lambda a, b: a.masked_fill(b[0] > 0, 2.5),
     "leaky_relu": lambda a, b: F.leaky_relu(a, 0.2),
     "softplus": lambda a, b: F.softplus(a),
-    "binary_cross_entropy": lambda a, b: F.binary_cross_entropy_with_logits(a, (b > 0) * 0.75 + b.new_zeros(())),
+    "binary_cross_entropy": lambda a, b: F.binary_cross_entropy_with_logits(a, (b > 0).to(b.dtype) * 0.75),
     "l1_loss": F.l1_loss,
     "min": lambda a, b: a.amin(),
     "min axes": lambda a, b: a.amin((0, -2), True),
@@ -57,7 +57,7 @@ CASES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "var": lambda a, b: a.var(),
     "var axes": lambda a, b: a.var((0, -1), correction=0, keepdim=True),
     "var last": lambda a, b: a.var(-1),
-    "var overcorrected": lambda a, b: a.var(0, correction=9),
+    "var overcorrected": lambda a, b: a.detach().var(0, correction=9),
     "logsumexp": lambda a, b: a.logsumexp(-1),
     "logsumexp axes": lambda a, b: a.logsumexp((0, -2), True),
     "cumsum": lambda a, b: a.cumsum(-1),
@@ -103,6 +103,8 @@ def interpolate_linear(x: Tensor, **options: object) -> Tensor:
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """As in Transformers' Llama."""
+    if not x.is_floating_point():
+        raise TypeError("rotary needs floats")
     first, second = x.chunk(2, -1)
     return x * torch.cat([cos, cos], -1) + torch.cat([-second, first], -1) * torch.cat([sin, sin], -1)
 
