@@ -27,6 +27,9 @@ NORMA_INLINE std::array<std::uint64_t, 2> philox(RandomState state, std::uint64_
   using Word = std::uint32_t;
   std::array<Word, 4> c = {Word(index), Word(index >> 32), Word(state.draws), Word(state.draws >> 32)};
   std::array<Word, 2> key = {Word(state.seed), Word(state.seed >> 32)};
+#ifndef __CUDACC__
+#pragma GCC unroll 10  // so that a loop around this becomes vectors
+#endif
   for (int round = 0; round < 10; ++round) {
     const std::uint64_t first = std::uint64_t{0xD2511F53} * c[0];
     const std::uint64_t second = std::uint64_t{0xCD9E8D57} * c[2];

@@ -12,17 +12,13 @@ struct Indexed {
   Array indices, table, picked;
 };
 
-/// Copies from the table into picked[o, j, first], picked[o, j, first + step], ..., where row = o·count + j.
-template <class T>
-NORMA_INLINE void gather_row(const Indexed& job, int64_t row, int64_t first, int64_t step, Fault* fault) {
-  const auto index = job.indices.load<int64_t>(row % job.count);
-  const bool valid = index >= 0 && index < job.sizes.length;
-  if (!valid) note_fault(fault, Fault::Kind::index, index, job.sizes.length);
-  const int64_t inner = job.sizes.inner;
-  const int64_t source = (row / job.count * job.sizes.length + (valid ? index : 0)) * inner;
-  for (int64_t i = first; i < inner; i += step) {
-    job.picked.as<T>()[row * inner + i] = valid ? job.table.as<T>()[source + i] : T{};
-  }
+/// Where in the table the elements of picked[o, j] start, for row = o·count + j. It is −1 for an index out of range.
+NORMA_INLINE int64_t source_of_row(const Indexed& job, int64_t row, Fault* fault) {
+  const int64_t outer = job.sizes.outer == 1 ? 0 : row / job.count;
+  const auto index = job.indices.load<int64_t>(row - outer * job.count);
+  if (index >= 0 && index < job.sizes.length) return (outer * job.sizes.length + index) * job.sizes.inner;
+  note_fault(fault, Fault::Kind::index, index, job.sizes.length);
+  return -1;
 }
 
 }  // namespace norma::backend

@@ -41,7 +41,7 @@ class CpuBackend final : public Backend {
   void reduce(const Reduce& job) override { kernels().reduce(job); }
   void scan(const Scan& job) override { cpu::scan(job); }
   void sort(const Sort& job) override { cpu::sort(job); }
-  void dropout(const Dropout& job) override { cpu::dropout(job); }
+  void dropout(const Dropout& job) override { kernels().dropout(job); }
   void clip(const Clip& job) override { cpu::clip(job); }
   void softmax(const Softmax& job) override { kernels().softmax(job); }
   void window_op(const Windows& job) override { kernels().window_op(job); }
@@ -68,7 +68,12 @@ class CpuBackend final : public Backend {
     with_type(job.table.dtype, [&]<class T>(T /*type*/) {
       parallel_for(rows, rows * job.sizes.inner * size_of(job.table.dtype), [&](int64_t first, int64_t last) {
         const Indexed local = job;  // a byte store could alias the original, which would be read again and again
-        for (int64_t row = first; row < last; ++row) gather_row<T>(local, row, 0, 1, &fault);
+        const int64_t inner = local.sizes.inner;
+        for (int64_t row = first; row < last; ++row) {
+          const int64_t source = source_of_row(local, row, &fault);
+          T* picked = local.picked.as<T>() + row * inner;
+          for (int64_t i = 0; i < inner; ++i) picked[i] = source < 0 ? T{} : local.table.as<T>()[source + i];
+        }
       });
     });
     throw_if_noted(fault);

@@ -13,6 +13,7 @@ namespace norma::cpu::HWY_NAMESPACE {
 void map(const Map& job);
 void reduce(const Reduce& job);
 void softmax(const Softmax& job);
+void dropout(const Dropout& job);
 void window_op(const Windows& job);
 void update(const UpdateRule& rule, double lr, const UpdateTarget& target);
 void forward_rows(const NormForward& job);
@@ -25,6 +26,7 @@ const Kernels& target_kernels() {
                            .map = map,
                            .reduce = reduce,
                            .softmax = softmax,
+                           .dropout = dropout,
                            .window_op = window_op,
                            .update = update,
                            .forward_rows = forward_rows,

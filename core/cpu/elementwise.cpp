@@ -168,9 +168,57 @@ void map_range(const Map& job, int64_t first, int64_t last) {
   }
 }
 
+/// A copy whose input is contiguous along axis 1 and whose result along axis 0, in tiles that stay in the L1 cache.
+template <class A>
+void copy_transposed(const Map& job) {
+  constexpr int64_t kSide = 64, kPitch = kSide + kCacheLine / sizeof(A);
+  const int64_t down = ceil_div(job.sizes[0], kSide), across = ceil_div(job.sizes[1], kSide);
+  const int64_t tiles = job.count / (job.sizes[0] * job.sizes[1]) * across * down;
+  parallel_for(tiles, job.count * 8, [&](int64_t first, int64_t last) HWY_ATTR {
+    alignas(64) std::array<A, kSide * kPitch> tile;
+    alignas(64) std::array<A, kSide> line;
+    const Operand& in = job.in[0];
+    for (int64_t index = first; index < last; ++index) {
+      const int64_t top = index % down * kSide, left = index / down % across * kSide;
+      const int64_t rows = std::min(kSide, job.sizes[0] - top), columns = std::min(kSide, job.sizes[1] - left);
+      const int64_t run = index / down / across * job.sizes[1] + left;
+      const Array from = row_start(job, in, run) + top * in.strides[0], to = row_start(job, job.out, run) + top;
+      for (int64_t row = 0; row < rows; ++row) {
+        const Array source = from + row * in.strides[0];
+        prefetch(source.data, kSide / 4 * in.strides[0] * size_of(from.dtype), columns * size_of(from.dtype));
+        with_float_type(from.dtype, [&]<class T>(T /*type*/)
+                                        HWY_ATTR { convert_run(source.as<T>(), columns, &tile[row * kPitch]); });
+      }
+      for (int64_t column = 0; column < columns; ++column) {
+        const Array target = to + column * job.out.strides[1];
+        prefetch(target.data, kSide * size_of(to.dtype), rows * size_of(to.dtype));
+        for (int64_t row = 0; row < rows; ++row) line[row] = tile[row * kPitch + column];
+        narrow(line.data(), rows, target);
+      }
+    }
+  });
+}
+
+/// The copy with its axes in the order that copy_transposed takes, if it transposes and its input's runs fill a line.
+std::optional<Map> as_transposed(Map job) {
+  if (!job.in[0].array || !is_floating(job.compute)) return {};
+  int position = 0;
+  for (const Operand* side : {&job.out, job.in.data()}) {
+    const auto axis = std::find(&side->strides[position], side->strides.data() + job.rank, 1) - side->strides.data();
+    if (axis >= job.rank || !is_floating(side->array.dtype)) return {};
+    for (auto* of_axes : {&job.sizes, &job.out.strides, &job.in[0].strides})
+      std::swap((*of_axes)[position], (*of_axes)[axis]);
+    ++position;
+  }
+  return job.sizes[1] >= 16 ? std::optional(job) : std::nullopt;
+}
+
 }  // namespace
 
 void map(const Map& job) {
+  if (const auto transposed = job.op == MapOp::copy && job.rank > 1 ? as_transposed(job) : std::nullopt) {
+    return job.compute == DType::f64 ? copy_transposed<double>(*transposed) : copy_transposed<float>(*transposed);
+  }
   const int64_t cost = traits_of(job.op).is_cheap ? 8 : 24;
   with_wide_type(job.compute, [&]<class A>(A /*type*/) {
     parallel_for(job.count, job.count * cost, [&](int64_t first, int64_t last) { map_range<A>(job, first, last); });

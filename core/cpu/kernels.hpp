@@ -12,6 +12,7 @@ struct Kernels {
   void (*map)(const Map& job);
   void (*reduce)(const Reduce& job);
   void (*softmax)(const Softmax& job);
+  void (*dropout)(const Dropout& job);
   void (*window_op)(const Windows& job);
   void (*update)(const UpdateRule& rule, double lr, const UpdateTarget& target);
   void (*forward_rows)(const NormForward& job);
@@ -28,7 +29,6 @@ bool convolve(const Convolution& job);
 bool pool(const Windows& job);
 void scan(const Scan& job);
 void sort(const Sort& job);
-void dropout(const Dropout& job);
 void clip(const Clip& job);
 
 }  // namespace norma::cpu

@@ -1,19 +1,65 @@
-// Softmax and cross-entropy. The loops of the routine that the GPU shares become the target's vectors.
-#include <hwy/highway.h>
-
+// Softmax and cross-entropy. The formulas are those that the GPU has, and their loops become the target's vectors.
+#include "core/cpu/convert.hpp"
 #include "core/cpu/kernels.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace norma::cpu::HWY_NAMESPACE {
 namespace {
 
-/// It takes the job by value: a store could alias the caller's, which would be read again and again.
-template <class T>
-HWY_FLATTEN void softmax_rows(const Softmax job, int64_t first, int64_t last, Loss* losses, Fault* fault) {
-  SingleThread threads;
+/// One long chain of sums needs f64.
+template <class A, class Term>
+HWY_INLINE A sum_of_row(int64_t width, Term term) {
+  double total = 0;
+#pragma omp simd reduction(+ : total)
+  for (int64_t i = 0; i < width; ++i) total += term(i);
+  return static_cast<A>(total);
+}
+
+/// x, dy and out are the row's own memory, or buffers if that has 16 bits.
+template <class A, SoftmaxOp Op>
+HWY_FLATTEN void softmax_row(const Softmax& job, int64_t index, const A* x, const A* dy, A* out, Loss* losses,
+                             Fault* fault) {
+  const int64_t width = job.width;
+  SoftmaxRow<A, Op> row(job, index);
+  if constexpr (!is_gradient(Op)) {
+    A top = RowStatistics<A>().top;
+#pragma omp simd reduction(max : top)
+    for (int64_t i = 0; i < width; ++i) top = x[i] > top ? x[i] : top;
+    const A total = sum_of_row<A>(width, [=](int64_t i) HWY_ATTR {
+      const A exponential = math::exp(x[i] - top);
+      if constexpr (Op == SoftmaxOp::softmax) out[i] = exponential;
+      return exponential;
+    });
+    if (job.statistics) job.statistics.as<RowStatistics<A>>()[index] = {top, total};
+    if constexpr (Op == SoftmaxOp::softmax) {
+      for (int64_t i = 0; i < width; ++i) out[i] *= 1 / total;
+      return;
+    }
+    row.set_statistics({top, total});
+  }
+  const A sum = row.has_terms() ? sum_of_row<A>(width, [=](int64_t i) HWY_ATTR { return row.term(x[i], dy[i]); }) : 0;
+  if constexpr (Op == SoftmaxOp::cross_entropy) {
+    losses[index] = row.loss(sum, fault);
+  } else {
+#pragma omp simd
+    for (int64_t i = 0; i < width; ++i) out[i] = row.result(x[i], dy[i], sum, i == row.label());
+  }
+}
+
+template <class A>
+void softmax_rows(const Softmax& job, int64_t first, int64_t last, Loss* losses, Fault* fault) {
+  decltype(&softmax_row<A, SoftmaxOp::softmax>) run = nullptr;
+  with_softmax_op(job.op, [&](auto op) { run = softmax_row<A, op()>; });
+  const int64_t width = job.width;
+  const bool is_wide = job.x.dtype == dtype_of<A>(), writes_rows = job.op != SoftmaxOp::cross_entropy;
+  const auto buffers = is_wide ? Scratch<A>() : Scratch<A>(2 * width);
   for (int64_t index = first; index < last; ++index) {
-    const SoftmaxRow<T, SingleThread> row(job, index, threads);
-    losses == nullptr ? row.write(true) : void(losses[index] = row.loss(fault));
+    const int64_t start = index * width;
+    const A* x = widen(job.x + start, width, buffers.data());
+    const A* dy = reads_rows_of_dy(job.op) ? widen(job.dy + start, width, buffers.data() + (is_wide ? 0 : width)) : x;
+    A* out = is_wide && writes_rows ? job.out.as<A>() + start : buffers.data();
+    run(job, index, x, dy, out, losses, fault);
+    if (!is_wide && writes_rows) narrow(out, width, job.out + start);
   }
 }
 
@@ -22,9 +68,9 @@ HWY_FLATTEN void softmax_rows(const Softmax job, int64_t first, int64_t last, Lo
 void softmax(const Softmax& job) {
   Fault fault;
   const auto losses = job.op == SoftmaxOp::cross_entropy ? Scratch<Loss>(job.rows) : Scratch<Loss>();
-  with_float_type(job.x.dtype, [&]<class T>(T /*type*/) {
+  with_wide_float_type(job.x.dtype, [&]<class A>(A /*type*/) {
     parallel_for(job.rows, job.rows * job.width * 32,
-                 [&](int64_t first, int64_t last) { softmax_rows<T>(job, first, last, losses.data(), &fault); });
+                 [&](int64_t first, int64_t last) { softmax_rows<A>(job, first, last, losses.data(), &fault); });
   });
   throw_if_noted(fault);
   if (losses.data() == nullptr) return;

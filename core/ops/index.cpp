@@ -10,6 +10,33 @@ using namespace detail;
 
 namespace {
 
+/// Picking rows and adding them back are linear, and each is the other's gradient.
+struct PickedRows {
+  std::string_view op;
+  backend::Around sizes;
+  Shape table_shape, picked_shape;
+  Saved indices;
+
+  backend::Indexed job(const Tensor& table, const Tensor& picked) const {
+    const Tensor all = indices.get();
+    return {sizes, all.numel(), array_of(all), array_of(table), array_of(picked)};
+  }
+};
+
+Tensor add_rows_back(const PickedRows& rows, const Tensor& picked);
+
+Tensor pick_rows(const PickedRows& rows, const Tensor& table) {
+  Tensor picked = empty(rows.picked_shape, table.options());
+  if (picked.numel() > 0) backend_of(table).gather(rows.job(packed(table), picked));
+  return record_unary(rows.op, std::move(picked), table, [rows](const Tensor& dy) { return add_rows_back(rows, dy); });
+}
+
+Tensor add_rows_back(const PickedRows& rows, const Tensor& picked) {
+  Tensor table = zeros(rows.table_shape, {backend::wide_dtype(picked.dtype()), picked.device()});
+  if (picked.numel() > 0 && table.numel() > 0) backend_of(table).scatter_add(rows.job(table, packed(picked)));
+  return record_unary(rows.op, std::move(table), picked, [rows](const Tensor& dy) { return pick_rows(rows, dy); });
+}
+
 Tensor select(std::string_view op, const Tensor& x, int axis, const Tensor& given_indices) {
   const backend::Trace trace(op);
   require_defined(op, "x", x);
@@ -22,23 +49,7 @@ Tensor select(std::string_view op, const Tensor& x, int axis, const Tensor& give
   for (const int64_t size : given_indices.shape()) shape.push_back(size);
   for (int after = axis + 1; after < x.rank(); ++after) shape.push_back(x.size(after));
 
-  const Tensor indices = packed(given_indices);
-  const backend::Around sizes = around(x.shape(), axis, axis);
-  Tensor y = empty(shape, x.options());
-  if (y.numel() > 0) {
-    const Tensor table = packed(x);
-    backend_of(x).gather({sizes, indices.numel(), array_of(indices), array_of(table), array_of(y)});
-  }
-  if (!is_recorded(x)) return y;
-  return record(op, std::move(y), {x}, [sizes, saved = save(indices), x_shape = x.shape()](const Tensor& dy) {
-    const Tensor indices = saved.get();
-    const Tensor picked = packed(dy);
-    Tensor dx = zeros(x_shape, {backend::wide_dtype(dy.dtype()), dy.device()});
-    if (dy.numel() > 0 && dx.numel() > 0) {
-      backend_of(dy).scatter_add({sizes, indices.numel(), array_of(indices), array_of(dx), array_of(picked)});
-    }
-    return std::vector{dx};
-  });
+  return pick_rows({op, around(x.shape(), axis, axis), x.shape(), shape, save(packed(given_indices))}, x);
 }
 
 }  // namespace

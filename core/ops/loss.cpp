@@ -19,16 +19,40 @@ namespace {
 /// What both passes of cross_entropy work from.
 struct Classified {
   Saved logits, labels;
-  int64_t ignore_index;
-  Tensor counted;
+  CrossEntropyOptions options;
+  Tensor statistics, counted;
 
   void run(SoftmaxOp op, const Tensor& out, const Tensor& dy, const Tensor& one = {}) const {
-    backend::Softmax job = softmax_job(op, logits.get(), out, dy);
+    backend::Softmax job = softmax_job(op, logits.get(), out, dy, statistics);
     job.labels = array_of(labels.get());
-    job.ignore_index = ignore_index;
+    job.ignore_index = options.ignore_index;
+    job.smoothing = options.label_smoothing;
     job.counted = array_of(counted).as<double>();
     job.one = array_of(one);
     backend_of(out).softmax(job);
+  }
+
+  Tensor gradient(const BackwardContext& context) const {
+    // The logits are often the largest tensor of a step.
+    const bool in_place = may_overwrite(context, logits);
+    Tensor x = logits.get();
+    if (context.is_recorded && x.numel() > 0) return recorded_gradient(x, context.grads[0]);
+    Tensor dx = in_place ? std::move(x) : empty(x.shape(), x.options());
+    if (dx.numel() > 0) run(SoftmaxOp::cross_entropy_grad, dx, context.grads[0]);
+    return dx;
+  }
+
+  /// The gradient kernel's formula, as operations that have gradients themselves.
+  Tensor recorded_gradient(const Tensor& x, const Tensor& dy) const {
+    const DType wide = backend::wide_dtype(x.dtype());
+    const Tensor label = labels.get().to(DType::i64).reshape(x.shape().with(-1, 1));
+    const Tensor counts = ne(label, static_cast<double>(options.ignore_index));
+    const double smoothing = options.label_smoothing;
+    const Tensor target = eq(label, arange(x.size(-1), label.options())).to(wide) * (1 - smoothing) +
+                          smoothing / static_cast<double>(x.size(-1));
+    // An ignored row may hold NaN, and there may be no other.
+    const Tensor scale = where(counts, dy.to(wide), 0) / where(counts, counted.to(wide), 1);
+    return (softmax(where(counts, x.to(wide), 0)) - target) * scale;
   }
 };
 
@@ -44,20 +68,23 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntr
     fail("cross_entropy: logits has shape {} and labels {}, but they need [..., classes] and [...]", shape,
          labels.shape());
   }
-  const Classified rows{save(packed(logits)), save(packed(labels)), options.ignore_index,
-                        empty({}, {DType::f64, logits.device()})};
-  Tensor loss = empty({}, {loss_dtype(logits.dtype()), logits.device()});
+  if (!(options.label_smoothing >= 0 && options.label_smoothing <= 1)) {
+    fail("cross_entropy: label_smoothing is {}, but needs to be in [0, 1]", options.label_smoothing);
+  }
+  const Tensor x = logits.contiguous();
+  Classified rows{save(x), save(packed(labels)), options, is_recorded(x) ? empty_row_statistics(x) : Tensor(),
+                  empty({}, {DType::f64, x.device()})};
+  Tensor loss = empty({}, {loss_dtype(x.dtype()), x.device()});
   if (labels.numel() > 0) {
-    if (is_recorded(logits)) loss.impl().unit_grad = empty({}, loss.options());
+    if (is_recorded(x)) loss.impl().unit_grad = empty({}, loss.options());
     rows.run(SoftmaxOp::cross_entropy, loss, {}, loss.impl().unit_grad);
   } else {
     loss.fill(std::numeric_limits<double>::quiet_NaN());
   }
-  return record("cross_entropy", std::move(loss), {logits}, [rows, shape, like = logits.options()](const Tensor& dy) {
-    const Tensor dx = empty(shape, like);
-    if (dx.numel() > 0) rows.run(SoftmaxOp::cross_entropy_grad, dx, dy);
-    return std::vector{dx};
-  });
+  auto backward = [rows = std::move(rows)](const BackwardContext& context) {
+    return std::vector{rows.gradient(context)};
+  };
+  return record_one("cross_entropy", std::move(loss), {x}, std::move(backward), kTwiceDifferentiable);
 }
 
 Tensor mse_loss(const Tensor& prediction, const Tensor& target) {

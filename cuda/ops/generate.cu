@@ -6,6 +6,10 @@ namespace {
 __global__ void generate_kernel(const __grid_constant__ Generate job) {
   wait_for_earlier_kernels();
   for (int64_t i = global_thread(); i < job.count; i += global_threads()) generate_element(job, i);
+  // A block that is alone counts the draw itself, which saves a launch.
+  if (gridDim.x > 1 || job.state == nullptr) return;
+  __syncthreads();
+  if (threadIdx.x == 0) ++job.state->draws;
 }
 
 __global__ void count_draw(RandomState* state) {
@@ -16,8 +20,9 @@ __global__ void count_draw(RandomState* state) {
 }  // namespace
 
 void generate(Queue& queue, const Generate& job) {
-  launch(queue, generate_kernel, starting_early(grid_for(job.count)), job);
-  if (job.state != nullptr) launch(queue, count_draw, starting_early({1, 1}), job.state);
+  const Grid grid = starting_early(grid_for(job.count));
+  launch(queue, generate_kernel, grid, job);
+  if (job.state != nullptr && grid.blocks > 1) launch(queue, count_draw, starting_early({1, 1}), job.state);
 }
 
 }  // namespace norma::gpu

@@ -61,6 +61,7 @@ int64_t elements_in_packs(const Map& job, int width) {
 void map(Queue& queue, const Map& job) {
   if (job.compute == DType::f64) return map_from<double, 2>(queue, job, 0);
   if (job.compute == DType::i64) return map_from<int64_t, 4>(queue, job, 0);
+  if (map_transposed(queue, job)) return;
   map_from<float, 4>(queue, job, map_typed(queue, job));
 }
 

@@ -87,4 +87,8 @@ int64_t elements_in_packs(const Map& job, int width);
 /// Runs the job's first elements with a kernel made for its op and dtypes, if there is one. Returns their count.
 int64_t map_typed(const Queue& queue, const Map& job);
 
+/// Runs a copy whose input and result are contiguous along different axes. False if the job is no such copy, or is
+/// small.
+bool map_transposed(const Queue& queue, const Map& job);
+
 }  // namespace norma::gpu

@@ -1,4 +1,4 @@
-// Element-wise work on f32, f16 or bf16 inputs of one dtype, with a kernel for each op.
+// Element-wise work on f32, f16 or bf16 inputs of one dtype, with a kernel for each op. A sum may mix two.
 #include <cfloat>
 
 #include "cuda/ops/map.cuh"
@@ -43,20 +43,20 @@ struct Input {
   }
 };
 
-template <MapOp Op, class In, class Out, int V>
+template <MapOp Op, class In, class Out, int V, class Later = In>
 struct TypedMap {
   static constexpr int kWidth = V, kPacks = 2;
   using First = Input<std::conditional_t<Op == MapOp::where, Bool, In>, V>;
   struct Loaded {
     First a;
-    Input<In, V> b, c;
+    Input<Later, V> b, c;
   };
 
   NORMA_DEVICE static Loaded load(const MapRange& range, const Offsets& at) {
     const Map& job = range.job;
     Loaded in = {First::load(job.in[0], at.in[0])};
-    if constexpr (traits_of(Op).inputs > 1) in.b = Input<In, V>::load(job.in[1], at.in[1]);
-    if constexpr (traits_of(Op).inputs > 2) in.c = Input<In, V>::load(job.in[2], at.in[2]);
+    if constexpr (traits_of(Op).inputs > 1) in.b = Input<Later, V>::load(job.in[1], at.in[1]);
+    if constexpr (traits_of(Op).inputs > 2) in.c = Input<Later, V>::load(job.in[2], at.in[2]);
     return in;
   }
 
@@ -114,12 +114,12 @@ struct GatheredMap {
   }
 };
 
-template <MapOp Op, class In, class Out>
+template <MapOp Op, class In, class Out, class Later = In>
 int64_t map_as(const Queue& queue, const Map& job) {
   constexpr int kWidth = 16 / std::max(sizeof(In), sizeof(Out));
   int64_t count = elements_in_packs(job, kWidth);
-  if (count > 0) launch_map<TypedMap<Op, In, Out, kWidth>>(queue, job, 0, count);
-  if constexpr (has_gathered_kernel(Op) && std::is_same_v<In, Out>) {
+  if (count > 0) launch_map<TypedMap<Op, In, Out, kWidth, Later>>(queue, job, 0, count);
+  if constexpr (has_gathered_kernel(Op) && std::is_same_v<In, Out> && std::is_same_v<In, Later>) {
     if (count > 0 || job.sizes[0] < kWidth || !is_dense(job, job.out)) return count;
     count = whole_packs(job.count, kWidth);
     if (count > 0) launch_map<GatheredMap<Op, In, kWidth>>(queue, job, 0, count);
@@ -143,6 +143,15 @@ int64_t map_from_type(const Queue& queue, const Map& job, DType in) {
   }
 }
 
+/// Under Autocast, a 16-bit product meets an f32 residual or bias.
+template <class Half>
+int64_t add_mixed(const Queue& queue, Map job, DType half) {
+  if (job.in[0].array.dtype == DType::f32) std::swap(job.in[0], job.in[1]);
+  if (job.in[0].array.dtype != half || job.in[1].array.dtype != DType::f32) return 0;
+  if (job.out.array.dtype == DType::f32) return map_as<MapOp::add, Half, float, float>(queue, job);
+  return job.out.array.dtype == half ? map_as<MapOp::add, Half, Half, float>(queue, job) : 0;
+}
+
 }  // namespace
 
 int64_t map_typed(const Queue& queue, const Map& job) {
@@ -151,7 +160,10 @@ int64_t map_typed(const Queue& queue, const Map& job) {
   std::optional<DType> common;
   for (const Operand& operand : std::span(job.in).subspan(selects ? 1 : 0)) {
     if (!operand.array) continue;
-    if (common && common != operand.array.dtype) return 0;
+    if (common && common != operand.array.dtype) {
+      if (job.op != MapOp::add) return 0;
+      return add_mixed<BF16>(queue, job, DType::bf16) + add_mixed<F16>(queue, job, DType::f16);  // one of them at most
+    }
     common = operand.array.dtype;
   }
   const DType in = common.value_or(job.out.array.dtype);

@@ -28,6 +28,7 @@ struct Grid {
   dim3 threads = kDefaultThreads;
   int shared_bytes = 0;
   Start start = Start::in_order;
+  int cluster = 1;  // blocks; see cluster.cuh
 };
 
 inline Grid starting_early(Grid grid) {
@@ -49,6 +50,13 @@ inline Grid grid_of_thread_groups(int64_t count, int size) {
   return {ceil_div(count, threads / size), dim3(threads), kThreadGroupSharedBytes};
 }
 
+inline cudaLaunchAttribute cluster_attribute(int blocks) {
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeClusterDimension;
+  attribute.val.clusterDim = {static_cast<unsigned>(blocks), 1, 1};
+  return attribute;
+}
+
 template <class... Parameters>
 void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
             const std::type_identity_t<Parameters>&... arguments) {
@@ -58,7 +66,8 @@ void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, queue.properties().shared_per_block),
         "cudaFuncSetAttribute");
   }
-  cudaLaunchAttribute attribute{};
+  cudaLaunchAttribute attributes[2] = {cluster_attribute(grid.cluster)};
+  cudaLaunchAttribute& attribute = attributes[grid.cluster > 1 ? 1 : 0] = {};
   if (grid.start == Start::cooperative) {
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
@@ -71,8 +80,8 @@ void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = queue.stream();
-  config.attrs = &attribute;
-  config.numAttrs = attribute.id == cudaLaunchAttributeIgnore ? 0 : 1;
+  config.attrs = attributes;
+  config.numAttrs = (grid.cluster > 1 ? 1 : 0) + (attribute.id == cudaLaunchAttributeIgnore ? 0 : 1);
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "kernel launch");
 }
 

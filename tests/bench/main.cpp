@@ -49,7 +49,9 @@ int main(int argc, char** argv) try {
       ->excludes(explain_flag);
   CLI::App* step = app.add_subcommand("step", "Time a training step of an example model")->fallthrough();
   step->add_option("--model", model)->check(CLI::IsMember({"mlp", "cnn", "gpt"}))->capture_default_str();
-  const CLI::App* ops = app.add_subcommand("ops", "Time element-wise operations and reductions")->fallthrough();
+  CLI::App* ops = app.add_subcommand("ops", "Time the operations that memory limits")->fallthrough();
+  std::vector<std::string> groups;
+  ops->add_option("--only", groups)->check(CLI::IsMember({"basic", "softmax", "dropout", "layout", "embedding"}));
   app.require_subcommand(0, 1);
   CLI11_PARSE(app, argc, argv);
 
@@ -62,7 +64,7 @@ int main(int argc, char** argv) try {
   const Device device = Device::parse(device_text);
   fmt::print(stderr, "device: {} ({})\n", device, device_name(device));
   if (*step) time_step(model, device);
-  if (*ops) time_ops(device, *clock_for(device));
+  if (*ops) time_ops(device, *clock_for(device), groups);
   if (*step || *ops) return 0;
 
   if (file.empty()) fail("got nothing to time, but needs a file of cases, `step` or `ops`");

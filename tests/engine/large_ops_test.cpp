@@ -1,6 +1,7 @@
 // Element-wise operations, reductions and losses at the sizes and alignments where their kernels change.
 #include <hwy/targets.h>
 
+#include "core/tensor/map.hpp"
 #include "tests/support/guards.hpp"
 
 namespace {
@@ -105,4 +106,106 @@ DEVICE_TEST("ops: cross_entropy is the mean of the picked log-probabilities, at 
     CHECK(distance(logits.grad(), wide.grad()) < 1e-6);
   }
   CHECK(std::isnan(cross_entropy(zeros({0, 3}, {.device = device}), zeros(0, {DType::i64, device})).item<double>()));
+}
+
+DEVICE_TEST("ops: a sum of a 16-bit and an f32 tensor is exact") {
+  const GuardBytes guards(device);
+  for (const DType half : {DType::bf16, DType::f16}) {
+    for (const auto& [a_shape, b_shape] : std::vector<std::pair<Shape, Shape>>{
+             {70003, 70003}, {{37, 512}, 512}, {{3, 5, 4, 8}, {5, 1, 1}}, {{37, 511}, 511}}) {
+      const Tensor a = integers(a_shape, {half, device}), b = integers(b_shape, {DType::f32, device}) / 8;
+      INFO(half, " ", a.shape(), " and ", b.shape());
+      CHECK(equals(a + b, exact(a) + exact(b)));
+      CHECK(equals(b + a, exact(a) + exact(b)));
+      const Tensor rounded = empty(a.shape(), a.options());
+      detail::map_into(rounded.impl(), detail::MapOp::add, DType::f32, {a, b});
+      CHECK(equals(rounded, exact(a) + exact(b)));
+    }
+  }
+}
+
+DEVICE_TEST("ops: transposing copies move each element, between any dtypes and at any alignment") {
+  const GuardBytes guards(device);
+  const std::vector<std::pair<DType, DType>> dtypes = {{DType::f32, DType::f32},
+                                                       {DType::bf16, DType::bf16},
+                                                       {DType::f32, DType::f16},
+                                                       {DType::f16, DType::f32},
+                                                       {DType::f64, DType::bf16}};
+  for (const Shape& shape : std::vector<Shape>{{1, 328, 200},
+                                               {1, 259, 301},
+                                               {3, 3, 7400},
+                                               {24, 320, 9},
+                                               {3, 136, 196},
+                                               {70, 32, 32},
+                                               {1, 2, 33000},
+                                               {1, 129, 513}}) {
+    for (const auto& [from, to] : dtypes) {
+      const int64_t offset = from == to && shape[0] == 3 ? 1 : 0, rows = shape[1], columns = shape[2];
+      INFO(from, " to ", to, " ", shape, ", offset ", offset);
+      // Whole numbers below 256 are exact in each dtype.
+      const Tensor all = (rand(shape.numel() + offset, {.device = device}) * 256).to(DType::i32).to(from);
+      const Tensor x = all.slice(0, offset, all.numel()).reshape(shape);
+      const std::vector<float> given = x.to_vector<float>();
+      std::vector<float> expected(given.size());
+      for (int64_t i = 0; i < shape.numel(); ++i) {
+        expected[(i / columns / rows * columns + i % columns) * rows + i / columns % rows] = given[i];
+      }
+      Tensor read = empty({shape[0], columns, rows}, {to, device}), written = empty(read.shape(), read.options());
+      read.copy_from(x.transpose(1, 2));
+      written.transpose(1, 2).copy_from(x);
+      CHECK(read.to_vector<float>() == expected);
+      CHECK(written.to_vector<float>() == expected);
+      CHECK(read.transpose(1, 2).contiguous().to_vector<float>() == given);
+    }
+  }
+  // Views with gaps and several batch axes, against the copy of integers, which has no tiles.
+  const Tensor numbers = arange(3 * 72 * 5 * 88, {DType::i32, device}).reshape({3, 72, 5, 88});
+  const auto view = [](const Tensor& x) { return x.slice(3, 0, 80).permute({2, 3, 0, 1}); };
+  CHECK(equals(view(numbers.to(DType::f32)).contiguous(), view(numbers).contiguous()));
+}
+
+DEVICE_TEST("ops: index_select and its gradient are exact, however the indices repeat") {
+  const GuardBytes guards(device);
+  // The table around the axis, and the count of indices.
+  for (const Shape& sizes : std::vector<Shape>{{1, 9, 8, 1},
+                                               {1, 5, 3, 32},
+                                               {2, 7, 4, 33},
+                                               {3, 64, 1, 1100},
+                                               {1, 300, 6, 4096},
+                                               {1, 256, 8, 4097},
+                                               {1, 70000, 1, 40001},
+                                               {1, 11, 4104, 35}}) {
+    const int64_t length = sizes[1], inner = sizes[2], count = sizes[3];
+    for (const auto& [dtype, power] : {std::pair(DType::f32, 1), {DType::bf16, 12}, {DType::f64, 0}, {DType::f16, 1}}) {
+      INFO(dtype, " ", sizes, ", skew ", power);
+      const int64_t offset = dtype == DType::f16 ? 1 : 0;
+      const Tensor table = integers({sizes[0], length, inner}, {dtype, device}, offset).detach().set_requires_grad();
+      const Tensor dy = integers({sizes[0], count, inner}, {dtype, device}, offset);
+      const Tensor indices = (pow(rand(count, {DType::f64, device}), power) * (double(length) - 0.5))
+                                 .to(power == 1 ? DType::i64 : DType::i32);
+      const Values at = values(indices), rows = values(table), added = values(dy);
+      Values picked(added.size()), sums(rows.size());
+      for (int64_t i = 0; i < dy.numel(); ++i) {
+        const int64_t place = (i / inner / count * length + int64_t(at[i / inner % count])) * inner + i % inner;
+        picked[i] = rows[place];
+        sums[place] += added[i];
+      }
+      Tape tape;
+      const Tensor y = index_select(table, 1, indices);
+      tape.backward(y, dy);
+      CHECK(values(y) == picked);
+      CHECK(equals(table.grad(), from_vector(sums, table.shape())));
+    }
+  }
+}
+
+DEVICE_TEST("ops: the gradient of an embedding has the same bits in each run") {
+  const Tensor table = randn({50, 12}, {.device = device});
+  const Tensor tokens = (pow(rand(9000, {.device = device}), 6) * 49).to(DType::i64),
+               weights = randn({9000, 12}, table.options());
+  const auto run = [&] {
+    return with_gradients([&](const Tensors& in) { return embedding(in[0], tokens) * weights; }, {table},
+                          table.options());
+  };
+  CHECK(identical(run(), run()));
 }

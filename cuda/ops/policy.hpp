@@ -1,0 +1,58 @@
+// The tuned numbers of softmax, dropout, transposing copies and indexing. They were chosen for an H100, and other GPUs
+// use the same ones. A change here changes the speed and the order of sums, and every launch stays valid.
+#pragma once
+
+#include <cstdint>
+
+namespace norma::gpu {
+
+struct SoftmaxPolicy {
+  /// A row of at most this many elements has a thread for each, and no packs.
+  int short_row = 32;
+  /// The packs of each input for a thread, and fewer until each SM has `threads_to_fill_sm` threads.
+  int packs = 4, threads_to_fill_sm = 512;
+  /// The threads of a block with several rows, and the fewest for a row that is not whole packs.
+  int block_threads = 128, min_unaligned_threads = 8;
+  /// A longer row has this many threads in a block, and more only if each would hold over `most_packs` of all inputs.
+  int threads = 256, most_packs = 12;
+  /// The threads of a row from which its packs start at a cache line.
+  int threads_for_whole_lines = 64;
+  /// A cluster grows until a block holds at most `slice_bytes`, and past the portable size for `large_slice_bytes`.
+  int slice_bytes = 52 << 10, large_slice_bytes = 72 << 10;
+  /// It also grows until each SM has this many blocks, while their threads have `packs` each.
+  int blocks_to_fill_sm = 4;
+  /// The mean loss of this many logits is one block's work, which saves a launch.
+  int logits_of_one_block = 8192, one_block_threads = 512;
+  /// The blocks whose losses a second launch adds up.
+  int most_partial_losses = 1 << 13;
+};
+
+struct DropoutPolicy {
+  int packs = 4;  // for each thread
+};
+
+struct TransposePolicy {
+  int tile_elements = 8192, threads = 256;
+  /// A tile's side along the shorter axis. Up to `whole_side`, an axis that is not whole packs is taken whole.
+  int side = 64, whole_side = 256;
+  /// The loads that a thread has in flight.
+  int packs = 4, single_elements = 8;
+  /// Smaller copies, and those with smaller tiles, go element by element.
+  int min_elements = 1 << 16, min_tile_elements = 1024;
+};
+
+struct IndexPolicy {
+  /// The loads that a thread has in flight in a gather, and the most threads of a row.
+  int gather_packs = 4, gather_threads = 256;
+  /// The sorted rows that one thread adds up.
+  int chunk = 32;
+  /// One launch sorts this many indices by counting.
+  int most_counted = 4096, counting_threads = 1024;
+};
+
+inline constexpr SoftmaxPolicy kSoftmaxPolicy;
+inline constexpr DropoutPolicy kDropoutPolicy;
+inline constexpr TransposePolicy kTransposePolicy;
+inline constexpr IndexPolicy kIndexPolicy;
+
+}  // namespace norma::gpu
