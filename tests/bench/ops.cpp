@@ -93,8 +93,10 @@ class LargeTensors {
   double time_backward(const std::function<Tensor(const Tensor&)>& forward, const Tensor& x, const Tensor& dy) const {
     std::deque<std::tuple<Tape, Tensor>> passes;
     const auto prepare = [&] {
-      while (std::ssize(passes) < calls_)
-        std::get<Tensor>(passes.emplace_back()) = forward(x.detach().set_requires_grad());
+      while (std::ssize(passes) < calls_) {
+        auto& [tape, result] = passes.emplace_back();
+        result = forward(x.detach().set_requires_grad());
+      }
     };
     const auto body = [&] {
       for (; !passes.empty(); passes.pop_back())
