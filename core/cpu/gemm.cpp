@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/base/fail.hpp"
+#include "core/cpu/gemv.hpp"
 #include "core/cpu/kernels.hpp"
 
 #ifdef NORMA_HAS_DNNL
@@ -87,8 +88,45 @@ Matrix operand(Matrix matrix, int64_t index, int64_t rows, int64_t columns, Scra
   return {{copy.data(), dtype_of<A>()}, matrix.transposed, columns, 0};
 }
 
+/// Whether a 16-bit result has so few rows, or columns, that an f32 copy of the other operand would take most of the
+/// time.
+bool is_gemv(const Gemm& job) {
+  constexpr int64_t kMostVectors = 8, kShortestSide = 32;
+  return size_of(job.dtype) == 2 && std::min(job.m, job.n) <= kMostVectors && std::max(job.m, job.n) >= kShortestSide &&
+         has_gemv();
+}
+
+/// One product of a batch. With few columns, it computes the transpose, bᵀ·aᵀ.
+void gemm_as_gemv(const Gemm& job, int64_t index) {
+  const bool transposes = job.m > job.n;
+  Matrix few = transposes ? job.b : job.a, matrix = transposes ? job.a : job.b;
+  for (Matrix* operand : {&few, &matrix}) {
+    operand->values = operand->values + index * operand->batch_stride;
+    operand->transposed = operand->transposed != transposes;
+  }
+  const int64_t count = std::min(job.m, job.n), side = std::max(job.m, job.n);
+  const Scratch<float> vectors(count * job.k), products(count * side);
+  Map widen = copy_rows(few.values, few.pitch, count, job.k, {vectors.data(), DType::f32});
+  if (few.transposed) widen.in[0].strides = {few.pitch, 1};
+  kernels().map(widen);
+
+  gemv({count, side, job.k, vectors.data(), matrix, products.data()});
+
+  Map finish = copy_rows({products.data(), DType::f32}, side, count, side, job.out + index * job.m * job.n);
+  if (transposes) finish.out.strides = {count, 1};
+  if (job.bias) {
+    finish.op = MapOp::add;
+    finish.in[1] = {job.bias, {transposes ? 0 : 1, transposes ? 1 : 0}};
+  }
+  kernels().map(finish);
+}
+
 template <class A>
 void gemm_range(const Gemm& job, int64_t first, int64_t last) {
+  if (is_gemv(job)) {
+    for (int64_t index = first; index < last; ++index) gemm_as_gemv(job, index);
+    return;
+  }
   Scratch<A> left;
   Scratch<A> right;
   const Scratch<A> wide_out = job.out.dtype == dtype_of<A>() ? Scratch<A>() : Scratch<A>(job.m * job.n);

@@ -1,0 +1,20 @@
+// The products of one 16-bit matrix with a few vectors, which take as long as it takes to read the matrix.
+#pragma once
+
+#include "core/backend/gemm.hpp"
+
+namespace norma::cpu {
+
+/// out[count, side] = vectors[count, k] · matrix[k, side]
+struct Gemv {
+  std::int64_t count, side, k;
+  const float* vectors;
+  backend::Matrix matrix;
+  float* out;
+};
+
+/// Whether this processor can run `gemv`, which needs AVX2.
+bool has_gemv();
+void gemv(const Gemv& job);
+
+}  // namespace norma::cpu
