@@ -1,9 +1,51 @@
+// Clipping many gradients by their joint L2 norm.
 #pragma once
 
-#include "core/backend/reduce.hpp"
+#include <span>
+
+#include "core/backend/scalar.hpp"
 
 namespace norma::backend {
 
-struct Clip {};
+/// The work is cut into chunks of this size, each within one gradient. They are numbered through all gradients.
+inline constexpr int kClipChunkBytes = 16 << 10;
+
+/// One gradient, which is not empty.
+struct ClipTarget {
+  Array grad;
+  void* out;  // of the same dtype; if it is the gradient itself, it is written only where there is something to clip
+  int64_t count;
+  int64_t first_chunk;
+};
+
+/// Writes the joint norm of the gradients, and each gradient times clip_factor. Squares are added in f64, because the
+/// gradients that need clipping are the ones whose squares overflow.
+struct Clip {
+  std::span<const ClipTarget> targets;
+  double max_norm;
+  Array norm;
+};
+
+/// A norm of NaN leaves the gradients as they are.
+NORMA_INLINE double clip_factor(double norm, double max_norm) { return norm > max_norm ? max_norm / (norm + 1e-6) : 1; }
+
+/// The number of the chunk after the target's last.
+inline int64_t end_chunk(const ClipTarget& target) {
+  return target.first_chunk + ceil_div(target.count * size_of(target.grad.dtype), kClipChunkBytes);
+}
+
+/// One chunk of one of `count` targets, as a target of its own.
+NORMA_INLINE ClipTarget clip_chunk(const ClipTarget* targets, int count, int64_t chunk) {
+  int index = 0;
+  for (int last = count - 1; index < last;) {
+    const int middle = (index + last + 1) / 2;
+    chunk < targets[middle].first_chunk ? last = middle - 1 : index = middle;
+  }
+  const ClipTarget& target = targets[index];
+  const int64_t length = kClipChunkBytes / static_cast<int>(size_of(target.grad.dtype));
+  const int64_t start = (chunk - target.first_chunk) * length, rest = target.count - start;
+  return {target.grad + start, (Array{target.out, target.grad.dtype} + start).data, rest < length ? rest : length,
+          chunk};
+}
 
 }  // namespace norma::backend

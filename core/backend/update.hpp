@@ -6,8 +6,8 @@
 namespace norma::backend {
 
 struct UpdateRule {
-  enum class Kind { sgd, adamw } kind;
-  double beta1 = 0;  // SGD's momentum
+  enum class Kind { sgd, adamw, average } kind;  // an average changes only the first moment, and has no gradient
+  double beta1 = 0;                              // SGD's momentum
   double beta2 = 0, eps = 0;
   bool nesterov = false;
 };
@@ -46,6 +46,7 @@ class Updater {
         lr_(A(base_lr * target.lr_scale)),
         decay_(A(target.weight_decay)),
         nesterov_(rule.nesterov) {
+    if (rule.kind == UpdateRule::Kind::average && step == 1) lr_ = 1;
     if (rule.kind != UpdateRule::Kind::adamw) return;
     // 1 - beta^step, without the cancellation.
     const auto bias = [&](A rest) { return -std::expm1(static_cast<A>(step) * std::log1p(-rest)); };
@@ -66,6 +67,9 @@ class Updater {
     const A change = step_size_ * first / (std::sqrt(second) * second_scale_ + eps_);
     return value - (lr_ * decay_ * value + change);
   }
+
+  /// The new average. A constant stays as it is, even an infinite one.
+  NORMA_INLINE A average(A value, A old) const { return value == old ? old : old + lr_ * (value - old); }
 
  private:
   A beta1_, beta2_, rest1_, rest2_, eps_, lr_, decay_;

@@ -25,7 +25,10 @@ void update_range(const Updater<A> updater, const UpdateTarget& target, int64_t 
       }
     }
   };
-  if (second != nullptr) {
+  if (grads == nullptr) {
+#pragma omp simd
+    for (int64_t i = begin; i < end; ++i) first[i] = updater.average(convert<A>(values[i]), first[i]);
+  } else if (second != nullptr) {
     each([=](A value, A grad, int64_t i) HWY_ATTR { return updater.adamw(value, grad, first[i], second[i]); });
   } else if (first != nullptr) {
     each([=](A value, A grad, int64_t i) HWY_ATTR { return updater.sgd(value, grad, first[i]); });

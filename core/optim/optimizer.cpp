@@ -20,15 +20,10 @@ double checked_rate(std::string_view op, std::string_view name, double value) {
   return value;
 }
 
-Shape slot_shape(std::size_t slot, const Tensor& parameter) { return slot == 0 ? Shape() : parameter.shape(); }
-
 /// Slot 0 counts steps. Moments are f32 for a 16-bit parameter, whose own dtype would lose their small changes.
 TensorOptions slot_options(std::size_t slot, const Tensor& parameter) {
   return {slot == 0 ? DType::i64 : backend::wide_dtype(parameter.dtype()), parameter.device()};
 }
-
-/// The last slot has the values of a 16-bit parameter in f32, so that steps too small for 16 bits add up.
-bool needs_master(const Tensor& parameter) { return size_of(parameter.dtype()) == 2; }
 
 /// State that was created inside a capture would be created anew by each replay.
 void refuse_in_capture(std::string_view op, std::string_view what, Device device) {
@@ -53,7 +48,15 @@ void replace_state(std::vector<Tensor>& state, std::vector<Tensor> loaded) {
 
 Optimizer::Optimizer(const char* name, std::vector<ParamGroup> groups, double lr, double weight_decay,
                      std::vector<std::string> moments)
-    : name_(name), slots_(std::move(moments)), lr_(checked_rate(name, "lr", lr)) {
+    : Optimizer(name, std::move(groups), lr, weight_decay, std::move(moments), nullptr) {}
+
+Optimizer::Optimizer(const char* name, std::vector<ParamGroup> groups, double lr, double weight_decay,
+                     std::vector<std::string> moments,
+                     std::function<Shape(std::string_view, const Tensor&)> moment_shape)
+    : name_(name),
+      slots_(std::move(moments)),
+      lr_(checked_rate(name, "lr", lr)),
+      moment_shape_(std::move(moment_shape)) {
   slots_.insert(slots_.begin(), "step");
   slots_.emplace_back("master");
   std::map<const TensorImpl*, const ParamGroup*> owners;
@@ -91,6 +94,14 @@ const Tensor& Optimizer::lr_on(Device device) {
   refuse_in_capture(name_, "the learning rate", device);
   return device_lrs_.emplace_back(full({}, lr_, {DType::f64, device}));
 }
+
+Shape Optimizer::slot_shape(std::size_t slot, const Tensor& parameter) const {
+  if (slot == 0) return {};
+  return moment_shape_ && slot + 1 < slots_.size() ? moment_shape_(slots_[slot], parameter) : parameter.shape();
+}
+
+/// The last slot has the values of a 16-bit parameter in f32, so that steps too small for 16 bits add up.
+bool Optimizer::needs_master(const Tensor& parameter) const { return trains_ && size_of(parameter.dtype()) == 2; }
 
 /// Creates the state at the first step, and lets it follow a parameter that has moved.
 void Optimizer::place_state(Entry& entry) const {
@@ -135,10 +146,10 @@ void Optimizer::check_parameters() const {
 
 void Optimizer::apply(const backend::UpdateRule& rule) {
   const backend::Trace trace(name_);
-  check_parameters();
+  if (trains_) check_parameters();
   const NoGrad paused;
   std::vector<backend::UpdateTarget> targets;
-  std::vector<Tensor> grads;
+  std::vector<Tensor> inputs;                      // keeps contiguous copies alive
   std::vector<std::pair<Tensor, Tensor>> strided;  // parameters that are updated through a contiguous copy
   Device device;
   const auto flush = [&] {
@@ -147,21 +158,22 @@ void Optimizer::apply(const backend::UpdateRule& rule) {
   };
   for (Entry& entry : entries_) {
     const Tensor& parameter = entry.parameter;
-    if (!parameter.grad().defined() || parameter.numel() == 0) continue;
+    if ((trains_ && !parameter.grad().defined()) || parameter.numel() == 0) continue;
     if (parameter.device() != device) flush();
     device = parameter.device();
     place_state(entry);
     const Tensor values = packed(parameter);
-    if (!parameter.is_contiguous()) strided.emplace_back(parameter, values);
-    grads.push_back(packed(parameter.grad()));
+    const Tensor grad = trains_ ? packed(parameter.grad()) : Tensor();
+    inputs.insert(inputs.end(), {values, grad});
+    if (trains_ && !parameter.is_contiguous()) strided.emplace_back(parameter, values);
     const auto moment = [&](std::size_t slot) {
       return slot + 1 < slots_.size() ? entry.state[slot].data_ptr() : nullptr;
     };
     float* master = needs_master(parameter) ? array_of(entry.state.back()).as<float>() : nullptr;
-    targets.push_back({array_of(values), grads.back().data_ptr(), moment(1), moment(2),
+    targets.push_back({array_of(values), array_of(grad).data, moment(1), moment(2),
                        array_of(entry.state[0]).as<int64_t>(), parameter.numel(), entry.lr_scale, entry.weight_decay,
                        master});
-    ++parameter.impl().storage->version;
+    ++(trains_ ? parameter : entry.state[1]).impl().storage->version;
   }
   flush();
   for (auto& [parameter, values] : strided) parameter.copy_from(values);

@@ -1,17 +1,12 @@
-// SGD and AdamW, with PyTorch's formulas and state names, and gradient clipping.
+// SGD and AdamW, with PyTorch's formulas and state names.
 #include <cmath>
-#include <norma/autograd.hpp>
-#include <norma/create.hpp>
-#include <norma/ops.hpp>
 #include <norma/optim.hpp>
-#include <set>
 
-#include "core/base/trace.hpp"
-#include "core/tensor/map.hpp"
+#include "core/backend/update.hpp"
+#include "core/base/fail.hpp"
 
 namespace norma::optim {
 
-using namespace detail;
 using backend::UpdateRule;
 
 namespace {
@@ -53,32 +48,5 @@ AdamW::AdamW(std::vector<ParamGroup> groups, const AdamWConfig& config)
 }
 
 void AdamW::step() { apply({UpdateRule::Kind::adamw, config_.beta1, config_.beta2, config_.eps}); }
-
-Tensor clip_grad_norm(const std::vector<Tensor>& parameters, double max_norm) {
-  const backend::Trace trace("clip_grad_norm");
-  if (!(max_norm >= 0)) fail("clip_grad_norm: max_norm is {}, but needs to be 0 or more", max_norm);
-  const NoGrad paused;
-  std::set<const TensorImpl*> seen;
-  std::vector<Tensor> clipped;
-  std::vector<Tensor> squares;
-  DType dtype = DType::f32;
-  for (const Tensor& parameter : parameters) {
-    if (!parameter.defined() || !parameter.grad().defined() || !seen.insert(&parameter.impl()).second) continue;
-    clipped.push_back(parameter);
-    require_same_device("clip_grad_norm", "a parameter", parameter, clipped[0]);
-    if (parameter.dtype() == DType::f64) dtype = DType::f64;
-    // In f64, because gradients that need clipping are the ones whose squares overflow.
-    const Tensor square = empty(parameter.shape(), {DType::f64, parameter.device()});
-    map_into(square.impl(), MapOp::multiply, DType::f64, {parameter.grad(), parameter.grad()});
-    squares.push_back(sum(square).reshape(1));
-  }
-  if (clipped.empty()) return zeros({});
-  const Tensor norm = sqrt(sum(cat(squares, 0)));
-  const Tensor factor = where(norm > max_norm, max_norm / (norm + 1e-6), 1);
-  for (Tensor& parameter : clipped) {
-    parameter.set_grad(map_like(parameter, MapOp::multiply, {parameter.grad(), factor}));
-  }
-  return norm.to(dtype);
-}
 
 }  // namespace norma::optim

@@ -62,9 +62,13 @@ NORMA_DEVICE void update_block(const UpdateRule& rule, const double* lr, const U
   each_element<kElementsPerThread>([&](int e) {
     if (!exists(e)) return;
     A value = convert<A>(values[e]);
+    const int64_t at = start + e * kThreads;
+    if (rule.kind == UpdateRule::Kind::average) {
+      first_moment[at] = updater->average(value, first[e]);
+      return;
+    }
     if constexpr (kHasMaster) value = unrounded(values[e], master[e]);
     const A grad = convert<A>(grads[e]);
-    const int64_t at = start + e * kThreads;
     value = rule.kind == UpdateRule::Kind::adamw ? updater->adamw(value, grad, first[e], second[e])
                                                  : updater->sgd(value, grad, first[e]);
     parameter[at] = convert<T>(value);

@@ -89,3 +89,15 @@ DEVICE_TEST("optimizers: clip_grad_norm") {
   CHECK(optim::clip_grad_norm(p, 20).item<double>() == doctest::Approx(10));
   CHECK(distance(cat({p[0].grad(), p[1].grad()}, 0), {6, -8}) < 1e-6);
 }
+
+DEVICE_TEST("optimizers: a subclass may keep its own parameters") {
+  struct Halving : optim::Optimizer {
+    explicit Halving(Tensor value) : value(std::move(value)) { set_lr(0.5); }
+    void step() override { value.copy_from(value * lr()); }
+    Tensor value;
+  };
+  Halving optimizer(ones(1, {.device = device}));
+  optimizer.load_state_dict(optimizer.state_dict());
+  optimizer.step();
+  CHECK(values(optimizer.value) == Values{0.5});
+}

@@ -36,6 +36,21 @@ GPU_TEST("launches: one for the optimizer, which counts each parameter's steps")
   }
 }
 
+GPU_TEST("launches: two for clip_grad_norm, and one for an average of weights") {
+  for (const int count : {10, CUDART_VERSION >= 12010 ? 384 : 48}) {
+    Tensors parameters;
+    StateDict named;
+    for (int i = 0; i < count; ++i) {
+      parameters.push_back(ones(1 + 50 * i, {i % 2 == 0 ? DType::f32 : DType::bf16, Device::cuda()}));
+      parameters.back().set_grad(parameters.back().clone());
+      named[std::to_string(i)] = parameters.back();
+    }
+    CHECK(launches_of([&] { optim::clip_grad_norm(parameters, 1); }) == 2);
+    optim::WeightAverage average(named);
+    CHECK(launches_of([&] { average.step(); }) == 1);
+  }
+}
+
 GPU_TEST("launches: one for each pass of a small linear layer and of its loss, in each precision") {
   nn::Linear layer(512, 10);
   layer.to(Device::cuda());

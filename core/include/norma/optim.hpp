@@ -1,10 +1,13 @@
-// Optimizers and gradient clipping.
+// Optimizers, gradient clipping, a schedule for the learning rate, and an average of weights.
 #pragma once
 
+#include <cstdint>
+#include <functional>
 #include <norma/export.hpp>
 #include <norma/tensor.hpp>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace norma {
@@ -24,6 +27,18 @@ struct ParamGroup {
   StateDict parameters = {};                ///< By name. No name or tensor may be in two groups.
   double lr_scale = 1;                      ///< Multiplies the optimizer's learning rate.
   std::optional<double> weight_decay = {};  ///< Replaces the optimizer's weight decay.
+};
+
+/// One parameter's part in a step of your own optimizer. The rule assigns the new values to `value` and `moments`. All
+/// tensors are on the parameter's device, and are f64 for an f64 parameter and f32 for any other.
+struct ParamUpdate {
+  const std::string name;       ///< The parameter's name in the state.
+  Tensor value;                 ///< The parameter, or the master copy of a 16-bit one.
+  const Tensor grad;            ///< Its gradient.
+  std::vector<Tensor> moments;  ///< In the order in which the constructor has named them. They start at 0.
+  const Tensor step;            ///< A scalar with the number of this step, which starts at 1 for each parameter.
+  const Tensor lr;              ///< A scalar with the learning rate times the group's `lr_scale`.
+  const double weight_decay;    ///< That of the parameter's group, or else the optimizer's.
 };
 
 /// The base of the optimizers. It keeps each parameter's state under that parameter's name, on its device. The moments
@@ -61,16 +76,28 @@ class NORMA_API Optimizer {
   /// names the tensors that are kept for each parameter, beside its count of steps.
   Optimizer(const char* name, std::vector<ParamGroup> groups, double lr, double weight_decay,
             std::vector<std::string> moments);
+  /// The same, for moments that need not have their parameter's shape, such as Adafactor's sums of rows.
+  Optimizer(const char* name, std::vector<ParamGroup> groups, double lr, double weight_decay,
+            std::vector<std::string> moments,
+            std::function<Shape(std::string_view moment, const Tensor& parameter)> moment_shape);
+  /// Takes one step with your own rule. It calls `rule` for each parameter that has a gradient, with recording paused,
+  /// and stores the results in place, so it works in a Graph. Throws Error if a result has another shape than before.
+  void update_each_parameter(const std::function<void(ParamUpdate&)>& rule);
+  /// All parameters by name, for a step that needs them together, such as for the norm of all gradients.
+  [[nodiscard]] StateDict optimized_parameters() const;
   /// Takes one step with one of the library's own rules, whose type is not public.
   void apply(const backend::UpdateRule& rule);
 
  private:
+  friend class WeightAverage;
   struct Entry {
     std::string name;
     Tensor parameter;
     double lr_scale, weight_decay;
     std::vector<Tensor> state;  // one per slot; empty before the first step
   };
+  Shape slot_shape(std::size_t slot, const Tensor& parameter) const;
+  bool needs_master(const Tensor& parameter) const;
   void check_parameters() const;
   void place_state(Entry& entry) const;
   const Tensor& lr_on(Device device);
@@ -80,6 +107,8 @@ class NORMA_API Optimizer {
   std::vector<Entry> entries_;
   double lr_ = 0;
   std::vector<Tensor> device_lrs_;  // the kernels read the rate from memory, so a captured step sees set_lr
+  std::function<Shape(std::string_view, const Tensor&)> moment_shape_;
+  bool trains_ = true;  // an average reads no gradient and writes no parameter
 };
 
 /// The options of SGD. Its numbers must be finite and not negative.
@@ -132,8 +161,46 @@ struct NORMA_API AdamW : Optimizer {
 };
 
 /// Scales the gradients of `parameters`, which are on one device, so that their joint L2 norm is at most `max_norm`. It
-/// does not wait for the device. It returns the norm before clipping, which the caller may ignore.
+/// does not wait for the device. It returns the norm before clipping, which the caller may ignore. A handle that you
+/// have kept to a gradient keeps the old values.
 NORMA_API Tensor clip_grad_norm(const std::vector<Tensor>& parameters, double max_norm);
+
+/// A learning rate that rises in a straight line from 0, and then falls along half a period of a cosine. Use it as
+/// `optimizer.set_lr(schedule(step))`.
+struct NORMA_API CosineSchedule {
+  double peak_lr = 1e-3;          ///< The rate at the end of the warm-up.
+  std::int64_t warmup_steps = 0;  ///< The steps of the rise.
+  std::int64_t total_steps = 0;   ///< The steps of the rise and the fall together.
+  double final_lr = 0;            ///< The rate from step `total_steps` on.
+
+  /// The rate for `step`, which counts from 0. Throws Error if that is negative, if `total_steps` is below 1, or unless
+  /// `warmup_steps` is between 0 and `total_steps`.
+  double operator()(std::int64_t step) const;
+};
+
+/// An exponential moving average of a model's weights. It is kept on their device, in f64 for f64 weights and in f32
+/// for all others. It can be moved but not copied.
+class NORMA_API WeightAverage : private Optimizer {
+ public:
+  /// Averages the floating-point tensors in the `state_dict()` of `model`, which include its persistent buffers.
+  explicit WeightAverage(nn::Module& model, double decay = 0.999);
+  /// Averages the floating-point ones of `tensors`.
+  explicit WeightAverage(StateDict tensors, double decay = 0.999);
+  /// Moves the average by (1 − decay)·(weights − average), and works in a Graph. The first step copies the weights.
+  void step() override;
+  /// Sets the decay, for a step that a Graph has captured too. Throws Error unless it is in [0, 1].
+  void set_decay(double decay);
+  /// Handles to the averages, under the model's names, for `Module::load_state_dict` or a file. Tensors that have no
+  /// average, such as integers, are the model's own.
+  [[nodiscard]] StateDict weights() const;
+  /// Returns what a resumed run needs: 1 − decay as `lr`, and each tensor's `NAME.step` and `NAME.average`.
+  [[nodiscard]] StateDict state_dict() const { return Optimizer::state_dict(); }
+  /// Copies in what `state_dict` returned, as an optimizer does.
+  void load_state_dict(const StateDict& state) { Optimizer::load_state_dict(state); }
+
+ private:
+  StateDict tensors_;
+};
 
 }  // namespace optim
 }  // namespace norma

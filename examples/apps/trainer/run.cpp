@@ -3,7 +3,6 @@
 #include <cmath>
 #include <norma/format.hpp>
 #include <norma/norma.hpp>
-#include <numbers>
 
 #include "examples/apps/trainer/progress.hpp"
 #include "examples/apps/trainer/reports.hpp"
@@ -48,6 +47,7 @@ const Checkpoint& Run::train(const Task& task) {
   const int64_t save_every = options.save_every > 0 ? options.save_every : steps_per_epoch;
   optim::AdamW optimizer(task.model, {.lr = options.lr});
   begin(task, optimizer, last_step);
+  const optim::CosineSchedule schedule = {.peak_lr = options.lr, .total_steps = last_step};
   Stepper stepper(task, optimizer, program_.world());
   Progress progress(program_, steps_per_epoch);
 
@@ -60,7 +60,7 @@ const Checkpoint& Run::train(const Task& task) {
     task.model.train();
     do {
       const int64_t first = step % steps_per_epoch * options.batch;
-      optimizer.set_lr(options.lr * (1 + std::cos(std::numbers::pi * ratio(step, last_step))) / 2);
+      optimizer.set_lr(schedule(step));
       stepper.step(order.slice(0, first, first + options.batch));
       progress.advance(++step, [&] { return stepper.running_loss(); });
     } while (step % steps_per_epoch % save_every != 0);
