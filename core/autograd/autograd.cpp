@@ -54,7 +54,9 @@ std::vector<Tensor> Tape::gradients(const Tensor& loss, const std::vector<Tensor
   }
   std::vector<Tensor> grads = impl_->backward(loss, unit_grad_of("gradients", loss), options, &inputs);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (!grads[i].defined()) grads[i] = zeros(inputs[i].shape(), inputs[i].options());
+    if (grads[i].defined()) continue;
+    grads[i] = detail::empty_in(detail::layout_of(inputs[i]), inputs[i].shape(), inputs[i].options());
+    grads[i].fill(0);
   }
   return grads;
 }

@@ -8,12 +8,13 @@
 #include <norma/autograd.hpp>
 #include <norma/create.hpp>
 #include <norma/gradcheck.hpp>
+#include <norma/ops.hpp>
 #include <ostream>
 #include <random>
 #include <tuple>
 
 #include "core/autograd/differences.hpp"
-#include "core/tensor/tensor_impl.hpp"
+#include "core/autograd/tape.hpp"
 
 namespace norma {
 namespace {
@@ -76,10 +77,19 @@ class Checker {
     const NoGrad paused;
     const Tensor output = call();
     output_shape_ = output.shape();
+    output_device_ = output.device();
     output_ = output.to_vector<double>();
     GradcheckReport report = check();
     rewind_random_states();
     return report;
+  }
+
+  /// A Gaussian tensor like the output that `run` has seen.
+  Tensor random_dy() {
+    Values dy(output_.size());
+    std::normal_distribution<double> normal;
+    for (double& value : dy) value = normal(random_);
+    return from_vector(dy, output_shape_).to(output_device_);
   }
 
  private:
@@ -312,6 +322,7 @@ class Checker {
   std::vector<std::pair<Device, Tensor>> random_states_;
   std::mt19937_64 random_;  // its own, with a fixed seed: a check repeats, and moves no state of the user's
   Shape output_shape_;
+  Device output_device_;
   Values output_;
   std::vector<Direction> mixes_;
   std::size_t single_outputs_ = 0;  // the first mixes, which are unit vectors
@@ -319,6 +330,30 @@ class Checker {
   Variable* worst_variable_ = nullptr;
   Direction worst_direction_;
 };
+
+/// Checks the function that maps the variables and dy to all their gradients, flattened and joined. Its differences
+/// come from the usual backward pass and its derivatives from a recorded one, so the two have to agree as well.
+GradcheckReport check_second_order(const detail::TensorFunction& function, const std::vector<Tensor>& inputs,
+                                   std::vector<Variable> variables, Tensor dy, const GradcheckOptions& options) {
+  std::vector<Tensor> leaves(variables.size());
+  std::ranges::transform(variables, leaves.begin(), &Variable::tensor);
+  variables.push_back({"dy", dy.set_requires_grad(), dy.to_vector<double>()});
+  const detail::TensorFunction gradients = [&](const std::vector<Tensor>& values) {
+    std::optional<Tape> own;
+    if (detail::recording_tape() == nullptr) own.emplace(leaves);
+    detail::TapeImpl& tape = *detail::recording_tape();
+    const Tensor output = function(values);
+    std::vector<Tensor> grads(leaves.size());
+    if (output.requires_grad()) grads = tape.backward(output, dy, {.record = !own}, &leaves);
+    for (std::size_t i = 0; i < leaves.size(); ++i) {
+      grads[i] = grads[i].defined() ? grads[i].reshape(-1).to(dy.device()) : zeros(leaves[i].numel(), dy.options());
+    }
+    return cat(grads, 0);
+  };
+  GradcheckReport report = Checker(gradients, inputs, std::move(variables), options).run();
+  report.message = "second order, where the output is all gradients in a row: " + report.message;
+  return report;
+}
 
 }  // namespace
 
@@ -328,6 +363,7 @@ GradcheckReport detail::check_gradients(const TensorFunction& function, const st
     fail("gradcheck: got step {}, atol {} and rtol {}, but needs a step above 0 and tolerances of 0 or more",
          options.step, options.atol, options.rtol);
   }
+  if (options.order != 1 && options.order != 2) fail("gradcheck: got order {}, but needs 1 or 2", options.order);
   std::vector<Tensor> copies = inputs;
   std::vector<Variable> variables;
   for (std::size_t i = 0; i < copies.size(); ++i) {
@@ -339,7 +375,11 @@ GradcheckReport detail::check_gradients(const TensorFunction& function, const st
     variables.push_back({"parameter " + name, parameter, parameter.to_vector<double>()});
   }
   if (variables.empty()) fail("gradcheck: got no floating-point input or parameter, but needs one to check");
-  return Checker(function, std::move(copies), std::move(variables), options).run();
+  Checker checker(function, copies, variables, options);
+  GradcheckReport first = checker.run();
+  if (options.order == 1 || !first) return first;
+  GradcheckReport second = check_second_order(function, copies, std::move(variables), checker.random_dy(), options);
+  return second.worst <= first.worst ? first : second;
 }
 
 std::ostream& operator<<(std::ostream& out, const GradcheckReport& report) {

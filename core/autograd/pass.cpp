@@ -4,15 +4,20 @@
 #include <norma/ops.hpp>
 
 #include "core/base/trace.hpp"
+#include "core/ops/views.hpp"
 #include "core/tensor/capture_record.hpp"
 #include "core/tensor/map.hpp"
 
 namespace norma::detail {
 namespace {
 
-bool can_overwrite(const Tensor& tensor) { return tensor.is_sole_owner() && tensor.is_contiguous(); }
+bool can_overwrite(const Tensor& tensor, Layout layout) { return tensor.is_sole_owner() && has_layout(tensor, layout); }
 
 }  // namespace
+
+void make_unshared(Tensor& grad, Layout layout) {
+  if (grad.defined() && !can_overwrite(grad, layout)) grad = recorded_copy("clone", layout, grad, grad.options());
+}
 
 BackwardPass::BackwardPass(TapeImpl& tape, const BackwardOptions& options, TapeImpl::Position start)
     : tape_(tape),
@@ -83,6 +88,7 @@ void BackwardPass::run_node(std::size_t index) {
 }
 
 std::vector<Tensor> BackwardPass::call(std::size_t index, BackwardContext context) {
+  if (!tape_.nodes_[index].backward) tape_.recompute(index, options_.retain);
   return options_.record ? tape_.call_recorded(index, context) : tape_.nodes_[index].backward(context);
 }
 
@@ -95,7 +101,9 @@ void BackwardPass::send(std::string_view name, std::size_t input, const Edge& ed
     fail("backward of {}: the gradient of input {} is {} on {}, but needs to be {} on {}", name, input, grad.shape(),
          grad.device(), shape, options.device);
   }
-  if (grad.dtype() != options.dtype) grad = grad.to(options.dtype);
+  const Layout layout = to_leaf ? layout_of(edge.leaf) : tape_.slots_[edge.slot].layout;
+  if (grad.dtype() != options.dtype) grad = recorded_copy("to", layout, grad, options);
+  if (layout == Layout::channels_last) grad = with_channels_last(grad);
   if (!to_leaf) return accumulate(grads_[edge.slot - start_.slot], std::move(grad));
   if (selection_) return accumulate(selection_->leaf_grads[&edge.leaf.impl()], std::move(grad));
 
@@ -105,15 +113,14 @@ void BackwardPass::send(std::string_view name, std::size_t input, const Edge& ed
   if (total.defined() && total.impl().storage->block) {
     backend_of(total).allocator().follow_users(*total.impl().storage->block);
   }
-  // Users change a leaf's gradient in place, so it shares its buffer with nothing.
-  if (!total.defined() && !can_overwrite(grad)) grad = grad.clone();
   accumulate(total, std::move(grad));
+  make_unshared(total, layout);
 }
 
 void BackwardPass::accumulate(Tensor& total, Tensor grad) const {
   if (!total.defined()) {
     total = std::move(grad);
-  } else if (!options_.record && can_overwrite(total)) {
+  } else if (!options_.record && can_overwrite(total, layout_of(total))) {
     map_into(total.impl(), MapOp::add, total.dtype(), {total, grad});
     ++total.impl().storage->version;
   } else {

@@ -6,6 +6,9 @@
 
 namespace norma::detail {
 
+/// Users change gradients in place, so one that they get is dense and shares its buffer with nothing.
+void make_unshared(Tensor& grad, Layout layout);
+
 /// One walk over a tape, from its last node back to `start`.
 class BackwardPass {
  public:

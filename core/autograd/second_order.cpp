@@ -53,17 +53,30 @@ Tensor TapeImpl::tied(const Saved& saved) const {
   return saved.tensor_;
 }
 
+Tensor TapeImpl::stand_in(std::size_t input, const Tensor& values) {
+  if (!recorded_node_) fail("a composed form is differentiated only in a recorded pass");
+  Edge edge = edges_[nodes_[*recorded_node_].first_edge + input];
+  if (!values.defined() || !edge.needed()) return values;
+  const auto pass_on = [](const BackwardContext& context) { return std::vector{context.grads[0]}; };
+  nodes_.push_back({nodes_[*recorded_node_].name, edges_.size(), slots_.size(), pass_on, true});
+  edges_.push_back(std::move(edge));
+  Tensor result = values.detach();
+  add_slot(result, nullptr);
+  return result;
+}
+
 std::vector<Tensor> differentiate(const BackwardContext& context, std::vector<Tensor> inputs, const Composed& forward) {
   TapeImpl* tape = recording_tape();
-  if (!context.is_recorded || tape == nullptr) fail("a composed form is differentiated only in a recorded pass");
+  if (tape == nullptr || inputs.size() != context.edges.size()) {
+    fail("a composed form needs a recorded pass, and one tensor for each of {} inputs", context.edges.size());
+  }
   const TapeImpl::Position start = tape->end();
-  // Each input gets a slot of its own, since one tensor may be several inputs.
   std::vector<Tensor> selected(inputs.size());
   for (int i = 0; i < std::ssize(inputs); ++i) {
+    inputs[i] = tape->stand_in(i, inputs[i]);
     if (!context.needs(i)) continue;
-    if (!tape->needs_grad(inputs[i])) fail("input {} needs a gradient, but was not saved as it came", i);
-    const auto pass_on = [](const BackwardContext& alias) { return std::vector{alias.grads[0]}; };
-    selected[i] = inputs[i] = record_one("alias", inputs[i], {inputs[i]}, pass_on, kTwiceDifferentiable);
+    if (!inputs[i].defined()) fail("input {} needs a gradient, but was not saved", i);
+    selected[i] = inputs[i];
   }
   const std::vector<Tensor> results = forward(inputs);
   BackwardPass pass(*tape, {.record = true}, start);

@@ -44,6 +44,12 @@ void TapeImpl::add(std::string_view name, std::span<Tensor> results, std::span<c
                    FullBackward backward, const ops::RecordOptions& options) {
   const bool adds_node =
       std::any_of(inputs.begin(), inputs.end(), [&](const Tensor& input) { return needs_grad(input); });
+  if (adds_node && checkpoint_run_ != nullptr) {
+    for (const Tensor& input : inputs)
+      checkpoint_run_->versions += input.defined() ? input.impl().storage->version.load() : 0;
+    if (checkpoint_run_->is_second) return refill(*checkpoint_run_, name, results, inputs, std::move(backward));
+    backward = nullptr;
+  }
   Cut inherited = Cut::none;
   for (const Tensor& input : inputs) {
     const Cut cut = cut_of(input);
@@ -71,7 +77,7 @@ void TapeImpl::add(std::string_view name, std::span<Tensor> results, std::span<c
 
 void TapeImpl::add_slot(const Tensor& result, const TensorImpl* given) {
   stamp(result, freed_slots_ + std::ssize(slots_));
-  slots_.push_back({result.shape(), result.options(), given});
+  slots_.push_back({result.shape(), result.options(), layout_of(result), given});
 }
 
 TapeImpl::Position TapeImpl::position_of(std::size_t node) const {
@@ -90,6 +96,7 @@ void TapeImpl::stamp(const Tensor& result, int64_t slot) const {
 std::vector<Tensor> TapeImpl::backward(const Tensor& output, const Tensor& output_grad, const BackwardOptions& options,
                                        const std::vector<Tensor>* inputs, const GradHook& hook) {
   if (in_backward_) fail("backward: this tape is in a backward pass already, but needs to finish that first");
+  if (checkpoint_run_ != nullptr) fail("backward: called in a checkpointed function, but needs to be outside it");
   if (!needs_grad(output)) {
     if (output.impl().tape == 0 || cut_of(output) == Cut::copied) {
       fail(
@@ -112,9 +119,7 @@ std::vector<Tensor> TapeImpl::backward(const Tensor& output, const Tensor& outpu
     pass.seed(output, output_grad);
     pass.run(hook);
     grads = pass.take_selected();
-    for (Tensor& grad : grads) {
-      if (grad.defined() && !(grad.is_sole_owner() && grad.is_contiguous())) grad = grad.clone();
-    }
+    for (std::size_t i = 0; i < grads.size(); ++i) make_unshared(grads[i], layout_of((*inputs)[i]));
     in_backward_ = false;
   } catch (...) {
     clear();
@@ -137,6 +142,7 @@ void TapeImpl::clear() {
   pass_ = new_tape_id();
   freed_slots_ += std::ssize(slots_);
   cuts_.clear();
+  checkpoints_.clear();
   nodes_.clear();
   edges_.clear();
   slots_.clear();

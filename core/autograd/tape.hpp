@@ -6,7 +6,7 @@
 #include <unordered_set>
 
 #include "core/autograd/scopes.hpp"
-#include "core/tensor/tensor_impl.hpp"
+#include "core/tensor/layout.hpp"
 
 namespace norma::detail {
 
@@ -44,6 +44,11 @@ class TapeImpl {
   /// What `saved.get()` returns while this is the innermost tape.
   Tensor tied(const Saved& saved) const;
   static bool is_sole_owner(const Saved& saved);
+  /// Stands in for one input of the node whose backward is being recorded: it has `values`, and that input's gradient.
+  Tensor stand_in(std::size_t input, const Tensor& values);
+
+  bool can_checkpoint() const { return !in_backward_ && checkpoint_run_ == nullptr; }
+  void checkpoint(const std::function<void()>& first, std::function<void()> again, const std::vector<Device>& devices);
 
  private:
   friend class BackwardPass;
@@ -57,7 +62,20 @@ class TapeImpl {
   struct Slot {
     Shape shape;
     TensorOptions options;
+    Layout layout;
     const TensorImpl* given;  // the handle that `record` got, which is only compared
+  };
+
+  /// A run of nodes that have no backward functions until `again` has repeated their operations.
+  struct Checkpoint {
+    std::size_t first_node, end_node;
+    std::uint64_t versions;
+    std::function<void()> again;
+  };
+  struct CheckpointRun {
+    bool is_second = false;
+    std::size_t next_node = 0, end_node = 0;  // of the second run
+    std::uint64_t versions = 0;               // the sum of those of its nodes' inputs
   };
 
   /// Why the gradient that reaches a tensor would not go on as its values came. A constant that is computed from a
@@ -78,6 +96,10 @@ class TapeImpl {
   void add_slot(const Tensor& result, const TensorImpl* given);
   Position position_of(std::size_t node) const;
   std::vector<Tensor> call_recorded(std::size_t index, BackwardContext context);
+  void run_as(CheckpointRun& run, const std::function<void()>& function);
+  void recompute(std::size_t node, bool is_retained);
+  void refill(CheckpointRun& run, std::string_view name, std::span<Tensor> results, std::span<const Tensor> inputs,
+              FullBackward backward);
   void clear();
 
   std::uint64_t id_;
@@ -87,6 +109,8 @@ class TapeImpl {
   std::vector<Edge> edges_;
   std::vector<Slot> slots_;
   std::vector<CutInput> cuts_;  // in the order of their nodes
+  std::vector<Checkpoint> checkpoints_;
+  CheckpointRun* checkpoint_run_ = nullptr;  // while a checkpointed function runs
   bool in_backward_ = false;
   std::optional<std::size_t> recorded_node_;  // the one whose backward function is being recorded
   std::optional<std::unordered_set<const TensorImpl*>> only_leaves_;
@@ -125,7 +149,7 @@ template <class Gradient>
 using Composed = std::function<std::vector<Tensor>(const std::vector<Tensor>& inputs)>;
 
 /// The backward function of a fused operation in a recorded pass: it runs `forward` and differentiates that. `inputs`
-/// are all the node's inputs in their order, from `Saved::get`. No Autocast applies.
+/// have the shapes and values of all the node's inputs, in their order, and may be copies. No Autocast applies.
 [[nodiscard]] std::vector<Tensor> differentiate(const BackwardContext& context, std::vector<Tensor> inputs,
                                                 const Composed& forward);
 

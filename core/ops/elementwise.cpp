@@ -1,12 +1,12 @@
 #include "core/ops/elementwise.hpp"
 
 #include <cmath>
-#include <norma/create.hpp>
 #include <norma/ops.hpp>
 
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
 #include "core/ops/broadcast.hpp"
+#include "core/tensor/layout.hpp"
 
 namespace norma {
 
@@ -41,7 +41,7 @@ Tensor arithmetic(std::string_view name, MapOp op, MapInput a, MapInput b) {
   const backend::Trace trace(name);
   Outline result = outline(name, a, b);
   if (!traits_of(op).takes_integers && !is_floating(result.options.dtype)) result.options.dtype = DType::f32;
-  Tensor out = empty(result.shape, result.options);
+  Tensor out = empty_in(layout_for(result.shape, std::array{a.tensor, b.tensor}), result.shape, result.options);
   map_into(out.impl(), op, out.dtype(), {a, b});
   return out;
 }
@@ -69,7 +69,7 @@ Tensor unary(std::string_view name, MapOp op, MapOp grad_op, const Tensor& x, do
   const backend::Trace trace(name);
   require_defined(name, "x", x);
   const bool keeps = is_floating(x.dtype()) || traits_of(op).takes_integers;
-  Tensor y = empty(x.shape(), {keeps ? x.dtype() : DType::f32, x.device()});
+  Tensor y = empty_in(layout_of(x), x.shape(), {keeps ? x.dtype() : DType::f32, x.device()});
   map_into(y.impl(), op, y.dtype(), {x, argument});
   if (!is_recorded(x)) return y;
   return record_unary(name, std::move(y), x,
@@ -91,7 +91,8 @@ Tensor compare(std::string_view name, MapOp op, MapInput a, MapInput b) {
     input->value = backend::with_float_type(
         compute, [&](auto type) { return backend::convert<double>(backend::convert<decltype(type)>(input->value)); });
   }
-  Tensor out = empty(result.shape, {DType::boolean, result.options.device});
+  const Layout layout = layout_for(result.shape, std::array{a.tensor, b.tensor});
+  Tensor out = empty_in(layout, result.shape, {DType::boolean, result.options.device});
   map_into(out.impl(), op, compute, {a, b});
   return out;
 }
@@ -101,7 +102,8 @@ Tensor select(const Tensor& condition, MapInput a, MapInput b) {
   const Outline values = outline("where", a, b);
   require_same_device("where", "the condition", condition, a.tensor != nullptr ? *a.tensor : *b.tensor);
   if (condition.dtype() != DType::boolean) fail("where: the condition is {}, but needs boolean", condition.dtype());
-  Tensor out = empty(broadcast_shapes("where", condition.shape(), values.shape), values.options);
+  const Shape shape = broadcast_shapes("where", condition.shape(), values.shape);
+  Tensor out = empty_in(layout_for(shape, std::array{&condition, a.tensor, b.tensor}), shape, values.options);
   map_into(out.impl(), MapOp::where, out.dtype(), {condition, a, b});
   return out;
 }

@@ -5,6 +5,7 @@
 
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
+#include "core/tensor/layout.hpp"
 
 namespace norma {
 
@@ -73,6 +74,12 @@ void reduce_into(const Tensor& out, ReduceOp op, const Tensor& x, const Shape& k
 }
 
 Tensor run(ReduceOp op, const Tensor& x, const Reduction& reduction, DType dtype, double divisor = 1) {
+  if (layout_of(x) == Layout::channels_last) {
+    // Reduce it as it lies.
+    const Shape kept = channels_to_back(reduction.kept);
+    Tensor out = channels_to_front(run(op, channels_to_back(x), {{}, kept, kept}, dtype, divisor));
+    return reduction.result == reduction.kept ? out : out.reshape(reduction.result);
+  }
   Tensor out = empty(reduction.result, {dtype, x.device()});
   if (out.numel() > 0) reduce_into(out, op, x, reduction.kept, divisor);
   return out;

@@ -1,12 +1,12 @@
 // The differentiable methods of Tensor, and cat.
+#include "core/ops/views.hpp"
+
 #include <algorithm>
-#include <norma/create.hpp>
 #include <norma/ops.hpp>
 
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
 #include "core/ops/broadcast.hpp"
-#include "core/tensor/layout.hpp"
 #include "core/tensor/map.hpp"
 
 namespace norma {
@@ -15,10 +15,13 @@ using namespace detail;
 
 namespace {
 
-/// The tape converts each gradient to its input's dtype.
-Tensor recorded_copy(std::string_view name, const Tensor& x, const TensorOptions& options) {
-  const backend::Trace trace(name);
-  return record_unary(name, copy_of(x, options), x, [device = x.device()](const Tensor& dy) { return dy.to(device); });
+/// A view of x, whose axis 1 is innermost or has one element, that keeps its channels last.
+Tensor marked_channels_last(const Tensor& x) {
+  if (layout_of(x) == Layout::channels_last) return x;
+  View view = x.impl();
+  view.keeps_channels_last = true;
+  if (view.size(1) <= 1 || x.numel() == 0) view.strides[1] = 1;
+  return record_unary("channels_last", make_tensor(std::move(view)), x, [](const Tensor& dy) { return dy; });
 }
 
 Shape with_inferred_size(const Shape& shape, const Shape& from) {
@@ -36,10 +39,30 @@ Shape with_inferred_size(const Shape& shape, const Shape& from) {
 
 }  // namespace
 
+// The tape converts each gradient to its input's dtype.
+Tensor detail::recorded_copy(std::string_view name, Layout layout, const Tensor& x, const TensorOptions& options) {
+  const backend::Trace trace(name);
+  return record_unary(name, copy_in(layout, x, options), x,
+                      [device = x.device()](const Tensor& dy) { return dy.to(device); });
+}
+
+Tensor detail::with_channels_last(const Tensor& x) {
+  return x.stride(1) <= 1 ? marked_channels_last(x) : x.channels_last();
+}
+
+Tensor detail::recorded_channels_to_back(const Tensor& x) {
+  return record_unary("permute", channels_to_back(x), x, recorded_channels_to_front);
+}
+
+Tensor detail::recorded_channels_to_front(const Tensor& x) {
+  return record_unary("permute", channels_to_front(x), x, recorded_channels_to_back);
+}
+
 View detail::broadcast_view(std::string_view op, const Tensor& tensor, const Shape& shape) {
   const View& source = tensor.impl();
   View view{source.storage, source.dtype, shape, {}, source.offset};
   const int extra = shape.rank() - tensor.rank();
+  view.keeps_channels_last = extra == 0 && layout_of(tensor) == Layout::channels_last;
   for (int axis = 0; axis < tensor.rank(); ++axis) {
     if (extra < 0 || (source.size(axis) != 1 && source.size(axis) != shape[axis + extra])) {
       fail("{}: got shape {}, but needs one that broadcasts to {}", op, source.shape, shape);
@@ -50,23 +73,22 @@ View detail::broadcast_view(std::string_view op, const Tensor& tensor, const Sha
 }
 
 Tensor Tensor::to(DType dtype) const {
-  return dtype == this->dtype() ? *this : recorded_copy("to", *this, {dtype, device()});
+  return dtype == this->dtype() ? *this : recorded_copy("to", layout_of(*this), *this, {dtype, device()});
 }
 
 Tensor Tensor::to(Device device) const {
-  return device == this->device() ? *this : recorded_copy("to", *this, {dtype(), device});
+  return device == this->device() ? *this : recorded_copy("to", layout_of(*this), *this, {dtype(), device});
 }
 
-Tensor Tensor::clone() const { return recorded_copy("clone", *this, options()); }
+Tensor Tensor::clone() const { return recorded_copy("clone", Layout::row_major, *this, options()); }
 Tensor Tensor::contiguous() const { return is_contiguous() ? *this : clone(); }
 
 bool Tensor::is_channels_last() const { return has_layout(*this, Layout::channels_last); }
 
 Tensor Tensor::channels_last() const {
-  if (is_channels_last()) return *this;
-  const backend::Trace trace("channels_last");
-  return record_unary("channels_last", packed_in(Layout::channels_last, *this, dtype()), *this,
-                      [](const Tensor& dy) { return dy; });
+  if (rank() < 3) return contiguous();
+  return is_channels_last() ? marked_channels_last(*this)
+                            : recorded_copy("channels_last", Layout::channels_last, *this, options());
 }
 
 Tensor Tensor::reshape(const Shape& shape) const {
@@ -74,6 +96,7 @@ Tensor Tensor::reshape(const Shape& shape) const {
   View view = packed(*this).impl();
   view.shape = target;
   view.strides = contiguous_strides(target);
+  view.keeps_channels_last = false;
   return record_unary("reshape", make_tensor(std::move(view)), *this,
                       [original = impl().shape](const Tensor& dy) { return dy.reshape(original); });
 }
@@ -117,12 +140,14 @@ Tensor Tensor::slice(int axis, int64_t begin, int64_t end, int64_t step) const {
   view.shape = view.shape.with(axis, count);
   if (count > 0) view.offset += first * view.strides[axis];
   if (count > 1) view.strides[axis] *= step;
-  return record_unary("slice", make_tensor(std::move(view)), *this, [=, original = shape()](const Tensor& dy) {
-    const auto part = [=](const Tensor& whole) { return whole.slice(axis, begin, end, step); };
-    Tensor dx = zeros(original, dy.options());
-    map_into(part(dx).impl(), MapOp::copy, dy.dtype(), {dy});
-    return record_unary("slice", std::move(dx), dy, part);
-  });
+  return record_unary("slice", make_tensor(std::move(view)), *this,
+                      [=, original = shape(), layout = layout_of(*this)](const Tensor& dy) {
+                        const auto part = [=](const Tensor& whole) { return whole.slice(axis, begin, end, step); };
+                        Tensor dx = empty_in(layout, original, dy.options());
+                        map_into(dx.impl(), MapOp::copy, dy.dtype(), {0.0});
+                        map_into(part(dx).impl(), MapOp::copy, dy.dtype(), {dy});
+                        return record_unary("slice", std::move(dx), dy, part);
+                      });
 }
 
 Tensor Tensor::expand(const Shape& shape) const {
@@ -141,6 +166,7 @@ Tensor cat(const std::vector<Tensor>& parts, int axis) {
   require_defined("cat", "a part", parts[0]);
   axis = checked_axis("cat", axis, parts[0].shape());
   DType dtype = parts[0].dtype();
+  Layout layout = Layout::row_major;
   std::vector<int64_t> bounds = {0};
   for (const Tensor& part : parts) {
     require_same_device("cat", "a part", part, parts[0]);
@@ -151,9 +177,10 @@ Tensor cat(const std::vector<Tensor>& parts, int axis) {
       fail("cat: the size of axis {} overflows; it needs to be below 2^63", axis);
     }
     dtype = promote(dtype, part.dtype());
+    if (layout_of(part) == Layout::channels_last) layout = Layout::channels_last;
     bounds.push_back(bounds.back() + part.size(axis));
   }
-  Tensor result = empty(parts[0].shape().with(axis, bounds.back()), {dtype, parts[0].device()});
+  Tensor result = empty_in(layout, parts[0].shape().with(axis, bounds.back()), {dtype, parts[0].device()});
   for (std::size_t i = 0; i < parts.size(); ++i) result.slice(axis, bounds[i], bounds[i + 1]).copy_from(parts[i]);
   return record(
       "cat", std::move(result), parts,

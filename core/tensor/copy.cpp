@@ -4,6 +4,7 @@
 
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
+#include "core/tensor/layout.hpp"
 #include "core/tensor/map.hpp"
 
 namespace norma {
@@ -33,7 +34,7 @@ void note_write(const Tensor& target, std::uint64_t pass) {
   if (pass != 0) {
     storage.copy_version = version;
     storage.copy_pass = pass;
-  } else if (storage.copy_pass != 0 && storage.block && target.is_contiguous() &&
+  } else if (storage.copy_pass != 0 && storage.block && has_layout(target, layout_of(target)) &&
              std::cmp_equal(target.numel() * size_of(target.dtype()), storage.block->bytes)) {
     storage.copy_pass = 0;  // nothing is left of the copy
   }

@@ -1,6 +1,6 @@
 #include "core/tensor/map.hpp"
 
-#include <norma/create.hpp>
+#include "core/tensor/layout.hpp"
 
 namespace norma::detail {
 
@@ -23,9 +23,17 @@ void map_into(const View& out, MapOp op, DType compute, std::initializer_list<Ma
     ++operand;
   }
 
-  // From the innermost axis out, drop axes of size 1 and join those that every operand walks as one.
+  // Sort the axes by the result's strides, the innermost first, and drop those of size 1.
+  std::array<int, kMaxRank> axes = {};
+  int rank = 0;
   for (int axis = out.shape.rank() - 1; axis >= 0; --axis) {
     if (out.size(axis) == 1) continue;
+    int place = rank++;
+    for (; place > 0 && out.strides[axes[place - 1]] > out.strides[axis]; --place) axes[place] = axes[place - 1];
+    axes[place] = axis;
+  }
+  // Join the axes that every operand walks as one.
+  for (const int axis : std::span(axes).first(rank)) {
     bool joins = job.rank > 0;
     for (int i = 0; i < used; ++i) {
       const int own_axis = axis - (out.shape.rank() - views[i]->shape.rank());
@@ -44,7 +52,7 @@ void map_into(const View& out, MapOp op, DType compute, std::initializer_list<Ma
 }
 
 Tensor map_like(const Tensor& like, MapOp op, std::initializer_list<MapInput> inputs) {
-  Tensor out = empty(like.shape(), like.options());
+  Tensor out = empty_in(layout_of(like), like.shape(), like.options());
   map_into(out.impl(), op, like.dtype(), inputs);
   return out;
 }

@@ -20,7 +20,7 @@ struct MapInput {
 /// The inputs are on out's device and broadcast to its shape. Arithmetic runs in the wide form of `compute`.
 NORMA_INTERNAL_API void map_into(const View& out, MapOp op, DType compute, std::initializer_list<MapInput> inputs);
 
-/// A new tensor with the shape, dtype and device of `like`.
+/// A new tensor with the shape, layout, dtype and device of `like`.
 [[nodiscard]] Tensor map_like(const Tensor& like, MapOp op, std::initializer_list<MapInput> inputs);
 
 }  // namespace norma::detail

@@ -33,6 +33,8 @@ struct View {
   Shape shape;
   Strides strides = {};
   int64_t offset = 0;  // in elements
+  // Set by channels_last(). Strides cannot tell: a transposed [N, L, C] has the same, and its results are contiguous.
+  bool keeps_channels_last = false;
 
   int64_t size(int axis) const { return shape.begin()[axis]; }
 };

@@ -18,6 +18,7 @@ struct GradcheckOptions {
   double step = 1e-6;  ///< The step of the central differences. Others are tried where it leaves doubt.
   double atol = 1e-8;  ///< The absolute tolerance.
   double rtol = 1e-5;  ///< The relative tolerance.
+  int order = 1;       ///< With 2, it also checks the gradients of the gradients, with respect to dy too.
 };
 
 /// The outcome of a gradient check.

@@ -101,7 +101,7 @@ struct GroupNormOptions {
 
 /// (x − mean) / sqrt(var + eps) · weight + bias, over the channels and positions of each group in each sample. x is
 /// [N, C, ...], and `groups` divides C. `weight` and `bias` are [C], or are undefined. The result has x's shape and
-/// dtype.
+/// dtype, and keeps the layout of `Tensor::channels_last`.
 [[nodiscard]] NORMA_API Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight = {},
                                           const Tensor& bias = {}, const GroupNormOptions& options = {});
 

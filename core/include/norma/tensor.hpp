@@ -93,8 +93,9 @@ class NORMA_API Tensor {
   [[nodiscard]] Tensor expand(const Shape& shape) const;
   /// This tensor if it is contiguous, and otherwise a contiguous copy.
   [[nodiscard]] Tensor contiguous() const;
-  /// The same shape and values with axis 1 innermost in memory, which is this tensor if it lies so already.
-  /// Convolutions, pooling, `group_norm` and element-wise operations keep that layout, in both passes.
+  /// The same shape and values with axis 1 innermost in memory, which is a view if this tensor lies so already.
+  /// Convolutions, pooling, `group_norm`, `cat`, `to` and element-wise operations keep that layout, in both passes.
+  /// They do so only for what descends from this call, and not for a permuted view that happens to have its strides.
   [[nodiscard]] Tensor channels_last() const;
   /// A contiguous copy in a buffer of its own.
   [[nodiscard]] Tensor clone() const;

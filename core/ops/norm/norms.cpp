@@ -1,4 +1,5 @@
 #include "core/ops/norm/describe.hpp"
+#include "core/ops/views.hpp"
 
 namespace norma {
 
@@ -49,7 +50,11 @@ Tensor weight_norm(const Tensor& v, const Tensor& g, const WeightNormOptions& op
 
 Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias,
                   const GroupNormOptions& options) {
-  return run_norm(describe_group_norm("group_norm", x, groups, weight, bias, options)).out;
+  NormCall call = describe_group_norm("group_norm", x, groups, weight, bias, options);
+  if (options.channels_last || layout_of(x) != Layout::channels_last) return run_norm(call).out;
+  call.x = recorded_channels_to_back(x);
+  call.norm.channels_last = true;
+  return recorded_channels_to_front(run_norm(call).out);
 }
 
 }  // namespace norma

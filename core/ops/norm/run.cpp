@@ -6,6 +6,7 @@
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
 #include "core/ops/broadcast.hpp"
+#include "core/ops/norm/composed.hpp"
 #include "core/tensor/map.hpp"
 
 namespace norma::detail {
@@ -47,7 +48,32 @@ struct NormGradient {
   std::vector<Tensor> operator()(const BackwardContext& context) const {
     const Tensor dsum = context.grads.size() > 1 ? context.grads[1] : Tensor();
     if (!context.grads[0].defined()) return {dsum, {}, {}, dsum};
+    return context.is_recorded && stats.defined() ? composed(context) : fused(context, dsum);
+  }
 
+  std::vector<Tensor> composed(const BackwardContext& context) const {
+    const auto widened = [&](const Saved& saved) {
+      const Tensor tensor = saved.get();
+      return tensor.defined() ? tensor.detach().to(stats.dtype()) : tensor;
+    };
+    const NormParameters parameters = {widened(weight), widened(bias), mask.get()};
+    Tensor x = widened(source);
+    if (from_output) {
+      fused(context, {});  // which reports a scale of zero
+      x = rebuilt_norm_input(norm, x, stats, parameters);
+    }
+    // Only x + residual matters, so the saved sum stands in for x, and zeros for the residual.
+    const bool adds = context.grads.size() > 1;
+    const Tensor residual = adds ? zeros({}, x.options()).expand(x.shape()) : Tensor();
+    return differentiate(context, {x, parameters.weight, parameters.bias, residual},
+                         [&](const std::vector<Tensor>& in) {
+                           const Tensor sum = adds ? in[0] + in[3] : in[0];
+                           const Tensor y = composed_norm(norm, sum, {in[1], in[2], parameters.padding_mask});
+                           return adds ? std::vector{y, sum} : std::vector{y};
+                         });
+  }
+
+  std::vector<Tensor> fused(const BackwardContext& context, const Tensor& dsum) const {
     backend::NormBackward job{norm};
     const Tensor x = aligned(source.get(), from_output ? norm.y_dtype : norm.x_dtype);
     const Tensor dy = aligned(context.grads[0], norm.y_dtype);
@@ -129,7 +155,8 @@ AddNormResult run_norm(const NormCall& call) {
   NormGradient gradient{job, call.memory_efficient, save(source), save(weight), save(bias), save(mask), stats};
   std::vector<Tensor> results = {y};
   if (adds) results.push_back(sum);
-  results = record(call.name, std::move(results), {call.x, call.weight, call.bias, call.residual}, std::move(gradient));
+  results = record(call.name, std::move(results), {call.x, call.weight, call.bias, call.residual}, std::move(gradient),
+                   kTwiceDifferentiable);
   return {results[0], adds ? results[1] : Tensor()};
 }
 
