@@ -93,7 +93,7 @@ Matrix operand(Matrix matrix, int64_t index, int64_t rows, int64_t columns, Scra
 bool is_gemv(const Gemm& job) {
   constexpr int64_t kMostVectors = 8, kShortestSide = 32;
   return size_of(job.dtype) == 2 && std::min(job.m, job.n) <= kMostVectors && std::max(job.m, job.n) >= kShortestSide &&
-         has_gemv();
+         has_avx2();
 }
 
 /// One product of a batch. With few columns, it computes the transpose, bᵀ·aᵀ.

@@ -108,9 +108,9 @@ void gemv_range(const Gemv& job, int64_t first, int64_t last) {
 }  // namespace norma::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-bool norma::cpu::has_gemv() {
-  static const bool has_avx2 = (hwy::SupportedTargets() & HWY_AVX2) != 0;
-  return has_avx2;
+bool norma::cpu::has_avx2() {
+  static const bool found = (hwy::SupportedTargets() & HWY_AVX2) != 0;
+  return found;
 }
 
 void norma::cpu::gemv(const Gemv& job) {
@@ -123,6 +123,6 @@ void norma::cpu::gemv(const Gemv& job) {
 #else
 #include "core/base/fail.hpp"
 
-bool norma::cpu::has_gemv() { return false; }
+bool norma::cpu::has_avx2() { return false; }
 void norma::cpu::gemv(const Gemv& /*job*/) { fail("gemv: needs a processor with AVX2"); }
 #endif

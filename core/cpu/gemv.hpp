@@ -13,8 +13,8 @@ struct Gemv {
   float* out;
 };
 
-/// Whether this processor can run `gemv`, which needs AVX2.
-bool has_gemv();
+bool has_avx2();
+/// Only for a processor that has AVX2.
 void gemv(const Gemv& job);
 
 }  // namespace norma::cpu
