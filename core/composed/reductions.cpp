@@ -1,4 +1,5 @@
 // min, var and logsumexp, which are made of sum and max.
+#include <cfloat>
 #include <norma/ops/reductions.hpp>
 
 #include "core/composed/common.hpp"
@@ -65,8 +66,8 @@ Tensor logsumexp(const Tensor& x, const Axes& axes, bool keepdim) {
   const Tensor wide = x.to(backend::wide_dtype(dtype));
   if (count == 0) return log(sum(wide, over, keepdim)).to(dtype);
   // Any shift gives the same result, so it needs no gradient. An infinite one would give NaN.
-  const Tensor top = max(wide.detach(), over, true);
-  const Tensor shift = where(abs(top) < std::numeric_limits<double>::infinity(), top, 0);
+  const double finite = dtype == DType::f64 ? DBL_MAX : FLT_MAX;
+  const Tensor shift = clamp(max(wide.detach(), over, true), -finite, finite);
   const Tensor total = sum(exp(wide - shift), over, keepdim);
   return (log(total) + shift.reshape(total.shape())).to(dtype);
 }

@@ -105,6 +105,8 @@ DEVICE_TEST("everyday: small results and large inputs keep their digits") {
   CHECK(relative_error(ops::var(ops::pad(full(1, 1024, half), {0, 1023})), 1024) == 0);
   CHECK(relative_error(ops::logsumexp(full(100000, 100, half), 0), 100 + std::log(1e5)) < 0x1p-11);
   CHECK(ops::l1_loss(tensor({6e4, 0}, half), tensor({-6e4, 0}, half)).item<double>() == 6e4);
+  const auto log_total = [](const Tensors& x) { return ops::logsumexp(x[0], 0); };
+  CHECK(values(with_gradients(log_total, {tensor({100, kInf})}, {.device = device})[1])[0] == 0);
   const Autocast autocast(DType::f16);
   CHECK(ops::l1_loss(ones(2, half), ones(2, half)).dtype() == DType::f32);
   CHECK(ops::binary_cross_entropy_with_logits(ones(2, half), ones(2, half)).dtype() == DType::f32);

@@ -98,7 +98,12 @@ CASES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def interpolate_linear(x: Tensor, **options: object) -> Tensor:
-    return F.interpolate(x, mode=["linear", "bilinear", "trilinear"][max(x.dim() - 3, 0)], **options)
+    y = F.interpolate(x, mode=["linear", "bilinear", "trilinear"][max(x.dim() - 3, 0)], **options)
+    if not x.is_floating_point():
+        raise TypeError("Norma interpolates only floats linearly")
+    if not x.isfinite().all() and any(old == new for old, new in zip(x.shape[2:], y.shape[2:], strict=True)):
+        raise ValueError("Norma leaves an axis alone that keeps its size, where PyTorch makes NaN of 0 * inf")
+    return y
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -141,7 +146,7 @@ def write(path: Path, inputs: list[tuple[str, list[int]]]) -> None:
             try:
                 tensors[f"{number} {kind}/{name}"] = outcome(case, a, b)
             except (RuntimeError, IndexError, ValueError, TypeError):
-                continue  # PyTorch does not take this input.
+                continue  # The case does not take this input.
     save_file(tensors, path, {"torch": str(torch.__version__)})
 
 
