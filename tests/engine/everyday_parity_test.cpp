@@ -114,7 +114,10 @@ Tensor in_layout_number(int layout, In x) {
 
 /// The result, and then the gradient of each input that gets one.
 Tensors everyday_outcome(Tensor (*call)(In, In), Tensor a, Tensor b) {
-  for (Tensor* input : {&a, &b}) *input = input->detach().set_requires_grad(is_floating(input->dtype()));
+  for (Tensor* input : {&a, &b}) {
+    *input = input->detach().set_requires_grad(is_floating(input->dtype()));
+    input->zero_grad();  // so that a Graph does not count on the gradient that it found
+  }
   Tape tape;
   Tensors results = {call(a, b)};
   const Tensor y = results[0];
