@@ -72,7 +72,8 @@ class CpuBackend final : public Backend {
         for (int64_t row = first; row < last; ++row) {
           const int64_t source = source_of_row(local, row, &fault);
           T* picked = local.picked.as<T>() + row * inner;
-          for (int64_t i = 0; i < inner; ++i) picked[i] = source < 0 ? T{} : local.table.as<T>()[source + i];
+          if (source < 0) continue;  // the call throws
+          for (int64_t i = 0; i < inner; ++i) picked[i] = local.table.as<T>()[source + i];
         }
       });
     });
@@ -85,9 +86,10 @@ class CpuBackend final : public Backend {
       // Each thread owns a range of the table's rows, and adds only what falls in it.
       parallel_for(sizes.length, sizes.outer * job.count * sizes.inner * 8, [&](int64_t first, int64_t last) {
         for (int64_t row = 0; row < sizes.outer * job.count; ++row) {
-          const auto index = job.indices.load<int64_t>(row % job.count);
+          const int64_t outer = sizes.outer == 1 ? 0 : row / job.count;
+          const auto index = job.indices.load<int64_t>(row - outer * job.count);
           if (index < first || index >= last) continue;
-          auto* total = job.table.as<Wide<T>>() + (row / job.count * sizes.length + index) * sizes.inner;
+          auto* total = job.table.as<Wide<T>>() + (outer * sizes.length + index) * sizes.inner;
           const T* added = job.picked.as<T>() + row * sizes.inner;
           for (int64_t i = 0; i < sizes.inner; ++i) total[i] += convert<Wide<T>>(added[i]);
         }

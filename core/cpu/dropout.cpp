@@ -1,5 +1,6 @@
 // Dropout: first the mask, with a bit for each element in row-major order, and then one pass in the order of memory.
 #include <algorithm>
+#include <cstring>
 
 #include "core/cpu/convert.hpp"
 #include "core/cpu/kernels.hpp"
@@ -19,7 +20,10 @@ HWY_NOINLINE void draw_mask(RandomState key, std::uint32_t last_dropped, int64_t
 HWY_NOINLINE void read_mask(const std::uint8_t* mask, Around sizes, int64_t first, int64_t count, std::uint8_t* kept) {
   if (sizes.length == 1) {
     for (int64_t i = 0; i < count; i += kMaskGroup) {
-      for (int e = 0; e < kMaskGroup; ++e) kept[i + e] = mask[(first + i) / kMaskGroup] & 1U << e;
+      // Byte e gets bit e.
+      static_assert(std::endian::native == std::endian::little);
+      const std::uint64_t bytes = mask[(first + i) / kMaskGroup] * 0x0101010101010101U & 0x8040201008040201U;
+      std::memcpy(kept + i, &bytes, sizeof bytes);
     }
     return;
   }

@@ -41,8 +41,12 @@ HWY_FLATTEN void softmax_row(const Softmax& job, int64_t index, const A* x, cons
   if constexpr (Op == SoftmaxOp::cross_entropy) {
     losses[index] = row.loss(sum, fault);
   } else {
+    // The label's element stands apart, since a comparison with its index would keep the loop from becoming vectors.
+    const bool has_label = Op == SoftmaxOp::cross_entropy_grad && row.label() >= 0 && row.label() < width;
+    const A at_label = has_label ? row.result(x[row.label()], 0, 0, true) : 0;
 #pragma omp simd
-    for (int64_t i = 0; i < width; ++i) out[i] = row.result(x[i], dy[i], sum, i == row.label());
+    for (int64_t i = 0; i < width; ++i) out[i] = row.result(x[i], dy[i], sum, false);
+    if (has_label) out[row.label()] = at_label;
   }
 }
 
