@@ -69,3 +69,9 @@ DEVICE_TEST("dropout: each replay of a Graph has a new mask, which its backward 
   for (const Tensor& mask : masks) CHECK(identical(mask, dropout(x, 0.5)));
   CHECK_FALSE(identical(masks[2], masks[3]));
 }
+
+DEVICE_TEST("dropout: has a second derivative, in both layouts") {
+  const Tensor x = randn({2, 3, 5}, {DType::f64, device});
+  CHECK(gradcheck([](const Tensor& t) { return dropout(t * t, 0.4) * t; }, x, {.order = 2}));
+  CHECK(gradcheck([](const Tensor& t) { return dropout((t * t).channels_last(), 0.4) * t; }, x, {.order = 2}));
+}

@@ -209,3 +209,9 @@ DEVICE_TEST("ops: the gradient of an embedding has the same bits in each run") {
   };
   CHECK(identical(run(), run()));
 }
+
+DEVICE_TEST("ops: index_select and embedding have second derivatives") {
+  const Tensor x = randn({4, 3}, {DType::f64, device}), indices = tensor({{2, 0}, {2, 1}}, {DType::i64, device});
+  CHECK(gradcheck([&](const Tensor& t) { return pow(index_select(t, 1, indices), 3); }, x, {.order = 2}));
+  CHECK(gradcheck([&](const Tensor& t) { return pow(embedding(t, indices), 3); }, x, {.order = 2}));
+}

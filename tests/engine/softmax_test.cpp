@@ -204,3 +204,39 @@ DEVICE_TEST("cross_entropy: the gradient takes the place of logits that nobody e
     CHECK(identical(dx, expected));
   }
 }
+
+DEVICE_TEST("softmax: it, log_softmax and cross_entropy have second derivatives") {
+  const Tensor x = randn({4, 2, 5}, {DType::f64, device});
+  const Tensor labels = tensor({{4, 1}, {0, 0}, {1, 3}, {2, 2}}, {DType::i32, device});
+  for (const int axis : {0, -1}) {
+    CHECK(gradcheck([&](const Tensor& t) { return softmax(t, axis); }, x, {.order = 2}));
+    CHECK(gradcheck([&](const Tensor& t) { return log_softmax(t, axis); }, x, {.order = 2}));
+  }
+  for (const double smoothing : {0.0, 0.3}) {
+    const auto loss = [&](const Tensor& t) {
+      return cross_entropy(t, labels, {.ignore_index = 1, .label_smoothing = smoothing});
+    };
+    CHECK(gradcheck(loss, x, {.order = 2}));
+    CHECK(gradcheck([&](const Tensor& t) { return loss(t.transpose(0, 1)); }, x.transpose(0, 1).contiguous(),
+                    {.order = 2}));
+  }
+}
+
+DEVICE_TEST("softmax: a recorded pass gives the kernels' gradients, with masks and NaN in an ignored row") {
+  const Tensor labels = tensor({2, -100, 0}, {DType::i64, device});
+  for (const DType dtype : kFloats) {
+    const Tensor x = tensor({{1, -kInf, 2}, {kNan, 0, 0}, {0.5, 3, -1}}, {dtype, device}).set_requires_grad();
+    const Tensor weights = tensor({1, 0, -2}, x.options());
+    const auto check = [&](const auto& loss_of) {
+      Tape tape;
+      const Tensor loss = loss_of();
+      const Tensor recorded = tape.gradients(loss, {x}, {.record = true})[0], plain = tape.gradients(loss, {x})[0];
+      CHECK(recorded.dtype() == dtype);
+      CHECK(distance(recorded, plain) <= tolerance_of(dtype));
+    };
+    check([&] { return cross_entropy(x, labels); });
+    check([&] { return cross_entropy(x, labels * 0 - 100); });
+    check([&] { return sum(softmax(x.slice(0, 0, 1)) * weights); });
+    check([&] { return sum(log_softmax(x.slice(0, 0, 1)) * weights); });
+  }
+}
