@@ -138,7 +138,7 @@ Tensor leading(const Tensor& x, const Shape& shape) {
 }
 
 Tensor last_channels(const Tensor& x, int64_t channels, int64_t side) {
-  return leading(x, {-1, side, side, channels}).permute({0, 3, 1, 2});
+  return leading(x, {-1, side, side, channels}).permute({0, 3, 1, 2}).channels_last();
 }
 
 void time_both_passes(const LargeTensors& large, const std::string& name, const Tensor& x, const Tensor& dy,
