@@ -55,7 +55,7 @@ inline Tensor index_select_in_layout(const Tensor& x, int axis, const Tensor& in
     from_memory.push_back(spatial - 1);
   }
   to_memory.push_back(1);
-  return index_select(x.permute(to_memory), from_memory[axis], indices).permute(from_memory);
+  return index_select(x.permute(to_memory), from_memory[axis], indices).permute(from_memory).channels_last();
 }
 
 }  // namespace norma::detail

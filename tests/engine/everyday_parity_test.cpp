@@ -185,14 +185,14 @@ DEVICE_TEST("everyday: results and gradients are PyTorch's, in each dtype and la
   CHECK(compared.size() == kEveryday.size());
 }
 
-DEVICE_TEST("everyday: gradcheck") {
+DEVICE_TEST("everyday: gradcheck, to the second order") {
   const Tensors inputs = {randn({2, 2, 3, 4}, {DType::f64, device}), randn({2, 2, 3, 4}, {DType::f64, device})};
   for (const auto& entry : kEveryday) {
     INFO(entry.first);
     const Tensors outcome = everyday_outcome(entry.second, inputs[0], inputs[1]);
     if (outcome.size() == 1) continue;  // it has no gradient
     // The sine gives a linear operation a second derivative, which passes through its backward function.
-    CHECK(gradcheck([&](const Tensors& x) { return sin(entry.second(x[0], x[1])); }, inputs));
+    CHECK(gradcheck([&](const Tensors& x) { return sin(entry.second(x[0], x[1])); }, inputs, {.order = 2}));
   }
 }
 

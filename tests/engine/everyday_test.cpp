@@ -114,7 +114,8 @@ DEVICE_TEST("everyday: small results and large inputs keep their digits") {
 
 DEVICE_TEST("everyday: binary_cross_entropy_with_logits has a gradient for its targets") {
   const Tensors inputs = {tensor({-2, 0, 3}, {.device = device}), tensor({0.25, 1, 0}, {.device = device})};
-  CHECK(gradcheck([](const Tensors& x) { return ops::binary_cross_entropy_with_logits(x[0], x[1]); }, inputs));
+  CHECK(gradcheck([](const Tensors& x) { return ops::binary_cross_entropy_with_logits(x[0], x[1]); }, inputs,
+                  {.order = 2}));
 }
 
 DEVICE_TEST("everyday: views share their buffer, and the other results do not") {
