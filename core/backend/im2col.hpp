@@ -20,7 +20,8 @@ struct AllWindows {
     const auto windows_below = [&](Index limit) {
       const Index distance = limit - axis.origin(tap);
       if (distance <= 0) return Index{0};
-      return std::min(axis.count, axis.stride == 1 ? distance : ceil_div(distance, axis.stride));
+      if (distance > (axis.count - 1) * axis.stride) return axis.count;
+      return axis.stride == 1 ? distance : ceil_div(distance, axis.stride);
     };
     return {windows_below(0), windows_below(axis.input)};
   }

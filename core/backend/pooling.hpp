@@ -1,5 +1,5 @@
-// Pooling and its gradients, in either layout, for both back ends. Each element is written once, from the elements that
-// it depends on, so nothing is cleared first and nothing is atomic.
+// Pooling and its gradients as a GPU's thread does them, in either layout. Each element is written once, from the
+// elements that it depends on, so nothing is cleared first and nothing is atomic. The tests also run this on the CPU.
 #pragma once
 
 #include "core/backend/reduce.hpp"
@@ -10,12 +10,12 @@ namespace norma::backend {
 /// A pack is one position of V neighbouring channels, its lanes, which share all the work on indices. Channels last, a
 /// pack moves as vectors if it is whole and starts on a multiple of `Alignment` bytes. In a row-major tensor, its lanes
 /// lie a plane apart, and may be of several samples.
-template <class T, int V, class Index, int Alignment = 1>
-class Pooling {
+template <class T, int V, class Index, int Alignment>
+class PoolingPacks {
   using A = Wide<T>;
 
  public:
-  explicit Pooling(const Windows& job)
+  explicit PoolingPacks(const Windows& job)
       : op_(job.op),
         backward_(job.writes_image()),
         y_(job.y.as<Index>()),
@@ -36,18 +36,8 @@ class Pooling {
                   channels_ * sizeof *chosen_ % Alignment == 0;
   }
 
-  // The tensor that is written, in the order of memory, as a CPU's threads and a GPU's divide it.
-  NORMA_INLINE Index rows() const { return outer_packs_ * height_; }
-  NORMA_INLINE Index packs() const { return rows() * width_ * inner_packs_; }
-
-  NORMA_INLINE void write_row(Index row) const {
-    const Index outer = row / height_;
-    const Span down = span_of(y_, row % height_);
-    for (Index x = 0; x < width_; ++x) {
-      const Span across = span_of(x_, x);
-      for (Index inner = 0; inner < inner_packs_; ++inner) write(outer, down, across, inner);
-    }
-  }
+  /// Those of the tensor that is written, counted in the order of memory.
+  NORMA_INLINE Index packs() const { return outer_packs_ * height_ * width_ * inner_packs_; }
 
   NORMA_INLINE void write_pack(Index pack) const {
     const Index position = pack / inner_packs_, row = position / width_;
@@ -86,25 +76,20 @@ class Pooling {
   NORMA_INLINE static void load(const E* tensor, const Place& place, Lane (&lanes)[V]) {
     if (place.is_vector) {
       const E* from = aligned(tensor + place.first);
-      NORMA_SIMD()
       for (int i = 0; i < V; ++i) lanes[i] = convert<Lane>(from[i]);
     } else {
       // The lanes past the last channel repeat it, and are not stored.
-      E raw[V];
-      for (int i = 0; i < V; ++i) raw[i] = tensor[place.first + std::min(i, place.lanes - 1) * place.step];
-      NORMA_SIMD()
-      for (int i = 0; i < V; ++i) lanes[i] = convert<Lane>(raw[i]);
+      for (int i = 0; i < V; ++i)
+        lanes[i] = convert<Lane>(tensor[place.first + std::min(i, place.lanes - 1) * place.step]);
     }
   }
 
   template <class E, class Lane>
   NORMA_INLINE static void store(E* tensor, const Place& place, const Lane (&lanes)[V]) {
     E raw[V];
-    NORMA_SIMD()
     for (int i = 0; i < V; ++i) raw[i] = convert<E>(lanes[i]);
     if (place.is_vector) {
       E* to = aligned(tensor + place.first);
-      NORMA_SIMD()
       for (int i = 0; i < V; ++i) to[i] = raw[i];
     } else {
       for (int i = 0; i < V; ++i) {
@@ -125,7 +110,6 @@ class Pooling {
     A total[V], value[V];
     std::int32_t taken[V];
     const auto first_tap = std::int32_t(op_ == WindowOp::max ? down.tap * x_.kernel + across.tap : 0);
-    NORMA_SIMD()
     for (int i = 0; i < V; ++i) {
       total[i] = op_ == WindowOp::max ? MaxOf<A>{}.best : 0;
       taken[i] = first_tap;
@@ -143,7 +127,6 @@ class Pooling {
     }
     if (averages()) {
       const A taps = A(y_.kernel * x_.kernel);
-      NORMA_SIMD()
       for (int i = 0; i < V; ++i) total[i] /= taps;
     }
     store(out_, target, total);
@@ -154,21 +137,15 @@ class Pooling {
 
   NORMA_INLINE void add(A (&total)[V], std::int32_t (&taken)[V], const A (&value)[V], std::int32_t tap) const {
     if (op_ == WindowOp::max) {
-      NORMA_SIMD()
       for (int i = 0; i < V; ++i) {
         const bool wins = exceeds(value[i], total[i]);
         taken[i] = wins ? tap : taken[i];
         total[i] = wins ? value[i] : total[i];
       }
     } else if (averages()) {
-      NORMA_SIMD()
       for (int i = 0; i < V; ++i) total[i] += value[i];
     } else {
-      NORMA_SIMD()
-      for (int i = 0; i < V; ++i) {
-        const A term = value[i];
-        total[i] += taken[i] == tap ? term : A{0};
-      }
+      for (int i = 0; i < V; ++i) total[i] += taken[i] == tap ? value[i] : A{0};
     }
   }
 

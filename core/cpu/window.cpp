@@ -1,9 +1,9 @@
-// im2col, col2im and pooling. The loops of the routines that the GPU shares become the target's vectors.
+// im2col, col2im and pooling. Their plain loops become the target's vectors.
 #include <hwy/highway.h>
 
 #include "core/backend/im2col.hpp"
-#include "core/backend/pooling.hpp"
 #include "core/cpu/kernels.hpp"
+#include "core/cpu/pooling.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace norma::cpu::HWY_NAMESPACE {
@@ -16,11 +16,9 @@ HWY_FLATTEN void run_planes(const Windows job, int64_t first, int64_t last) {
 }
 
 template <class T>
-using PoolingLanes = Pooling<T, 16, int64_t>;
-
-template <class T>
-HWY_FLATTEN void pool_rows(const PoolingLanes<T> pooling, int64_t first, int64_t last) {
-  for (int64_t row = first; row < last; ++row) pooling.write_row(row);
+HWY_FLATTEN void pool_tiles(const PoolingTiles<T> pooling, int64_t first, int64_t last) {
+  const Scratch<Wide<T>> totals(2 * pooling.tile_size());
+  for (int64_t tile = first; tile < last; ++tile) pooling.write(tile, totals.data());
 }
 
 }  // namespace
@@ -29,9 +27,9 @@ void window_op(const Windows& job) {
   const int64_t bytes = job.planes() * job.positions() * job.taps() * 8;
   with_float_type(job.image.dtype, [&]<class T>(T /*type*/) {
     if (job.pools()) {
-      const PoolingLanes<T> pooling(job);
-      return parallel_for(pooling.rows(), bytes,
-                          [&](int64_t first, int64_t last) { pool_rows<T>(pooling, first, last); });
+      const PoolingTiles<T> pooling(job);
+      return parallel_for(pooling.tiles(), bytes,
+                          [&](int64_t first, int64_t last) { pool_tiles<T>(pooling, first, last); });
     }
     parallel_for(job.planes(), bytes, [&](int64_t first, int64_t last) { run_planes<T>(job, first, last); });
   });

@@ -20,7 +20,7 @@ Tensor convolve_by_library(const Convolution& c, int written, Operands operands,
   // A transposed convolution's output padding can make room for windows that it does not have.
   if (c.samples == 0 || c.weight.numel() == 0 || c.y.count != c.y.all_windows() || c.x.count != c.x.all_windows())
     return {};
-  const Device device = operands[(written + 1) % 3].device();
+  const Device device = operands[others_than(written)[0]].device();
   operands[written] =
       empty_in(c.layout, c.shape_of(written), {written == kWeight ? backend::wide_dtype(c.dtype) : c.dtype, device});
   using enum backend::ConvolutionPass;
@@ -55,32 +55,39 @@ Tensor convolution_bias_grad(const Convolution& c, const Tensor& dy) {
   return sum(dy, axes);
 }
 
+/// `input` in the convolution's layout and dtype. A copy is recorded, but only a second derivative goes through it.
+Tensor as_convolution_operand(std::string_view op, const Convolution& c, const Tensor& input) {
+  if (!input.defined() || (input.dtype() == c.dtype && has_layout(input, c.layout))) return input;
+  return record_unary(op, packed_in(c.layout, input, c.dtype), input, [](const Tensor& grad) { return grad; });
+}
+
 /// A recorded pass. `inputs[written]` is undefined.
 Tensor convolution_pass(std::string_view op, const Convolution& c, int written, const Operands& inputs,
                         const Tensor& bias, bool is_gradient) {
   Operands operands;
-  for (const int i : {kImage, kWeight, kResult}) operands[i] = packed_in(c.layout, inputs[i], c.dtype);
+  for (const int i : {kImage, kWeight, kResult}) operands[i] = as_convolution_operand(op, c, inputs[i]);
   Tensor out = run_convolution(c, written, operands, bias, is_gradient);
   if (!is_recorded(inputs[kImage], inputs[kWeight], inputs[kResult], bias)) return out;
   // Each input is kept only for the gradient of the other.
   std::array<Saved, 3> saved;
-  for (const int i : {(written + 1) % 3, (written + 2) % 3}) {
-    if (is_recorded(inputs[3 - written - i])) saved[i] = save(operands[i]);
+  for (const int i : others_than(written)) {
+    if (is_recorded(inputs[third_of(written, i)])) saved[i] = save(operands[i]);
   }
-  return record_one(op, std::move(out), {inputs[kImage], inputs[kWeight], inputs[kResult], bias},
-                    [op, c, written, saved](const BackwardContext& context) {
-                      const Tensor dy = packed_in(c.layout, context.grads[0], c.dtype);
-                      std::vector<Tensor> grads(4);
-                      for (const int i : {(written + 1) % 3, (written + 2) % 3}) {
-                        if (!context.needs(i)) continue;
-                        Operands others;
-                        others[written] = dy;
-                        others[3 - written - i] = saved[3 - written - i].get();
-                        grads[i] = convolution_pass(op, c, i, others, {}, /*is_gradient=*/true);
-                      }
-                      if (context.needs(3)) grads[3] = convolution_bias_grad(c, dy);
-                      return grads;
-                    });
+  const auto backward = [op, c, written, saved](const BackwardContext& context) {
+    const Tensor dy = as_convolution_operand(op, c, context.grads[0]);
+    std::vector<Tensor> grads(4);
+    for (const int i : others_than(written)) {
+      if (!context.needs(i)) continue;
+      Operands read;
+      read[written] = dy;
+      read[third_of(written, i)] = saved[third_of(written, i)].get();
+      grads[i] = convolution_pass(op, c, i, read, {}, /*is_gradient=*/true);
+    }
+    if (context.needs(3)) grads[3] = convolution_bias_grad(c, dy);
+    return grads;
+  };
+  return record_one(op, std::move(out), {inputs[kImage], inputs[kWeight], inputs[kResult], bias}, backward,
+                    kTwiceDifferentiable);
 }
 
 /// With an `output_padding`, the convolution is transposed: x is in the result's place, and the image is written.

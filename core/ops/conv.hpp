@@ -8,6 +8,8 @@ namespace norma::detail {
 /// result. The other two read the result's gradient in its place, and write the image's or the weight's.
 inline constexpr int kImage = 0, kWeight = 1, kResult = 2;
 using Operands = std::array<Tensor, 3>;
+inline std::array<int, 2> others_than(int operand) { return {(operand + 1) % 3, (operand + 2) % 3}; }
+inline int third_of(int first, int second) { return kImage + kWeight + kResult - first - second; }
 
 struct Convolution : Sliding {
   Shape weight;

@@ -134,10 +134,9 @@ Tensor convolve_by_im2col(const Convolution& convolution, int written, const Ope
   note_path("im2col");
   const Im2col im2col(convolution);
   Operands read;
-  for (const int i : {kImage, kWeight, kResult}) {
-    if (i != written) read[i] = convolution.with_four_axes(i == kResult ? operands[i] : packed(operands[i]));
-  }
-  const Device device = operands[(written + 1) % 3].device();
+  for (const int i : others_than(written))
+    read[i] = convolution.with_four_axes(i == kResult ? operands[i] : packed(operands[i]));
+  const Device device = operands[others_than(written)[0]].device();
   const Shape shape = convolution.shape_of(written);
   if (written == kResult) {
     Tensor y = empty_in(convolution.layout, shape, {convolution.dtype, device});

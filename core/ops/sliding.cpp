@@ -43,12 +43,6 @@ backend::WindowAxis with_image(std::string_view op, const Shape& shape, backend:
   return axis;
 }
 
-/// An image of one channel is dense in both layouts, so only its strides tell which one is meant.
-Layout layout_of_batch(const Tensor& batch) {
-  const bool has_one_channel = batch.size(1) == 1 && batch.stride(1) == 1 && batch.numel() > batch.size(0);
-  return has_one_channel && batch.is_contiguous() ? Layout::channels_last : layout_of(batch);
-}
-
 }  // namespace
 
 Sliding::Sliding(std::string_view op, const Tensor& input, int axes, Size2 kernel, const Conv2dOptions& options,
@@ -62,7 +56,7 @@ Sliding::Sliding(std::string_view op, const Tensor& input, int axes, Size2 kerne
   }
   if (shape.rank() == axes + 2) {
     samples = shape[0];
-    layout = layout_of_batch(input);
+    layout = layout_of(input);
   }
   channels = shape[-axes - 1];
   const auto along = [&](int axis, int64_t Size2::*side) {

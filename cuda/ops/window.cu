@@ -15,7 +15,7 @@ __global__ void window_kernel(const __grid_constant__ Windows job) {
 
 /// A thread's lanes are whole vectors of 16 bytes, in the values and in the chosen taps.
 template <class T, class Index>
-using PoolingLanes = Pooling<T, sizeof(T) == 2 ? 8 : 4, Index, kPackBytes>;
+using PoolingLanes = PoolingPacks<T, sizeof(T) == 2 ? 8 : 4, Index, kPackBytes>;
 
 template <class T, class Index>
 __global__ void pooling_kernel(const __grid_constant__ PoolingLanes<T, Index> pooling) {

@@ -3,7 +3,9 @@
 
 #include <random>
 
+#include "core/backend/backend.hpp"
 #include "core/backend/im2col.hpp"
+#include "core/backend/pooling.hpp"
 #include "tests/support/test.hpp"
 
 namespace {
@@ -179,6 +181,40 @@ CPU_TEST("windows: a GPU's workers give the bits of one CPU thread, in any order
                         i / 2 % 2 == 0 ? window_op_as_worker<float>(job, worker)
                                        : window_op_as_worker<float>(job, int(worker));
                     })));
+  }
+}
+
+CPU_TEST("windows: pooling by a GPU's packs agrees with pooling by a CPU's tiles") {
+  using namespace backend;
+  Draws from(4);
+  for (int i = 0; i < 60; ++i) {
+    const auto axis = [&](int64_t most) {
+      WindowAxis a{from(most / 2, most), from(1, 4), from(1, 3), 0, 1};
+      a.padding = from(0, a.kernel / 2);
+      a.count = a.all_windows();
+      return a;
+    };
+    // The first cases have several tiles of rows, and the next ones several tiles in a row.
+    Windows job{WindowOp(int(WindowOp::max) + i % 5), 2, from(1, 2) * 4 * from(1, 3) - from(0, 1),
+                axis(i < 10 ? 100 : 9), axis(i < 10 ? 100 : (i < 20 ? 1600 : 9))};
+    job.channels_last = i % 2 == 1;
+    const int64_t count = job.planes() * job.positions();
+    const Tensors start = {randn(job.planes() * job.y.input * job.x.input), randn(count),
+                           (rand(count) * double(job.taps())).to(DType::i32)};
+    const auto bound_copies = [&] {
+      Tensors t = {start[0].clone(), start[1].clone(), start[2].clone()};
+      job.image = {t[0].data_ptr()};
+      job.windows = {t[1].data_ptr()};
+      job.chosen = static_cast<std::int32_t*>(t[2].data_ptr());
+      return t;
+    };
+    const Tensors by_tiles = bound_copies();
+    cpu_backend().window_op(job);
+    const Tensors by_packs = bound_copies();
+    const PoolingPacks<float, 4, int, 16> packs(job);
+    for (const int64_t pack : randperm(packs.packs()).to_vector<int64_t>()) packs.write_pack(int(pack));
+    for (const int k : {0, 1, 2}) CHECK(distance(by_tiles[k], by_packs[k]) < 1e-6);
+    CHECK_FALSE(identical(by_tiles, start));
   }
 }
 

@@ -1,4 +1,4 @@
-// Convolutions as layers.
+// Convolutions and transposed convolutions as layers.
 #pragma once
 
 #include <norma/conv.hpp>
@@ -51,5 +51,51 @@ using Conv1d = Conv<std::int64_t>;
 
 /// A convolution layer for [batch, channels, height, width].
 using Conv2d = Conv<Size2>;
+
+/// The options of a transposed convolution layer. `Size` is an integer in one dimension and a Size2 in two.
+template <class Size>
+struct ConvTransposeConfig {
+  Size stride = 1;          ///< The distance in the result between the windows of neighbouring inputs.
+  Size padding = 0;         ///< The number of outputs that are cut from each side.
+  Size output_padding = 0;  ///< The number of outputs that are added at the end, below the stride or the dilation.
+  Size dilation = 1;        ///< The distance between the taps of the kernel.
+  std::int64_t groups = 1;  ///< Splits the input and output channels into this many independent convolutions.
+  bool bias = true;         ///< Whether the layer has a bias.
+};
+
+/// A transposed convolution layer, used as ConvTranspose1d or ConvTranspose2d. The weight and the bias start uniform in
+/// ±1/sqrt(n), where n is the number of outputs of one input.
+template <class Size>
+class NORMA_API ConvTranspose : public Module {
+ public:
+  /// Maps `in` channels to `out` channels. Throws Error unless `config.groups` divides both.
+  ConvTranspose(std::int64_t in, std::int64_t out, Size kernel, const ConvTransposeConfig<Size>& config = {});
+  /// Visits `weight` and `bias`.
+  void visit(Visitor& visitor) override;
+  /// Returns `ops::conv_transpose1d` or `ops::conv_transpose2d` of x with the layer's parameters.
+  [[nodiscard]] Tensor operator()(const Tensor& x) const { return with_weight(x, weight); }
+  /// Applies the layer with another weight in the place of its own, as WeightNorm does.
+  [[nodiscard]] Tensor with_weight(const Tensor& x, const Tensor& weight) const;
+
+  Tensor weight;  ///< Its shape is [in, out / groups, kernel...].
+  Tensor bias;    ///< Its shape is [out]. It is undefined in a layer without a bias.
+
+ private:
+  ConvTransposeOptions<Size> options_;
+};
+extern template class ConvTranspose<std::int64_t>;
+extern template class ConvTranspose<Size2>;
+
+/// The options of ConvTranspose1d.
+using ConvTranspose1dConfig = ConvTransposeConfig<std::int64_t>;
+
+/// The options of ConvTranspose2d.
+using ConvTranspose2dConfig = ConvTransposeConfig<Size2>;
+
+/// A transposed convolution layer for [batch, channels, length].
+using ConvTranspose1d = ConvTranspose<std::int64_t>;
+
+/// A transposed convolution layer for [batch, channels, height, width].
+using ConvTranspose2d = ConvTranspose<Size2>;
 
 }  // namespace norma::nn
