@@ -1,7 +1,7 @@
 add_subdirectory(apps)
 set(NORMA_PROGRAMS ${NORMA_PROGRAMS} PARENT_SCOPE)
 
-foreach(example autograd train_mlp)
+foreach(example autograd pinn train_mlp)
   string(REPLACE "_" "-" name norma-${example}-example)
   norma_add_program(${name} ${example}.cpp)
   norma_optimise_lightly(${name})
