@@ -4,7 +4,7 @@ if(NOT TARGET norma_example_models)
   add_subdirectory(${PROJECT_SOURCE_DIR}/examples/apps/models models)
 endif()
 
-norma_add_program(norma-bench main.cpp cases.cpp passes.cpp cpu_clock.cpp explain.cpp ops.cpp step.cpp)
+norma_add_program(norma-bench main.cpp cases.cpp passes.cpp cpu_clock.cpp explain.cpp ops.cpp real_size.cpp step.cpp)
 target_include_directories(norma-bench SYSTEM PRIVATE ${NORMA_CLI11_INCLUDE})
 target_link_libraries(norma-bench PRIVATE norma_checks norma_plans norma_example_models)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)  # CLI11 takes long to optimise

@@ -9,6 +9,7 @@
 #include "tests/bench/explain.hpp"
 #include "tests/bench/ops.hpp"
 #include "tests/bench/passes.hpp"
+#include "tests/bench/real_size.hpp"
 #include "tests/bench/step.hpp"
 
 using namespace bench;
@@ -36,10 +37,10 @@ bool report(const Case& c, Passes& passes) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  std::filesystem::path file;
+  std::filesystem::path file, losses;
   std::string device_text = "auto";
   std::string model = "mlp";
-  bool tuning = false, explaining = false;
+  bool tuning = false, explaining = false, fused = false;
   CLI::App app("Checks and times Norma's norms, forward and backward, in microseconds.", "norma-bench");
   app.add_option("cases", file, "A CSV file with the columns op,shape,arg,dtype");
   app.add_option("--device", device_text, "auto, cpu, cuda or cuda:<index>");
@@ -47,8 +48,12 @@ int main(int argc, char** argv) try {
       "--explain", explaining, "Print each case's launch plans for an H100, and time nothing; needs no GPU");
   app.add_flag("--tune", tuning, "On a GPU, time a grid of launches for each case; the first row is the plan's own")
       ->excludes(explain_flag);
-  CLI::App* step = app.add_subcommand("step", "Time a training step of an example model")->fallthrough();
-  step->add_option("--model", model)->check(CLI::IsMember({"mlp", "cnn", "gpt"}))->capture_default_str();
+  CLI::App* step = app.add_subcommand("step", "Time a training step of a model")->fallthrough();
+  step->add_option("--model", model)
+      ->check(CLI::IsMember({"mlp", "cnn", "gpt", "gpt2", "unet", "wide-mlp"}))
+      ->capture_default_str();
+  step->add_flag("--fused", fused, "Use the fused calls and layouts in gpt2 and unet");
+  step->add_option("--follow", losses, "Repeat the steps of GPT-2 that real_size.py has saved in this file");
   CLI::App* ops = app.add_subcommand("ops", "Time the operations that memory limits")->fallthrough();
   std::vector<std::string> groups;
   ops->add_option("--only", groups)->check(CLI::IsMember({"basic", "softmax", "dropout", "layout", "embedding"}));
@@ -63,7 +68,12 @@ int main(int argc, char** argv) try {
 
   const Device device = Device::parse(device_text);
   fmt::print(stderr, "device: {} ({})\n", device, device_name(device));
-  if (*step) time_step(model, device);
+  if (!losses.empty()) {
+    follow_losses(losses, fused, device);
+  } else if (*step) {
+    const bool is_example = model == "mlp" || model == "cnn" || model == "gpt";
+    is_example ? time_step(model, device) : time_real_size_step(model, fused, device);
+  }
   if (*ops) time_ops(device, *clock_for(device), groups);
   if (*step || *ops) return 0;
 

@@ -167,6 +167,42 @@ DEVICE_TEST("products: operands are rounded to the precision, and no further") {
   }
 }
 
+DEVICE_TEST("products: linear_gelu gives what its two parts give") {
+  const auto fused = [](const Tensors& t) { return ops::linear_gelu(t[0], t[1], t.size() > 2 ? t[2] : Tensor()); };
+  const auto parts = [](const Tensors& t) { return gelu_tanh(linear(t[0], t[1], t.size() > 2 ? t[2] : Tensor())); };
+  for (const int64_t outputs : {1024, 1023}) {
+    const int64_t rows = device.is_cuda() ? 1500 : 5;
+    Tensors inputs = {small_integers({2, rows, 512}, {}), small_integers({outputs, 512}, {}) / 32,
+                      small_integers(outputs, {})};
+    for (const DType dtype : {DType::bf16, DType::f16, DType::f32}) {
+      if (dtype == DType::f16) inputs.pop_back();
+      const Tensors got = with_gradients(fused, inputs, {dtype, device});
+      const Tensors expected = with_gradients(parts, inputs, {dtype, device});
+      CHECK(max(abs(got[0].to(DType::f32) - expected[0]) / (abs(expected[0]) + 1)).item<double>() <
+            (dtype == DType::bf16 ? 0x1p-6 : 0x1p-9));
+      CHECK(identical(Tensors(got.begin() + 1, got.end()), Tensors(expected.begin() + 1, expected.end())));
+    }
+  }
+  CHECK_ERROR(ops::linear_gelu(zeros({2, 3}), zeros({2, 4})), "linear_gelu: x has shape [2, 3] and weight [2, 4]");
+}
+
+DEVICE_TEST("products: have second derivatives, under an Autocast too") {
+  const TensorOptions on = {DType::f64, device};
+  const auto layers = [](const Tensors& t) { return matmul(ops::linear_gelu(t[0], t[1], t[2]), t[3]); };
+  const Tensors inputs = {randn({2, 3, 4}, on), randn({5, 4}, on), randn(5, on), randn({2, 5, 2}, on)};
+  CHECK(gradcheck(layers, inputs, {.order = 2}));
+
+  const auto penalty_gradient = [&](DType dtype, DType products) {
+    Tensors t;
+    for (const Tensor& input : inputs) t.push_back(input.to(dtype).detach().set_requires_grad());
+    Tape tape;
+    const Autocast autocast(products);
+    const Tensor slope = tape.gradients(sum(layers(t)), {t[0]}, {.record = true})[0];
+    return tape.gradients(mean(pow(slope, 2)), {t[1]})[0];
+  };
+  CHECK(distance(penalty_gradient(DType::f32, DType::f16), penalty_gradient(DType::f64, DType::f64)) < 0.02);
+}
+
 DEVICE_TEST("autocast: products and losses take its dtypes, and parameters keep theirs") {
   nn::Linear layer(8, 4);
   layer.to(device);

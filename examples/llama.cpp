@@ -1,0 +1,242 @@
+// A Llama, as Hugging Face publishes it: it loads the checkpoint, generates with a cache, and fine-tunes.
+// docs/apps/llama.md shows how to run it.
+#include <chrono>
+#include <fstream>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <norma/norma.hpp>
+
+using namespace norma;
+using Path = std::filesystem::path;
+
+struct Config {
+  explicit Config(const Path& file) {
+    std::ifstream text(file);
+    if (!text) throw Error("cannot read " + file.string() + ", which the model's folder needs");
+    const auto json = nlohmann::json::parse(text);
+    const auto rope = json.value("rope_parameters", json);  // where Transformers 5 has moved these
+    if (json.at("model_type") != "llama" || !json.value("rope_scaling", nlohmann::json()).is_null() ||
+        rope.value("rope_type", "default") != "default" || json.value("hidden_act", "silu") != "silu") {
+      throw Error(file.string() + " needs to describe a Llama with SiLU and no rope scaling");
+    }
+    tokens = json.at("vocab_size"), layers = json.at("num_hidden_layers");
+    width = json.at("hidden_size"), feed_width = json.at("intermediate_size");
+    heads = json.at("num_attention_heads"), key_heads = json.value("num_key_value_heads", heads);
+    head_width = json.value("head_dim", width / std::max<int64_t>(heads, 1));
+    eps = json.at("rms_norm_eps"), theta = rope.value("rope_theta", 1e4);
+    is_tied = json.value("tie_word_embeddings", false);
+    const auto end = json.value("eos_token_id", nlohmann::json::array());
+    ends = end.is_number() ? std::vector{end.get<int64_t>()} : end.get<std::vector<int64_t>>();
+  }
+  int64_t tokens, layers, width, feed_width, heads, key_heads, head_width;
+  double eps, theta;
+  bool is_tied;
+  std::vector<int64_t> ends;  // the tokens that end a text
+};
+
+/// The keys and values of earlier tokens. Its size is fixed and its tensors say where the new tokens go, so that one
+/// Graph serves every step of generation.
+struct Cache {
+  std::vector<Tensor> layers;  // each [1, 2·key heads, slots, head width]
+  Tensor is_new, source;       // for each slot: whether a new token goes there, and which
+  Tensor hidden;               // [new tokens, slots]
+};
+
+struct Block : nn::Module {
+  explicit Block(const Config& c)
+      : attention_norm(c.width, {.eps = c.eps}),
+        feed_norm(c.width, {.eps = c.eps}),
+        qkv(c.width, (c.heads + 2 * c.key_heads) * c.head_width, {.bias = false}),
+        out(c.heads * c.head_width, c.width, {.bias = false}),
+        gate_up(c.width, 2 * c.feed_width, {.bias = false}),
+        down(c.feed_width, c.width, {.bias = false}) {}
+  void visit(nn::Visitor& visitor) override {
+    visitor.module("input_layernorm", attention_norm), visitor.module("post_attention_layernorm", feed_norm);
+    visitor.module("self_attn.qkv_proj", qkv), visitor.module("self_attn.o_proj", out);
+    visitor.module("mlp.gate_up_proj", gate_up), visitor.module("mlp.down_proj", down);
+  }
+  nn::RMSNorm attention_norm, feed_norm;
+  nn::Linear qkv, out, gate_up, down;
+};
+
+struct Llama : nn::Module {
+  explicit Llama(const Config& c)
+      : c(c),
+        embedding(c.tokens, c.width),
+        blocks(c.layers, c),
+        norm(c.width, {.eps = c.eps}),
+        head(c.width, c.tokens, {.bias = false}) {
+    if (c.is_tied) head.weight = embedding.weight;
+  }
+  void visit(nn::Visitor& visitor) override {
+    visitor.module("model.embed_tokens", embedding), visitor.module("model.layers", blocks);
+    visitor.module("model.norm", norm), visitor.module("lm_head", head);
+  }
+
+  /// The logits of the tokens that follow `ids` [batch, length], which stand at `places` [length].
+  Tensor operator()(const Tensor& ids, const Tensor& places, Cache* cache = nullptr) const {
+    const Tensor pairs = arange(c.head_width / 2, {DType::f64, ids.device()});
+    const Tensor turns = exp(pairs * (-2 * std::log(c.theta) / double(c.head_width))).to(DType::f32);
+    const Tensor angles = ops::unsqueeze(places, 1) * turns, cosines = cos(angles), sines = sin(angles);
+
+    Tensor branch = embedding(ids), stream = ops::zeros_like(branch);
+    const auto join = [&](const nn::RMSNorm& layer) {
+      const AddNormResult result = layer(branch, stream);
+      stream = result.sum;
+      return result.out;
+    };
+    for (std::size_t i = 0; i < blocks.size(); ++i) {
+      const Block& block = blocks[i];
+      const Tensor heads = nn::split_heads(block.qkv(join(block.attention_norm)), c.heads + 2 * c.key_heads);
+      const std::vector<Tensor> qk_v = ops::split(heads, {c.heads + c.key_heads, c.key_heads}, 1);
+      const std::vector<Tensor> q_k = ops::split(ops::rotary(qk_v[0], cosines, sines), c.heads, 1);
+      std::vector<Tensor> k_v = {q_k[1], qk_v[1]};
+      if (cache != nullptr) {
+        Tensor& kept = cache->layers[i];
+        kept.copy_from(where(cache->is_new, index_select(cat(k_v, 1), 2, cache->source), kept));
+        k_v = ops::split(kept, c.key_heads, 1);
+      }
+      const AttentionOptions options = {.causal = cache == nullptr, .mask = cache ? cache->hidden : Tensor()};
+      branch = block.out(nn::join_heads(scaled_dot_product_attention(q_k[0], k_v[0], k_v[1], options)));
+      branch = block.down(ops::swiglu(block.gate_up(join(block.feed_norm))));
+    }
+    return head(join(norm));
+  }
+
+  Config c;
+  nn::Embedding embedding;
+  nn::ModuleList<Block> blocks;
+  nn::RMSNorm norm;
+  nn::Linear head;
+};
+
+/// The model's tensors under the published names. Those keep apart the projections that one product does here, so each
+/// is a view of some rows.
+StateDict published_views(Llama& model) {
+  StateDict views = model.state_dict();
+  const Config& c = model.c;
+  for (int64_t layer = 0; layer < c.layers; ++layer) {
+    const auto name = [&](const char* part) {
+      return "model.layers." + std::to_string(layer) + "." + part + "_proj.weight";
+    };
+    const auto unpack = [&](const char* packed, const std::vector<const char*>& parts,
+                            const std::vector<int64_t>& rows) {
+      const std::vector<Tensor> pieces = ops::split(views.extract(name(packed)).mapped(), rows);
+      for (std::size_t i = 0; i < parts.size(); ++i) views[name(parts[i])] = pieces[i];
+    };
+    const int64_t keys = c.key_heads * c.head_width;
+    unpack("self_attn.qkv", {"self_attn.q", "self_attn.k", "self_attn.v"}, {c.heads * c.head_width, keys, keys});
+    unpack("mlp.gate_up", {"mlp.gate", "mlp.up"}, {c.feed_width, c.feed_width});
+  }
+  if (c.is_tied) views.erase("lm_head.weight");
+  return views;
+}
+
+Llama load(const Path& folder, const TensorOptions& options) {
+  const Config config(folder / "config.json");
+  Llama model = ops::build_module({options.dtype, options.device, /*initialize=*/false}, [&] { return Llama(config); });
+  StateDict file = load_safetensors(folder / "model.safetensors");
+  for (auto [name, view] : published_views(model)) {
+    const auto entry = file.extract(name);
+    if (!entry || entry.mapped().shape() != view.shape())
+      throw Error("the checkpoint lacks " + name + " in the shape that config.json gives");
+    view.copy_from(entry.mapped());
+  }
+  if (!file.empty()) throw Error("the checkpoint has " + file.begin()->first + ", but this model has no place for it");
+  return model;
+}
+
+double seconds_since(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+/// Prints the likeliest next token, up to `count` times.
+void generate(const Llama& model, const Tensor& prompt, int64_t count) {
+  const TensorOptions indices = prompt.options();
+  const Tensor slots = arange((prompt.numel() + count + 63) / 64 * 64, indices);
+  Cache cache;
+  for (std::size_t i = 0; i < model.blocks.size(); ++i) {
+    cache.layers.push_back(
+        zeros({1, 2 * model.c.key_heads, slots.numel(), model.c.head_width}, model.head.weight.options()));
+  }
+  Tensor next = zeros(1, indices), place = zeros(1, indices);
+  const auto feed = [&](const Tensor& ids) {
+    const Tensor places = place + arange(ids.numel(), indices), from_place = slots - place;
+    cache.source = ops::clamp(from_place, 0, ids.numel() - 1);
+    cache.is_new = ops::unsqueeze(eq(cache.source, from_place), 1);
+    cache.hidden = slots > ops::unsqueeze(places, 1);
+    next.copy_from(argmax(ops::select(model(ops::unsqueeze(ids, 0), places, &cache), 1, -1), 1));
+    place.copy_from(place + double(ids.numel()));
+    cache.source = cache.is_new = cache.hidden = {};
+  };
+  Graph step([&] { feed(next); });
+  feed(prompt);
+  constexpr int64_t kWarmUp = 3;  // tokens, during which the Graph is captured
+  auto start = std::chrono::steady_clock::now();
+  int64_t made = 1;
+  for (;; ++made, step()) {
+    const auto token = next.item<int64_t>();
+    std::cout << token << ' ' << std::flush;
+    if (made == kWarmUp) start = std::chrono::steady_clock::now();
+    if (made >= count || std::ranges::count(model.c.ends, token) > 0) break;
+  }
+  std::cout << '\n';
+  if (made > kWarmUp) std::cerr << double(made - kWarmUp) / seconds_since(start) << " tokens a second\n";
+}
+
+/// Trains on random stretches of `ids`. A GPU takes 8 of 1024 tokens in each step, and a CPU 2 of 128.
+void fine_tune(Llama& model, const Tensor& ids, int64_t steps) {
+  const Device device = ids.device();
+  const int64_t batch = device.is_cuda() ? 8 : 2,
+                length = std::min<int64_t>(device.is_cuda() ? 1024 : 128, ids.numel() - 1);
+  optim::AdamW optimizer(model, {.lr = 5e-5});
+  Tensor last_loss = zeros({}, {.device = device});
+  Graph step([&] {
+    const Tensor places = arange(length + 1, ids.options());
+    const Tensor text = index_select(ids, 0, ops::randint(ids.numel() - length, {batch, 1}, device) + places);
+    optimizer.zero_grad();
+    Tape tape;
+    const Tensor loss =
+        cross_entropy(model(text.slice(1, 0, length), places.slice(0, 0, length)), text.slice(1, 1, length + 1));
+    tape.backward(loss);
+    optim::clip_grad_norm(model.parameters(), 1);
+    optimizer.step();
+    last_loss.copy_from(loss);
+  });
+  for (int64_t i = 1; i <= steps; ++i) {
+    const auto start = std::chrono::steady_clock::now();
+    step();
+    const auto loss = last_loss.item<double>();
+    std::cout << "step " << i << ": loss " << loss << ", " << 1000 * seconds_since(start) << " ms" << std::endl;
+  }
+  std::cerr << "peak memory " << double(memory_stats(device).peak) / 1e9 << " GB\n";
+}
+
+int main(int argc, char** argv) try {
+  const std::vector<std::string> args(argv + 1, argv + argc);
+  const std::string command = args.empty() ? "" : args[0];
+  if (args.size() != (command == "train" ? 5 : 4) ||
+      (command != "logits" && command != "generate" && command != "train")) {
+    throw Error("usage: logits MODEL IDS FILE | generate MODEL IDS COUNT | train MODEL IDS STEPS FILE");
+  }
+  const Device device = Device::best();
+  const StateDict file = load_safetensors(args[2], device);
+  if (!file.contains("ids") || file.at("ids").rank() != 1 || is_floating(file.at("ids").dtype()) ||
+      file.at("ids").numel() < (command == "train" ? 2 : 1)) {
+    throw Error(args[2] + " needs a tensor `ids` of one axis, with a token to start from and one more to train on");
+  }
+  const Tensor ids = file.at("ids").to(DType::i64);
+  int64_t count = 0;
+  if (command != "logits" && (!(std::istringstream(args[3]) >> count) || count < 1)) {
+    throw Error("got " + args[3] + ", but needs a count of 1 or more");
+  }
+  Llama model = load(args[1], {device.is_cuda() && command != "logits" ? DType::bf16 : DType::f32, device});
+  if (command == "logits")
+    save_safetensors(args[3], {{"logits", model(ops::unsqueeze(ids, 0), arange(ids.numel(), ids.options()))}});
+  if (command == "generate") generate(model, ids, count);
+  if (command == "train")
+    fine_tune(model, ids, count), save_safetensors(args[4], published_views(model), {{"format", "pt"}});
+} catch (const std::exception& error) {
+  std::cerr << "llama: " << error.what() << '\n';
+  return 1;
+}

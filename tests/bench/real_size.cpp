@@ -1,0 +1,170 @@
+// Models of the size that people train, written as a user would write them. real_size.py has their twins.
+#include "tests/bench/real_size.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <norma/format.hpp>
+#include <norma/norma.hpp>
+
+namespace bench {
+namespace {
+
+using namespace norma;
+
+struct Gpt2Block : nn::Module {
+  explicit Gpt2Block(int64_t width)
+      : n1(width), n2(width), qkv(width, 3 * width), out(width, width), up(width, 4 * width), down(4 * width, width) {}
+  void visit(nn::Visitor& visitor) override {
+    visitor.module("n1", n1), visitor.module("n2", n2), visitor.module("qkv", qkv);
+    visitor.module("out", out), visitor.module("up", up), visitor.module("down", down);
+  }
+  Tensor attend(const Tensor& x) const {
+    const int64_t width = x.size(-1);
+    const Tensor all = qkv(x);
+    const auto part = [&](int i) { return nn::split_heads(all.slice(2, i * width, (i + 1) * width), width / 64); };
+    return out(nn::join_heads(scaled_dot_product_attention(part(0), part(1), part(2), {.causal = true})));
+  }
+  nn::LayerNorm n1, n2;
+  nn::Linear qkv, out, up, down;
+};
+
+struct Gpt2 : nn::Module {
+  static constexpr int64_t kWidth = 768, kContext = 1024, kTokens = 50257, kPaddedTokens = 50304;
+
+  Gpt2() : tokens(kPaddedTokens, kWidth), places(kContext, kWidth), norm(kWidth), blocks(12, kWidth) {
+    for (nn::Embedding* table : {&tokens, &places}) table->weight.copy_from(table->weight.detach() * 0.02);
+  }
+  void visit(nn::Visitor& visitor) override {
+    visitor.module("tokens", tokens), visitor.module("places", places);
+    visitor.module("norm", norm), visitor.module("blocks", blocks);
+  }
+  Tensor plain(const Tensor& ids) const {
+    Tensor x = tokens(ids) + places.weight;
+    for (const Gpt2Block& block : blocks) {
+      x = x + block.attend(block.n1(x));
+      x = x + block.down(gelu_tanh(block.up(block.n2(x))));
+    }
+    return linear(norm(x), tokens.weight);
+  }
+  /// Each norm adds the branch before it to the stream, and writes its result in the dtype of the next product.
+  Tensor fused(const Tensor& ids) const {
+    Tensor branch = tokens(ids);
+    Tensor stream = places.weight.expand(branch.shape());
+    const auto join = [&](const nn::LayerNorm& layer) {
+      const auto [out, sum] =
+          add_layer_norm(branch, stream, kWidth, layer.weight, layer.bias, {.out_dtype = DType::bf16});
+      stream = sum;
+      return out;
+    };
+    for (const Gpt2Block& block : blocks) {
+      branch = block.attend(join(block.n1));
+      branch = block.down(ops::linear_gelu(join(block.n2), block.up.weight, block.up.bias));
+    }
+    return linear(join(norm), tokens.weight);
+  }
+  Tensor loss(const Tensor& text, bool is_fused) const {
+    const Tensor ids = text.slice(1, 0, kContext);
+    return cross_entropy(is_fused ? fused(ids) : plain(ids), text.slice(1, 1, kContext + 1));
+  }
+
+  nn::Embedding tokens, places;
+  nn::LayerNorm norm;
+  nn::ModuleList<Gpt2Block> blocks;
+};
+
+/// Four residual blocks of a diffusion U-Net's first level.
+struct Unet : nn::Module {
+  void visit(nn::Visitor& visitor) override { visitor.module("norms", norms), visitor.module("convs", convs); }
+  Tensor operator()(Tensor x) const {
+    for (std::size_t i = 0; i < 8; i += 2) x = x + convs[i + 1](norms[i + 1](convs[i](norms[i](x))));
+    return x;
+  }
+  nn::ModuleList<nn::GroupNorm> norms{8, 32, 320, nn::GroupNormConfig{.activation = Activation::silu}};
+  nn::ModuleList<nn::Conv2d> convs{8, 320, 320, 3, nn::Conv2dConfig{.padding = 1}};
+};
+
+nn::Sequential wide_mlp() {
+  nn::Sequential mlp;
+  for (int i = 0; i < 6; ++i) mlp.add(nn::Linear(4096, 4096)), mlp.add(nn::LayerNorm(4096)), mlp.add(nn::GELU());
+  mlp.add(nn::Linear(4096, 1000));
+  return mlp;
+}
+
+Tensor train_step(nn::Module& model, optim::Optimizer& optimizer, const std::function<Tensor()>& loss_of) {
+  optimizer.zero_grad();
+  Tape tape;
+  const Autocast autocast(DType::bf16);
+  Tensor loss = loss_of();
+  tape.backward(loss);
+  optim::clip_grad_norm(model.parameters(), 1);
+  optimizer.step();
+  return loss;
+}
+
+/// The median of eight laps of two calls.
+double lap_milliseconds(Device device, const std::function<void()>& call) {
+  std::array<double, 8> laps = {};
+  for (double& lap : laps) {
+    synchronize(device);
+    const auto start = std::chrono::steady_clock::now();
+    call(), call();
+    synchronize(device);
+    lap = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count() / 2;
+  }
+  std::sort(laps.begin(), laps.end());
+  return laps[3];
+}
+
+void time_model(std::string_view label, Device device, nn::Module& model, const std::function<Tensor()>& loss_of) {
+  model.to(device);
+  optim::AdamW optimizer(model, {.lr = 1e-4});
+  const auto step = [&] { train_step(model, optimizer, loss_of); };
+  reset_peak_memory(device);
+  const double direct = lap_milliseconds(device, step), peak = double(memory_stats(device).peak) / 1e9;
+  Graph graph(step);
+  const double replayed = lap_milliseconds(device, std::ref(graph));
+  fmt::print("{}: {:.2f} ms, as a CUDA graph {:.2f} ms, peak memory {:.2f} GB\n", label, direct, replayed, peak);
+}
+
+}  // namespace
+
+void time_real_size_step(std::string_view name, bool fused, Device device) {
+  const std::string label = fmt::format("{} {}", name, fused ? "fused" : "plain");
+  if (name == "gpt2") {
+    Gpt2 model;
+    const Tensor text = ops::randint(Gpt2::kTokens, {16, Gpt2::kContext + 1}, device);
+    time_model(label, device, model, [&] { return model.loss(text, fused); });
+  } else if (name == "unet") {
+    Unet model;
+    const auto images = [&] {
+      const Tensor drawn = randn({32, 320, 64, 64}, {DType::bf16, device});
+      return fused ? drawn.channels_last() : drawn;
+    };
+    const Tensor x = images(), target = images();
+    time_model(label, device, model, [&] { return mse_loss(model(x), target); });
+  } else {
+    nn::Sequential model = wide_mlp();
+    const Tensor x = randn({8192, 4096}, {.device = device}), labels = ops::randint(1000, 8192, device);
+    time_model(label, device, model, [&] { return cross_entropy(model(x), labels); });
+  }
+}
+
+void follow_losses(const std::filesystem::path& file, bool fused, Device device) {
+  StateDict saved = load_safetensors(file, device);
+  const Tensor batches = saved.extract("batches").mapped();
+  const std::vector<double> expected = saved.extract("losses").mapped().to_vector<double>();
+  Gpt2 model = ops::build_module({.device = device, .initialize = false}, [] { return Gpt2(); });
+  model.load_state_dict(saved);
+  optim::AdamW optimizer(model, {.lr = 1e-4});
+  double worst = 0;
+  for (int64_t step = 0; step < batches.size(0); ++step) {
+    const auto loss_of = [&] { return model.loss(ops::select(batches, 0, step), fused); };
+    const auto loss = train_step(model, optimizer, loss_of).item<double>();
+    const double difference = std::abs(loss / expected.at(step) - 1);
+    if (!(difference <= worst)) worst = difference;
+    if (step % 7 == 0) fmt::print("step {}: loss {:.4f}, and {:.4f} in PyTorch\n", step + 1, loss, expected[step]);
+  }
+  fmt::print("the largest difference in {} steps is {:.3f}%\n", batches.size(0), 100 * worst);
+}
+
+}  // namespace bench
