@@ -22,11 +22,9 @@
 #include "core/backend/sort.hpp"
 #include "core/backend/update.hpp"
 #include "core/backend/window.hpp"
+#include "core/backend/workspace.hpp"
 
 namespace norma::backend {
-
-/// The caller's memory for a job's scratch, aligned to 16 bytes. With none, scratch comes from the allocator.
-using Workspace = std::optional<std::span<std::byte>>;
 
 /// One device. A GPU queues each job on the calling thread's stream. Outputs are never empty.
 class Backend {

@@ -1,5 +1,6 @@
 #include <bit>
 
+#include "core/backend/map.hpp"
 #include "cuda/cudnn/cudnn.hpp"
 #include "cuda/cudnn/plan.hpp"
 #include "cuda/runtime/jobs.hpp"

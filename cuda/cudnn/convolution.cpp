@@ -1,6 +1,7 @@
 #include <climits>
 
 #include "core/backend/lengths.hpp"
+#include "core/backend/map.hpp"
 #include "cuda/cudnn/cudnn.hpp"
 #include "cuda/cudnn/plan.hpp"
 #include "cuda/runtime/jobs.hpp"

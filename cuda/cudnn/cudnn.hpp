@@ -1,6 +1,8 @@
 // The jobs that go to cuDNN. Each returns false, having written nothing, if cuDNN is absent or has no engine for it.
 #pragma once
 
+#include "core/backend/attention.hpp"
+#include "core/backend/convolution.hpp"
 #include "cuda/runtime/context.hpp"
 
 namespace norma::gpu::cudnn {

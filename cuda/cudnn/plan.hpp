@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "core/backend/scalar.hpp"
 #include "cuda/runtime/context.hpp"
 
 namespace norma::gpu::cudnn {

@@ -3,6 +3,7 @@
 #include <string>
 #include <utility>
 
+#include "core/backend/map.hpp"
 #include "cuda/norm/exchange.cuh"
 #include "cuda/norm/parameter_grads.cuh"
 #include "cuda/norm/prepare.cuh"

@@ -1,6 +1,7 @@
 // Gradient clipping in two launches. In the first, each block adds up the squares of its chunks. In the second, each
 // block adds up those sums, all in the same order, and scales its chunks. The gradients' descriptions travel as the
 // kernels' arguments, so a list that is too long for those takes two launches for each batch.
+#include "core/backend/clip.hpp"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/pack.cuh"
 #include "cuda/primitives/thread_group.cuh"

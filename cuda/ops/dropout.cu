@@ -1,3 +1,4 @@
+#include "core/backend/dropout.hpp"
 #include "cuda/ops/policy.hpp"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/pack.cuh"

@@ -1,3 +1,4 @@
+#include "core/backend/generate.hpp"
 #include "cuda/primitives/launch.cuh"
 
 namespace norma::gpu {

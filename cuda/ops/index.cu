@@ -1,6 +1,7 @@
 // Rows picked by index, and the sum of their gradients, which sorts the indices and so needs no atomics.
 #include <cub/device/device_radix_sort.cuh>
 
+#include "core/backend/index.hpp"
 #include "cuda/ops/policy.hpp"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/pack.cuh"

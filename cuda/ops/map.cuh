@@ -1,6 +1,7 @@
 // The one element-wise kernel. A policy says whether its op and its dtypes are fixed, or chosen at run time.
 #pragma once
 
+#include "core/backend/map.hpp"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/pack.cuh"
 

@@ -1,6 +1,8 @@
 // Rotary embeddings and SwiGLU. A thread takes one pack from each half of a row.
 #include <climits>
 
+#include "core/backend/math.hpp"
+#include "core/backend/pairs.hpp"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/pack.cuh"
 

@@ -1,4 +1,5 @@
 // Sums and maxima over one axis, in a fixed order. A long axis is cut into chunks, which a second launch merges.
+#include "core/backend/reduce.hpp"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/pack.cuh"
 #include "cuda/primitives/thread_group.cuh"

@@ -1,5 +1,6 @@
 // Cumulative sums, by reduce-then-scan. CUB's single pass adds in an order that depends on the blocks' timing, so its
 // floating-point results differ from run to run.
+#include "core/backend/scan.hpp"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/thread_group.cuh"
 

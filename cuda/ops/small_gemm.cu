@@ -3,6 +3,7 @@
 //
 // One or more warps make a 32 × 32 tile of the result. They share out the slices of k, and add their tiles in a fixed
 // order. A block's tiles are neighbours, so that their warps find each other's operands in the L1 cache.
+#include "core/backend/gemm.hpp"
 #include "cuda/ops/small_gemm.cuh"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/thread_group.cuh"

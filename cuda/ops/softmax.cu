@@ -1,5 +1,6 @@
 // Softmax, log_softmax, cross_entropy and their gradients, as one kernel: a row is copied to shared memory, reduced and
 // written. docs/internals/memory-bound.md describes it.
+#include "core/backend/softmax.hpp"
 #include "cuda/ops/policy.hpp"
 #include "cuda/primitives/async_copy.cuh"
 #include "cuda/primitives/cluster.cuh"

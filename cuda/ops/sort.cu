@@ -4,6 +4,7 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <norma/error.hpp>
 
+#include "core/backend/sort.hpp"
 #include "cuda/primitives/launch.cuh"
 
 namespace norma::gpu {

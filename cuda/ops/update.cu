@@ -1,4 +1,5 @@
 // An optimizer step for many parameters in one launch. Their descriptions travel as the kernel's arguments.
+#include "core/backend/update.hpp"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/pack.cuh"
 #include "cuda/primitives/thread_group.cuh"

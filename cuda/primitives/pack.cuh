@@ -1,4 +1,4 @@
-// Acc few neighbouring elements, moved as one vector.
+// A few neighbouring elements, moved as one vector.
 #pragma once
 
 #include <cstring>
@@ -34,7 +34,7 @@ NORMA_DEVICE void each_element(Function function) {
   for (int e = 0; e != V; ++e) function(e);
 }
 
-/// Acc pack as it lies in memory. Two 16-bit elements share a word, and are converted together.
+/// A pack as it lies in memory. Two 16-bit elements share a word, and are converted together.
 template <class T, int V>
 inline constexpr bool kPaired = sizeof(T) == 2 && V % 2 == 0;
 template <class T, int V>

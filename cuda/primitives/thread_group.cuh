@@ -59,7 +59,7 @@ class ThreadGroup {
     return {shuffle_xor(first, distance), shuffle_xor(second, distance)};
   }
 
-  /// Acc butterfly of shuffles in each warp, and then one over the warps' results, which meet in shared memory.
+  /// A butterfly of shuffles in each warp, and then one over the warps' results, which meet in shared memory.
   template <class T, class Combine>
   NORMA_DEVICE T combine(T value, T neutral, Combine combined) {
     __syncwarp();

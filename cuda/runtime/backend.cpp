@@ -1,3 +1,5 @@
+#include "core/backend/backend.hpp"
+
 #include "core/base/fail.hpp"
 #include "cuda/cudnn/cudnn.hpp"
 #include "cuda/runtime/capture.hpp"

@@ -4,8 +4,11 @@
 
 #include <new>
 #include <string>
+#include <vector>
 
-#include "core/backend/backend.hpp"
+#include "core/backend/allocator.hpp"
+#include "core/backend/fault.hpp"
+#include "core/backend/workspace.hpp"
 #include "cuda/runtime/device_properties.hpp"
 
 namespace norma::gpu {

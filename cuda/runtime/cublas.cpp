@@ -4,6 +4,8 @@
 #include <map>
 #include <vector>
 
+#include "core/backend/gemm.hpp"
+#include "core/backend/map.hpp"
 #include "core/base/fail.hpp"
 #include "cuda/runtime/jobs.hpp"
 #include "cuda/runtime/library.hpp"

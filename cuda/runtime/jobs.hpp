@@ -1,7 +1,31 @@
 // A GPU's side of each job of backend::Backend.
 #pragma once
 
+#include <norma/error.hpp>
+
+#include "core/backend/scalar.hpp"
 #include "cuda/runtime/context.hpp"
+
+// A kernel's file includes the header of its own job, and is not compiled again when another one changes.
+namespace norma::backend {
+struct Clip;
+struct Dropout;
+struct Gemm;
+struct GemmSizes;
+struct Generate;
+struct Indexed;
+struct Map;
+struct NormBackward;
+struct NormForward;
+struct Pairs;
+struct Reduce;
+struct Scan;
+struct Softmax;
+struct Sort;
+struct UpdateRule;
+struct UpdateTarget;
+struct Windows;
+}  // namespace norma::backend
 
 namespace norma::gpu {
 
