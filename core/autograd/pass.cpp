@@ -59,6 +59,9 @@ std::vector<bool> BackwardPass::first_uses_of_leaves() const {
 
 void BackwardPass::run_node(std::size_t index) {
   const std::size_t first_slot = tape_.nodes_[index].first_slot;
+  for (std::size_t slot = first_slot; !partial_.empty() && slot < start_.slot + grads_.size(); ++slot) {
+    grad_of(static_cast<int64_t>(slot));
+  }
   const std::span<const Tensor> grads = std::span(grads_).subspan(first_slot - start_.slot);
   const std::span<const Edge> edges = edges_.subspan(tape_.nodes_[index].first_edge - start_.edge);
   for (std::size_t i = 0; selection_ && i < grads.size(); ++i) {
@@ -68,7 +71,10 @@ void BackwardPass::run_node(std::size_t index) {
   const std::string name = tape_.nodes_[index].name;
   const backend::Trace trace(name);
   std::vector<Tensor> input_grads;
-  if (std::ranges::any_of(grads, &Tensor::defined) && std::ranges::any_of(edges, &Edge::needed)) {
+  const std::optional<Slice> slice = grads.empty() ? std::nullopt : tape_.slots_[first_slot].slice;
+  if (slice && grads[0].defined() && edges[0].slot >= 0 && !options_.record) {
+    send_slice(edges[0].slot, *slice, grads[0]);
+  } else if (std::ranges::any_of(grads, &Tensor::defined) && std::ranges::any_of(edges, &Edge::needed)) {
     try {
       input_grads = call(index, {.grads = grads, .edges = edges, .is_retained = options_.retain});
     } catch (const OutOfMemory&) {
@@ -104,7 +110,7 @@ void BackwardPass::send(std::string_view name, std::size_t input, const Edge& ed
   const Layout layout = to_leaf ? layout_of(edge.leaf) : tape_.slots_[edge.slot].layout;
   if (grad.dtype() != options.dtype) grad = recorded_copy("to", layout, grad, options);
   if (layout == Layout::channels_last) grad = with_channels_last(grad);
-  if (!to_leaf) return accumulate(grads_[edge.slot - start_.slot], std::move(grad));
+  if (!to_leaf) return accumulate(grad_of(edge.slot), std::move(grad));
   if (selection_) return accumulate(selection_->leaf_grads[&edge.leaf.impl()], std::move(grad));
 
   const auto lock = lock_grad(edge.leaf);
@@ -115,6 +121,25 @@ void BackwardPass::send(std::string_view name, std::size_t input, const Edge& ed
   }
   accumulate(total, std::move(grad));
   make_unshared(total, layout);
+}
+
+Tensor& BackwardPass::grad_of(int64_t slot) {
+  Tensor& grad = grads_[slot - start_.slot];
+  if (partial_.empty()) return grad;
+  if (auto partial = partial_.extract(slot)) grad = std::move(partial.mapped()).finish();
+  return grad;
+}
+
+void BackwardPass::send_slice(int64_t slot, const Slice& slice, const Tensor& part) {
+  const TapeImpl::Slot& whole = tape_.slots_[slot];
+  if (!grads_[slot - start_.slot].defined()) {
+    const auto [partial, is_first] = partial_.try_emplace(slot, whole.shape, whole.layout, slice, part);
+    if (is_first || partial->second.extend(slice, part)) return;
+  }
+  Tensor& total = grad_of(slot);
+  make_unshared(total, whole.layout);
+  const Tensor place = make_tensor(slice_view(total, slice));
+  map_into(place.impl(), MapOp::add, total.dtype(), {place, part});
 }
 
 void BackwardPass::accumulate(Tensor& total, Tensor grad) const {

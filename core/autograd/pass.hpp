@@ -27,6 +27,9 @@ class BackwardPass {
   void run_node(std::size_t index);
   std::vector<Tensor> call(std::size_t index, BackwardContext context);
   void send(std::string_view name, std::size_t input, const Edge& edge, Tensor grad);
+  void send_slice(int64_t slot, const Slice& slice, const Tensor& part);
+  /// The gradient of a slot so far, or undefined.
+  Tensor& grad_of(int64_t slot);
   void accumulate(Tensor& total, Tensor grad) const;
 
   TapeImpl& tape_;
@@ -34,7 +37,8 @@ class BackwardPass {
   TapeImpl::Position start_, end_;
   // Both begin at `start_`, and end with the node whose turn it is.
   std::span<const Edge> edges_;
-  std::vector<Tensor> grads_;  // one for each slot
+  std::vector<Tensor> grads_;                             // one for each slot
+  std::unordered_map<int64_t, PartialGradient> partial_;  // in its place, for a slot that only slices have reached
 
   std::vector<Edge> own_edges_;  // what `edges_` shows, if the pass drops some edges or the tape grows during it
   struct Selection {

@@ -84,6 +84,10 @@ TapeImpl::Position TapeImpl::position_of(std::size_t node) const {
   return node == nodes_.size() ? end() : Position{node, nodes_[node].first_edge, nodes_[node].first_slot};
 }
 
+void TapeImpl::note_slice(const Tensor& result, const Slice& slice) {
+  if (is_result(result.impl())) slots_[edge_to(result).slot].slice = slice;
+}
+
 void TapeImpl::stamp(const Tensor& result, int64_t slot) const {
   TensorImpl& impl = result.impl();
   if (!is_floating(impl.dtype)) return;
@@ -142,6 +146,7 @@ void TapeImpl::clear() {
   pass_ = new_tape_id();
   freed_slots_ += std::ssize(slots_);
   cuts_.clear();
+  rounded_.clear();
   checkpoints_.clear();
   nodes_.clear();
   edges_.clear();

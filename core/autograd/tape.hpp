@@ -3,10 +3,11 @@
 #include <norma/autograd.hpp>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "core/autograd/scopes.hpp"
-#include "core/tensor/layout.hpp"
+#include "core/autograd/slices.hpp"
 
 namespace norma::detail {
 
@@ -37,6 +38,8 @@ class TapeImpl {
   /// Ties `results` to a new node, unless no input needs a gradient. A handle that others hold is replaced first.
   void add(std::string_view name, std::span<Tensor> results, std::span<const Tensor> inputs, FullBackward backward,
            const ops::RecordOptions& options);
+  /// Says that `result` is this slice of its node's only input, so that a pass can put its gradient in its place.
+  void note_slice(const Tensor& result, const Slice& slice);
   /// Adds to the gradients of the leaves, or returns those of `inputs` if that is not null.
   std::vector<Tensor> backward(const Tensor& output, const Tensor& output_grad, const BackwardOptions& options,
                                const std::vector<Tensor>* inputs = nullptr, const GradHook& hook = {});
@@ -46,6 +49,15 @@ class TapeImpl {
   static bool is_sole_owner(const Saved& saved);
   /// Stands in for one input of the node whose backward is being recorded: it has `values`, and that input's gradient.
   Tensor stand_in(std::size_t input, const Tensor& values);
+
+  /// The copies in a product's dtype that this pass has made of recorded tensors, by the buffer of the original. The
+  /// nodes keep them alive, so a weight that is used many times is rounded once.
+  struct Rounded {
+    std::weak_ptr<Storage> original, copy;  // the first keeps its address from being reused
+    std::uint64_t version;
+    View original_view, copy_view;  // without their buffers
+  };
+  std::unordered_multimap<const Storage*, Rounded>& rounded() { return rounded_; }
 
   bool can_checkpoint() const { return !in_backward_ && checkpoint_run_ == nullptr; }
   void checkpoint(const std::function<void()>& first, std::function<void()> again, const std::vector<Device>& devices);
@@ -64,6 +76,7 @@ class TapeImpl {
     TensorOptions options;
     Layout layout;
     const TensorImpl* given;  // the handle that `record` got, which is only compared
+    std::optional<Slice> slice = {};
   };
 
   /// A run of nodes that have no backward functions until `again` has repeated their operations.
@@ -110,6 +123,7 @@ class TapeImpl {
   std::vector<Slot> slots_;
   std::vector<CutInput> cuts_;  // in the order of their nodes
   std::vector<Checkpoint> checkpoints_;
+  std::unordered_multimap<const Storage*, Rounded> rounded_;
   CheckpointRun* checkpoint_run_ = nullptr;  // while a checkpointed function runs
   bool in_backward_ = false;
   std::optional<std::size_t> recorded_node_;  // the one whose backward function is being recorded

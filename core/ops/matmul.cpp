@@ -24,6 +24,32 @@ Tensor converted(std::string_view op, const Tensor& x, DType dtype) {
   return make_tensor(broadcast_view(op, packed(x.detach().slice(0, 0, 1), dtype), x.shape()));
 }
 
+/// `converted`, or the copy that an earlier product of this pass has saved.
+Tensor converted_once(std::string_view op, const Tensor& x, DType dtype) {
+  TapeImpl* tape = recording_tape();
+  const View& view = x.impl();
+  if (tape == nullptr || !tape->needs_grad(x) || !view.storage->block) return converted(op, x, dtype);
+  const auto [first, last] = tape->rounded().equal_range(view.storage.get());
+  for (auto entry = first; entry != last; ++entry) {
+    const TapeImpl::Rounded& earlier = entry->second;
+    const View& seen = earlier.original_view;
+    if (seen.offset != view.offset || seen.shape != view.shape || seen.strides != view.strides) continue;
+    View copy = earlier.copy_view;
+    copy.storage = earlier.copy.lock();
+    if (copy.storage && copy.dtype == dtype && earlier.version == view.storage->version) {
+      if (copy.storage->block) backend_of(x).allocator().follow_users(*copy.storage->block);  // on any stream
+      return make_tensor(std::move(copy));
+    }
+    tape->rounded().erase(entry);
+    break;
+  }
+  Tensor copy = converted(op, x, dtype);
+  TapeImpl::Rounded made{view.storage, copy.impl().storage, view.storage->version, view, copy.impl()};
+  made.original_view.storage = made.copy_view.storage = nullptr;
+  tape->rounded().emplace(view.storage.get(), std::move(made));
+  return copy;
+}
+
 Tensor recorded_gemm(std::string_view op, DType dtype, DType result, const Tensor& a, const Tensor& b,
                      const Tensor& bias = {}, Tensor* gelu = nullptr);
 
@@ -71,7 +97,7 @@ Tensor recorded_gemm(std::string_view op, DType dtype, DType result, const Tenso
   const auto operand = [&](const Tensor& x) {
     const bool as_it_is = !x.defined() || x.dtype() == dtype || (device_rounds && x.dtype() == DType::f32);
     // The product's gradient goes straight to x. Only a second derivative passes through the copy's own node.
-    return as_it_is ? x : record_unary("to", converted(op, x, dtype), x, [](const Tensor& dy) { return dy; });
+    return as_it_is ? x : record_unary("to", converted_once(op, x, dtype), x, [](const Tensor& dy) { return dy; });
   };
   const Tensor left = operand(a);
   const Tensor right = operand(b);

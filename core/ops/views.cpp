@@ -140,14 +140,18 @@ Tensor Tensor::slice(int axis, int64_t begin, int64_t end, int64_t step) const {
   view.shape = view.shape.with(axis, count);
   if (count > 0) view.offset += first * view.strides[axis];
   if (count > 1) view.strides[axis] *= step;
-  return record_unary("slice", make_tensor(std::move(view)), *this,
-                      [=, original = shape(), layout = layout_of(*this)](const Tensor& dy) {
-                        const auto part = [=](const Tensor& whole) { return whole.slice(axis, begin, end, step); };
-                        Tensor dx = empty_in(layout, original, dy.options());
-                        map_into(dx.impl(), MapOp::copy, dy.dtype(), {0.0});
-                        map_into(part(dx).impl(), MapOp::copy, dy.dtype(), {dy});
-                        return record_unary("slice", std::move(dx), dy, part);
-                      });
+  if (!is_recorded(*this)) return make_tensor(std::move(view));
+  Tensor result =
+      record_unary("slice", make_tensor(std::move(view)), *this,
+                   [=, original = shape(), layout = layout_of(*this)](const Tensor& dy) {
+                     const auto part = [=](const Tensor& whole) { return whole.slice(axis, begin, end, step); };
+                     Tensor dx = empty_in(layout, original, dy.options());
+                     map_into(dx.impl(), MapOp::copy, dy.dtype(), {0.0});
+                     map_into(part(dx).impl(), MapOp::copy, dy.dtype(), {dy});
+                     return record_unary("slice", std::move(dx), dy, part);
+                   });
+  if (step == 1 && result.numel() > 0) recording_tape()->note_slice(result, {axis, first, first + count});
+  return result;
 }
 
 Tensor Tensor::expand(const Shape& shape) const {

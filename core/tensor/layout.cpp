@@ -4,7 +4,6 @@
 #include <norma/create.hpp>
 
 namespace norma::detail {
-namespace {
 
 Strides strides_in(Layout layout, const Shape& shape) {
   if (layout == Layout::row_major || shape.rank() < 3) return contiguous_strides(shape);
@@ -13,8 +12,6 @@ Strides strides_in(Layout layout, const Shape& shape) {
   strides[1] = 1;
   return strides;
 }
-
-}  // namespace
 
 bool has_layout(const Tensor& tensor, Layout layout) {
   if (layout == Layout::row_major) return tensor.is_contiguous();

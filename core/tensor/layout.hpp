@@ -14,6 +14,7 @@ enum class Layout { row_major, channels_last };
 Layout layout_of(const Tensor& tensor);
 /// The layout of a result of this shape, from the operands that broadcast to it. Those that are null do not count.
 Layout layout_for(const Shape& shape, std::span<const Tensor* const> operands);
+Strides strides_in(Layout layout, const Shape& shape);
 /// Whether the tensor is dense in this layout. Below three axes, the two layouts are one.
 bool has_layout(const Tensor& tensor, Layout layout);
 

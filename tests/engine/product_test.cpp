@@ -203,6 +203,20 @@ DEVICE_TEST("products: have second derivatives, under an Autocast too") {
   CHECK(distance(penalty_gradient(DType::f32, DType::f16), penalty_gradient(DType::f64, DType::f64)) < 0.02);
 }
 
+DEVICE_TEST("autocast: a weight that is used many times is rounded once, and again when it has changed") {
+  Tensor weight = small_integers({2048, 2048}, {.device = device}).set_requires_grad();
+  const Tensor x = ones({1, 2048}, {.device = device}).set_requires_grad();
+  const Tape tape;
+  const Autocast autocast(DType::bf16);
+  const Tensor first = linear(x, weight);
+  const int64_t before = memory_stats(device).in_use;
+  for (int use = 0; use < 3; ++use) CHECK(identical(linear(x, weight), first));
+  CHECK(memory_stats(device).in_use - before < weight.numel());
+  CHECK(identical(matmul(x, weight), linear(x, weight.detach().transpose(0, 1))));
+  weight.fill(1);
+  CHECK(values(linear(x, weight)) == Values(2048, 2048));
+}
+
 DEVICE_TEST("autocast: products and losses take its dtypes, and parameters keep theirs") {
   nn::Linear layer(8, 4);
   layer.to(device);

@@ -52,7 +52,7 @@ Tensor attend_in_blocks(const AttentionCall& given) {
   std::vector<Tensor> blocks;
   for (int64_t first = 0; first < queries; first += step) {
     const AttentionCall part = call.for_queries(first, std::min(step, queries - first));
-    blocks.push_back(attend_block(part));
+    blocks.push_back(ops::checkpoint([part](const Tensor& /*q*/) { return attend_block(part); }, part.q));
   }
   return cat(blocks, -2);
 }

@@ -126,10 +126,13 @@ AddNormResult run_norm(const NormCall& call) {
   const DType in_dtype = adds ? call.residual.dtype() : call.x.dtype();
   backend::NormForward job{plan_norm(call, promote(call.x.dtype(), in_dtype))};
 
-  // The kernels add a residual of their own dtype. A narrower sum is rounded first, and normalised as it is.
-  const bool fuses_add = adds && job.x_dtype == in_dtype;
+  // The kernels add an x and a residual of their own dtype. Any other sum is made first, and normalised as it is.
+  const bool fuses_add = adds && job.x_dtype == in_dtype && call.x.dtype() == in_dtype;
   Tensor sum = adds ? empty(call.x.shape(), call.residual.options()) : Tensor();
-  if (adds && !fuses_add) map_into(sum.impl(), MapOp::add, DType::f64, {call.x, call.residual});
+  if (adds && !fuses_add) {
+    const bool is_exact = job.x_dtype == in_dtype && in_dtype == DType::f32;  // in that f32 rounds the sum only once
+    map_into(sum.impl(), MapOp::add, is_exact ? DType::f32 : DType::f64, {call.x, call.residual});
+  }
 
   const Tensor x = aligned(adds && !fuses_add ? sum : call.x, job.x_dtype);
   const Tensor residual = fuses_add ? aligned(call.residual, job.x_dtype) : Tensor();
