@@ -86,7 +86,6 @@ std::vector<Tensor> split(const Tensor& x, const std::vector<int64_t>& sizes, in
   int64_t begin = 0;
   for (const int64_t size : sizes) {
     if (size < 0 || size > x.size(axis) - begin) break;
-    const NoGrad constant;
     parts.push_back(x.slice(axis, begin, begin + size));
     begin += size;
   }
@@ -94,16 +93,7 @@ std::vector<Tensor> split(const Tensor& x, const std::vector<int64_t>& sizes, in
     fail("split: got sizes [{}], but axis {} of shape {} needs sizes of 0 or more that add up to {}",
          fmt::join(sizes, ", "), axis, x.shape(), x.size(axis));
   }
-  if (parts.empty() || !is_recorded(x)) return parts;
-  // One node for all parts, because the gradient of each slice alone would be as large as x.
-  const auto backward = [sizes, axis, shape = x.shape(), like = x.options()](const BackwardContext& context) {
-    std::vector<Tensor> grads(context.grads.begin(), context.grads.end());
-    for (std::size_t i = 0; i < grads.size(); ++i) {
-      if (!grads[i].defined()) grads[i] = zeros({}, like).expand(shape.with(axis, sizes[i]));
-    }
-    return std::vector{cat(grads, axis)};
-  };
-  return record("split", std::move(parts), {x}, backward, kTwiceDifferentiable);
+  return parts;
 }
 
 Tensor stack(const std::vector<Tensor>& parts, int axis) {
