@@ -1,11 +1,13 @@
 add_subdirectory(apps)
 set(NORMA_PROGRAMS ${NORMA_PROGRAMS} PARENT_SCOPE)
 
-foreach(example autograd pinn train_mlp)
+foreach(example autograd llama pinn train_mlp)
   string(REPLACE "_" "-" name norma-${example}-example)
   norma_add_program(${name} ${example}.cpp)
   norma_optimise_lightly(${name})
 endforeach()
+find_package(nlohmann_json 3.10 REQUIRED)
+target_link_libraries(norma-llama-example PRIVATE nlohmann_json::nlohmann_json)
 
 function(add_cuda_example name source)
   add_library(${name}-object OBJECT ${source})

@@ -6,7 +6,7 @@ namespace norma::nn {
 LayerNorm::LayerNorm(std::int64_t width, const LayerNormConfig& config) : LayerNorm(Shape(width), config) {}
 
 LayerNorm::LayerNorm(const Shape& normalized_shape, const LayerNormConfig& config)
-    : shape_(normalized_shape), options_{config.eps, config.weight_offset, {}, config.memory_efficient} {
+    : shape_(normalized_shape), options_{config.eps, config.weight_offset, config.out_dtype, config.memory_efficient} {
   if (config.affine) weight = full(shape_, 1 - config.weight_offset).set_requires_grad();
   if (config.affine && config.bias) bias = zeros(shape_).set_requires_grad();
 }

@@ -6,7 +6,7 @@ namespace norma::nn {
 RMSNorm::RMSNorm(std::int64_t width, const RMSNormConfig& config) : RMSNorm(Shape(width), config) {}
 
 RMSNorm::RMSNorm(const Shape& normalized_shape, const RMSNormConfig& config)
-    : shape_(normalized_shape), options_{config.eps, config.weight_offset, {}, config.memory_efficient} {
+    : shape_(normalized_shape), options_{config.eps, config.weight_offset, config.out_dtype, config.memory_efficient} {
   if (config.affine) weight = full(shape_, 1 - config.weight_offset).set_requires_grad();
 }
 

@@ -23,7 +23,7 @@ if(NORMA_EXAMPLES)
   file(GLOB example_sources CONFIGURE_DEPENDS data/*.cpp examples/*.cpp)
   target_sources(norma-tests PRIVATE ${example_sources})
   target_link_libraries(norma-tests PRIVATE norma_example_trainer norma_speech)
-  add_dependencies(norma-tests ${NORMA_PROGRAMS})
+  add_dependencies(norma-tests ${NORMA_PROGRAMS} norma-llama-example)
 endif()
 
 # A suite whose tests were all skipped ends with status 77.

@@ -5,6 +5,7 @@
 
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
+#include "core/tensor/random.hpp"
 
 namespace norma::detail {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 class RandomSnapshot {
  public:
   explicit RandomSnapshot(const std::vector<Device>& devices) {
-    for (const Device device : devices) states_.emplace_back(device, rng_state(device));
+    for (const Device device : devices) states_.emplace_back(device, rng_state_on(device));
   }
   void restore() const {
     for (const auto& [device, state] : states_) set_rng_state(device, state);

@@ -50,7 +50,7 @@ class Backend {
   virtual void scan(const Scan& job) = 0;
   virtual void sort(const Sort& job) = 0;
   virtual void gather(const Indexed& job) = 0;
-  /// Adds `picked` into a table of the wide dtype, in the order of the indices. Skips indices out of range.
+  /// Adds `picked` into a table of the wide dtype, in a fixed order. Skips indices out of range.
   virtual void scatter_add(const Indexed& job) = 0;
   virtual void softmax(const Softmax& job) = 0;
   virtual void window_op(const Windows& job) = 0;

@@ -8,7 +8,7 @@ namespace norma::detail {
 Strides strides_in(Layout layout, const Shape& shape) {
   if (layout == Layout::row_major || shape.rank() < 3) return contiguous_strides(shape);
   Strides strides = contiguous_strides(shape.with(1, 1));
-  for (int64_t& stride : strides) stride *= shape[1];
+  for (int64_t& stride : strides) stride *= std::max<int64_t>(shape[1], 1);
   strides[1] = 1;
   return strides;
 }

@@ -4,7 +4,7 @@
 
 #include "core/base/locks.hpp"
 #include "core/base/trace.hpp"
-#include "core/tensor/cpu_draw.hpp"
+#include "core/tensor/random.hpp"
 #include "core/tensor/tensor_impl.hpp"
 
 namespace norma {
@@ -77,10 +77,12 @@ Tensor detail::take_cpu_draw() {
   return before;
 }
 
-Tensor rng_state(Device device) {
-  const std::lock_guard lock(detail::mutex_of(detail::Lock::random));
-  return detail::copy_of(generators().state_on(device), {DType::i64});
+Tensor detail::rng_state_on(Device device) {
+  const std::lock_guard lock(mutex_of(Lock::random));
+  return copy_of(generators().state_on(device), {DType::i64, device});
 }
+
+Tensor rng_state(Device device) { return detail::rng_state_on(device).to(Device::cpu()); }
 
 void set_rng_state(Device device, const Tensor& state) {
   detail::require_defined("set_rng_state", "the state", state);

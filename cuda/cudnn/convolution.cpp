@@ -77,13 +77,12 @@ bool convolve(Queue& queue, const Convolution& job) {
   for (const GraphOperand& operand : graph.operands) {
     if (reinterpret_cast<std::uintptr_t>(operand.values.data) % 16 != 0 || elements_of(operand) > INT_MAX) return false;
   }
-  const bool narrow_first = job.weight.dtype != job.image.dtype && std::getenv("X_NARROW");
-  if (!narrow_first && run_graph(queue, graph)) {
+  if (job.weight.dtype == job.image.dtype || job.image.dtype != DType::bf16) {
+    if (!run_graph(queue, graph)) return false;
     if (job.bias) add_bias(queue, job);
     return true;
   }
-  // Few engines write a weight's gradient in f32. That of bf16 has the same range, so it can be widened afterwards.
-  if (job.weight.dtype == job.image.dtype || job.image.dtype != DType::bf16) return false;
+  // The engines that write a weight's gradient in f32 are slow. bf16 has the same range, so it is widened afterwards.
   const int64_t count = elements_of(graph.operands[kWeight]);
   const Array narrow{queue.scratch<BF16>(count), DType::bf16};
   graph.operands[kWeight].values = narrow;

@@ -12,9 +12,6 @@ namespace norma::gpu {
 /// All threads of a warp call each method together, and all of the block do if a group has more than one warp.
 class ThreadGroup {
  public:
-  template <class Acc>
-  using Total = Acc;
-
   NORMA_DEVICE explicit ThreadGroup(int size, void* shared = nullptr)
       : size_(size), index_(divided(threadIdx.x)), shared_(static_cast<char*>(shared)) {}
 

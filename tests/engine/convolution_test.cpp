@@ -153,7 +153,8 @@ DEVICE_TEST("convolution: under Autocast, a Graph gives the bits of a plain step
   }
   CHECK(weight.grad().dtype() == DType::f32);
   CHECK(weight.grad().is_contiguous());
-  CHECK_FALSE(identical(grad, grad.to(DType::bf16).to(DType::f32)));
+  // cuDNN rounds the sum to bf16, as in PyTorch.
+  CHECK(identical(grad, grad.to(DType::bf16).to(DType::f32)) == (ops::last_path() == "cuDNN"));
 }
 
 DEVICE_TEST("convolution: a NaN or an infinity reaches only its own windows") {

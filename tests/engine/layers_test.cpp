@@ -57,6 +57,8 @@ DEVICE_TEST("layers: each passes gradcheck") {
 CPU_TEST("layers: their options reach the functions") {
   const Tensor x = randn({4, 6});
   CHECK(identical(nn::LayerNorm(6, {.eps = 0.5, .weight_offset = 1})(x), layer_norm(x, 6, ones(6), {}, {.eps = 0.5})));
+  CHECK(identical(nn::LayerNorm(6, {.out_dtype = DType::bf16})(x), nn::LayerNorm(6)(x).to(DType::bf16)));
+  CHECK(identical(nn::RMSNorm(6, {.out_dtype = DType::f16})(x), nn::RMSNorm(6)(x).to(DType::f16)));
   CHECK(identical(nn::RMSNorm(6, {.eps = 0.5, .weight_offset = 1})(x), rms_norm(x, 6, ones(6), {.eps = 0.5})));
   CHECK(identical(nn::GroupNorm(2, 6, {.eps = 0.5, .activation = Activation::silu})(x),
                   group_norm(x, 2, ones(6), {}, {.eps = 0.5, .activation = Activation::silu})));

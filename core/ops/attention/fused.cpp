@@ -167,7 +167,6 @@ Tensor bias_of(AttentionCall& call, int64_t queries, int64_t keys) {
   }
   bias = where(eq(bias < kHiddenScore, 0), bias, kHiddenScore);
   bias = padded_to(bias.expand(bias.shape().with(3, real_keys)), 3, keys, kHiddenScore);
-  if (std::getenv("X_FULL_BIAS")) bias = bias.expand(bias.shape().with(2, call.q.size(2)));
   return (bias.size(2) == 1 ? bias : padded_to(bias, 2, queries)).contiguous();
 }
 

@@ -39,9 +39,13 @@ void Gpt::Block::visit(nn::Visitor& visitor) {
 
 Tensor Gpt::Block::attend(const Tensor& x) const {
   const int64_t heads = log_gain.size(0);
-  const Tensor q = l2_norm(nn::split_heads(query(x), heads)) * exp(log_gain);
-  const Tensor k = l2_norm(nn::split_heads(key(x), heads));
+  // Before the heads move to the front, each is a dense row, which the norm reads with no copy.
+  const auto unit_heads = [&](const Tensor& all) {
+    return l2_norm(all.reshape({x.size(0), x.size(1), heads, x.size(2) / heads}));
+  };
   const Tensor v = nn::split_heads(value(x), heads);
+  const Tensor q = (unit_heads(query(x)) * exp(log_gain).reshape({heads, 1}).to(v.dtype())).transpose(1, 2);
+  const Tensor k = unit_heads(key(x)).transpose(1, 2);
   return out(nn::join_heads(scaled_dot_product_attention(q, k, v, {.causal = true, .scale = 1})));
 }
 
@@ -74,7 +78,7 @@ Tensor Gpt::operator()(const Tensor& bytes) const {
   Tensor branch = symbols_(bytes);
   Tensor stream = positions_.weight.slice(0, 0, bytes.size(1)).expand(branch.shape());
   const auto join = [&](const nn::RMSNorm& norm) {
-    const AddNormResult result = norm(branch.to(stream.dtype()), stream);
+    const AddNormResult result = norm(branch, stream);
     stream = result.sum;
     return result.out;
   };

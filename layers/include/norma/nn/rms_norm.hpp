@@ -14,6 +14,8 @@ struct RMSNormConfig {
   bool affine = true;             ///< Whether the layer has a weight.
   double weight_offset = 0;       ///< Makes the scale weight + weight_offset.
   bool memory_efficient = false;  ///< Saves the result instead of x, as RowNormOptions describes.
+  /// The dtype of the result, by default x's. Before a product under `Autocast`, that product's dtype saves a pass.
+  std::optional<DType> out_dtype = {};
 };
 
 /// Applies `rms_norm` with a learned weight.
@@ -25,7 +27,7 @@ class NORMA_API RMSNorm : public Module {
   explicit RMSNorm(const Shape& normalized_shape, const RMSNormConfig& config = {});
   /// Visits `weight`.
   void visit(Visitor& visitor) override;
-  /// Returns the norm of x, in x's shape and dtype.
+  /// Returns the norm of x, in x's shape.
   [[nodiscard]] Tensor operator()(const Tensor& x) const;
   /// Returns x + residual and its norm, as `add_rms_norm` does.
   [[nodiscard]] AddNormResult operator()(const Tensor& x, const Tensor& residual) const;

@@ -8,4 +8,7 @@ namespace norma::detail {
 /// device can compute the numbers of that draw.
 [[nodiscard]] Tensor take_cpu_draw();
 
+/// `rng_state`, but the copy stays on the device, so that a Graph can capture it.
+[[nodiscard]] Tensor rng_state_on(Device device);
+
 }  // namespace norma::detail
