@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "core/tensor/cpu_draw.hpp"
+#include "core/tensor/random.hpp"
 #include "core/tensor/map.hpp"
 
 namespace norma {
