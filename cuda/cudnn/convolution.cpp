@@ -13,6 +13,8 @@ enum ConvolutionOperand { kImage, kWeight, kResult };
 
 int64_t elements_of(const GraphOperand& operand) { return operand.sizes[0] * operand.strides[0]; }
 
+bool is_full_f32(const Convolution& job) { return job.image.dtype == DType::f32 && !is_tf32_allowed(); }
+
 template <class Attributes>
 Attributes window_attributes(const Convolution& job) {
   return Attributes()
@@ -49,8 +51,8 @@ GraphJob convolution_graph(const Convolution& job) {
                               job.y.dilation, job.x.dilation},
                  .describe = [&job](const GraphBuilder& builder) { describe_convolution(builder, job); },
                  // FFT and Winograd lose digits, and spread a NaN to windows that do not hold it.
-                 .refused = {Note::DOWN_CONVERT_INPUTS, Note::REDUCED_PRECISION_REDUCTION, Note::FFT, Note::WINOGRAD}};
-  if (job.image.dtype == DType::f32 && !is_tf32_allowed()) graph.refused.push_back(Note::TENSOR_CORE);
+                 .refused = {Note::DOWN_CONVERT_INPUTS, Note::REDUCED_PRECISION_REDUCTION, Note::FFT, Note::WINOGRAD, Note::WINOGRAD_TILE_4x4, Note::WINOGRAD_TILE_6x6, Note::WINOGRAD_TILE_13x13}};
+  if (is_full_f32(job)) graph.refused.push_back(Note::TENSOR_CORE);
   return graph;
 }
 
@@ -72,6 +74,10 @@ bool convolve(Queue& queue, const Convolution& job) {
   // Sequences come in many lengths, and each would need plans of its own.
   const auto is_planned = [](int64_t length) { return planned_length(length) == length; };
   if (job.y.input == 1 && !is_planned(job.x.input) && !is_planned(job.x.count)) return false;
+  // Without tensor cores, the deterministic engines for a weight's gradient use Winograd, or are slower than im2col.
+  if (is_full_f32(job) && job.pass == ConvolutionPass::weight_grad) return false;
+  // With groups, cuDNN 9.19 writes a wrong gradient in f32 from f16, and f16 itself has too little range.
+  if (job.image.dtype == DType::f16 && job.pass == ConvolutionPass::weight_grad && job.groups > 1) return false;
   if (job.image.dtype == DType::f64 || !is_available()) return false;
   GraphJob graph = convolution_graph(job);
   for (const GraphOperand& operand : graph.operands) {

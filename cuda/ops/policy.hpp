@@ -17,8 +17,8 @@ struct SoftmaxPolicy {
   int threads = 256, most_packs = 12;
   /// The threads of a row from which its packs start at a cache line.
   int threads_for_whole_lines = 64;
-  /// A cluster grows until a block holds at most `slice_bytes`, and past the portable size for `large_slice_bytes`.
-  int slice_bytes = 52 << 10, large_slice_bytes = 72 << 10;
+  /// A cluster grows until a block holds at most this, which lets an SM have two blocks.
+  int slice_bytes = 104 << 10;
   /// It also grows until each SM has this many blocks, while their threads have `packs` each.
   int blocks_to_fill_sm = 4;
   /// The mean loss of this many logits is one block's work, which saves a launch.
@@ -36,7 +36,7 @@ struct TransposePolicy {
   /// A tile's side along the shorter axis. Up to `whole_side`, an axis that is not whole packs is taken whole.
   int side = 64, whole_side = 256;
   /// The loads that a thread has in flight.
-  int packs = 4, single_elements = 8;
+  int packs = 4, single_elements = 8, single_bytes_in_column = 32;
   /// Smaller copies, and those with smaller tiles, go element by element.
   int min_elements = 1 << 16, min_tile_elements = 1024;
 };

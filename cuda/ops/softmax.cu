@@ -221,7 +221,7 @@ int slices_for(const Softmax& job, int64_t row_packs, const DeviceProperties& de
   if (job.op == SoftmaxOp::cross_entropy_grad) return static_cast<int>(std::min<int64_t>(short_slices, kMostThreads));
   if (!has_clusters(device)) return 1;
   const int64_t held_bytes = job.op == SoftmaxOp::cross_entropy ? 0 : row_packs * kPackBytes * inputs_of(job);
-  if (held_bytes > int64_t{kPortableCluster} * policy.large_slice_bytes) return largest_cluster;
+  if (held_bytes > int64_t{kPortableCluster} * policy.slice_bytes) return largest_cluster;
   const int64_t to_fill = ceil_div<int64_t>(policy.blocks_to_fill_sm * device.sm_count, job.rows);
   const int64_t wanted = std::max(ceil_div(held_bytes, policy.slice_bytes), std::min(to_fill, short_slices / 2));
   return threads_for(wanted, kPortableCluster);

@@ -36,6 +36,7 @@ class TileSide {
 
   template <class T, int V>
   NORMA_DEVICE void read(const T* from) const {
+    if (V == 1 && has_columns()) return read_column(from);
     constexpr int kLoads = V > 1 ? kTransposePolicy.packs : kTransposePolicy.single_elements, kStep = kTileThreads * V;
 #pragma unroll 1
     for (int first = threadIdx.x * V; first < count_; first += kLoads * kStep) {
@@ -52,6 +53,7 @@ class TileSide {
 
   template <class T, int V>
   NORMA_DEVICE void write(T* to) const {
+    if (V == 1 && has_columns()) return write_column(to);
 #pragma unroll 2
     for (int first = threadIdx.x * V; first < count_; first += kTileThreads * V) {
       Pack<float, V> values;
@@ -67,6 +69,47 @@ class TileSide {
   NORMA_DEVICE int row_of(int element) const { return __umulhi(2 * element, reciprocal_); }
   NORMA_DEVICE int64_t offset(int element) const {
     return row_of(element) * row_stride_ + (element - row_of(element) * length_);
+  }
+
+  /// Whether a thread's single elements are all in one column. It then steps down that, since finding each element's
+  /// place anew would take longer than moving it.
+  NORMA_DEVICE bool has_columns() const { return row_of(kTileThreads) * length_ == kTileThreads; }
+
+  struct Column {
+    int64_t offset, stride;
+    int word, word_step, left;
+
+    NORMA_DEVICE int64_t next_offset() { return (offset += stride) - stride; }
+    NORMA_DEVICE float& next_place() {
+      return reinterpret_cast<float*>(shared_memory())[skewed((word += word_step) - word_step)];
+    }
+  };
+  NORMA_DEVICE Column own_column() const {
+    const int first = threadIdx.x, row = row_of(first), rows_apart = row_of(kTileThreads);
+    return {offset(first), rows_apart * row_stride_, row * row_step_ + (first - row * length_) * column_step_,
+            rows_apart * row_step_, ceil_div(count_ - first, kTileThreads)};
+  }
+
+  template <class T>
+  NORMA_DEVICE void read_column(const T* from) const {
+    constexpr int kLoads = kTransposePolicy.single_bytes_in_column / sizeof(T);
+    Column column = own_column();
+    const auto load = [&](int) { return load_pack<float, T, 1>(from + column.next_offset())[0]; };
+#pragma unroll 1
+    for (; column.left >= kLoads; column.left -= kLoads) {
+      const auto values = make_pack<kLoads>(load);
+      each_element<kLoads>([&](int p) { column.next_place() = values[p]; });
+    }
+#pragma unroll 1
+    for (; column.left > 0; --column.left) column.next_place() = load(0);
+  }
+
+  template <class T>
+  NORMA_DEVICE void write_column(T* to) const {
+#pragma unroll 4
+    for (Column column = own_column(); column.left > 0; --column.left) {
+      to[column.next_offset()] = convert<T>(column.next_place());
+    }
   }
 
   template <int V, class Visit>

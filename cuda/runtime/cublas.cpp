@@ -246,13 +246,13 @@ void cublas_gemm(Queue& queue, const Gemm& given) {
   job.a = readable(queue, given.a, job.batch, job.m, job.k);
   job.b = readable(queue, given.b, job.batch, job.k, job.n);
   if (fits_epilogue(job, job.bias) && try_gemm(queue, job, 0, CUBLASLT_EPILOGUE_BIAS, job.bias)) return;
-  if (fits_epilogue(job, job.row_sums) && try_gemm(queue, job, 0, CUBLASLT_EPILOGUE_BGRADB, job.row_sums)) return;
 
   if (job.bias) map(queue, copy_rows(job.bias, 0, job.batch * job.m, job.n, job.out));
   if (!try_gemm(queue, job, job.bias ? 1 : 0, CUBLASLT_EPILOGUE_DEFAULT, {})) {
     fail("matmul: got {} products of [{}, {}] and [{}, {}], but needs sizes that cuBLASLt has a kernel for", job.batch,
          job.m, job.k, job.k, job.n);
   }
+  // cuBLASLt has an epilogue for these, but runs it as a kernel of its own that is slower than this one.
   if (job.row_sums) reduce(queue, row_sums_of(given));
 }
 

@@ -193,6 +193,7 @@ std::vector<Op> layout_ops_on(const Tensor& a, const Tensor& b) {
       {"transpose of 4096 columns", {a.transpose(0, 1)}, dense},
       {"transpose of 4096 columns with a cast", {a.transpose(0, 1)}, cast},
       {"transpose of 4095 columns", {leading(a, {-1, 4095}).transpose(0, 1)}, dense},
+      {"transpose to 4095 columns", {leading(a, {-1, 8, 4095}).reshape({4095, -1}).transpose(0, 1)}, dense},
       {"transposes of 1024x64", {leading(a, {-1, 1024, 64}).transpose(1, 2)}, dense},
       {"3x3 weight to channels-last with a cast", {leading(a, {-1, 320, 3, 3}).permute({0, 2, 3, 1})}, cast},
       {"3x3 weight from channels-last with a cast", {last_channels(a, 320, 3)}, cast},

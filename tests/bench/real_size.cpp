@@ -12,8 +12,8 @@ namespace {
 using namespace norma;
 
 struct Gpt2Block : nn::Module {
-  explicit Gpt2Block(int64_t width)
-      : n1(width), n2(width), qkv(width, 3 * width), out(width, width), up(width, 4 * width), down(4 * width, width) {}
+  Gpt2Block(int64_t width, const nn::LayerNormConfig& norm)
+      : n1(width, norm), n2(width, norm), qkv(width, 3 * width), out(width, width), up(width, 4 * width), down(4 * width, width) {}
   void visit(nn::Visitor& visitor) override {
     visitor.module("n1", n1), visitor.module("n2", n2), visitor.module("qkv", qkv);
     visitor.module("out", out), visitor.module("up", up), visitor.module("down", down);
@@ -31,7 +31,7 @@ struct Gpt2Block : nn::Module {
 struct Gpt2 : nn::Module {
   static constexpr int64_t kWidth = 768, kContext = 1024, kTokens = 50257, kPaddedTokens = 50304;
 
-  Gpt2() : tokens(kPaddedTokens, kWidth), places(kContext, kWidth), norm(kWidth), blocks(12, kWidth) {
+  explicit Gpt2(bool is_fused) : is_fused(is_fused), tokens(kPaddedTokens, kWidth), places(kContext, kWidth), norm(kWidth, norm_config()), blocks(12, kWidth, norm_config()) {
     for (nn::Embedding* table : {&tokens, &places}) table->weight.copy_from(table->weight.detach() * 0.02);
   }
   void visit(nn::Visitor& visitor) override {
@@ -46,13 +46,12 @@ struct Gpt2 : nn::Module {
     }
     return linear(norm(x), tokens.weight);
   }
-  /// Each norm adds the branch before it to the stream, and writes its result in the dtype of the next product.
+  /// Each norm adds the branch before it to the stream.
   Tensor fused(const Tensor& ids) const {
     Tensor branch = tokens(ids);
     Tensor stream = places.weight.expand(branch.shape());
     const auto join = [&](const nn::LayerNorm& layer) {
-      const auto [out, sum] =
-          add_layer_norm(branch, stream, kWidth, layer.weight, layer.bias, {.out_dtype = DType::bf16});
+      const auto [out, sum] = layer(branch, stream);
       stream = sum;
       return out;
     };
@@ -62,11 +61,17 @@ struct Gpt2 : nn::Module {
     }
     return linear(join(norm), tokens.weight);
   }
-  Tensor loss(const Tensor& text, bool is_fused) const {
+  Tensor loss(const Tensor& text) const {
     const Tensor ids = text.slice(1, 0, kContext);
     return cross_entropy(is_fused ? fused(ids) : plain(ids), text.slice(1, 1, kContext + 1));
   }
 
+  /// A fused norm writes its result in the dtype of the next product, and saves only that.
+  nn::LayerNormConfig norm_config() const {
+    return is_fused ? nn::LayerNormConfig{.memory_efficient = true, .out_dtype = DType::bf16} : nn::LayerNormConfig{};
+  }
+
+  bool is_fused;
   nn::Embedding tokens, places;
   nn::LayerNorm norm;
   nn::ModuleList<Gpt2Block> blocks;
@@ -131,9 +136,9 @@ void time_model(std::string_view label, Device device, nn::Module& model, const 
 void time_real_size_step(std::string_view name, bool fused, Device device) {
   const std::string label = fmt::format("{} {}", name, fused ? "fused" : "plain");
   if (name == "gpt2") {
-    Gpt2 model;
+    Gpt2 model(fused);
     const Tensor text = ops::randint(Gpt2::kTokens, {16, Gpt2::kContext + 1}, device);
-    time_model(label, device, model, [&] { return model.loss(text, fused); });
+    time_model(label, device, model, [&] { return model.loss(text); });
   } else if (name == "unet") {
     Unet model;
     const auto images = [&] {
@@ -153,12 +158,12 @@ void follow_losses(const std::filesystem::path& file, bool fused, Device device)
   StateDict saved = load_safetensors(file, device);
   const Tensor batches = saved.extract("batches").mapped();
   const std::vector<double> expected = saved.extract("losses").mapped().to_vector<double>();
-  Gpt2 model = ops::build_module({.device = device, .initialize = false}, [] { return Gpt2(); });
+  Gpt2 model = ops::build_module({.device = device, .initialize = false}, [&] { return Gpt2(fused); });
   model.load_state_dict(saved);
   optim::AdamW optimizer(model, {.lr = 1e-4});
   double worst = 0;
   for (int64_t step = 0; step < batches.size(0); ++step) {
-    const auto loss_of = [&] { return model.loss(ops::select(batches, 0, step), fused); };
+    const auto loss_of = [&] { return model.loss(ops::select(batches, 0, step)); };
     const auto loss = train_step(model, optimizer, loss_of).item<double>();
     const double difference = std::abs(loss / expected.at(step) - 1);
     if (!(difference <= worst)) worst = difference;

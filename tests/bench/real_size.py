@@ -156,7 +156,7 @@ def main() -> None:
     if arguments.model not in makers:
         with torch.device("cuda"):
             time_generation(model)
-    for peer, loss_of in (("eager", loss), ("compile", torch.compile(loss))):
+    for peer, loss_of in (("compile", torch.compile(loss)), ("eager", loss)):
         time_step(f"{arguments.model} {peer}", trainer(model.train(), loss_of))
 
 

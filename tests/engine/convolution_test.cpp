@@ -106,27 +106,21 @@ StateDict vocoder_file(Device device) {
 }  // namespace
 
 DEVICE_TEST("convolution: each path follows f64 in both layouts, at any address, with the same bits twice") {
-  int index = 0;
   for (const Geometry& geometry : geometries()) {
     for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
       const Tensors inputs = geometry.inputs(dtype);
       const Tensors expected = with_gradients(geometry, inputs, {DType::f64});
       for (const bool channels_last : {false, true}) {
-        // cuDNN takes up to a second to plan each case, so a GPU runs two of a geometry's six, one in each layout.
-        if (device.is_cuda() && kFloats[1 + (index + int(channels_last)) % 3] != dtype) continue;
         INFO(geometry.x, " ", geometry.weight, " ", dtype, " channels last: ", channels_last);
         const Tensors got = in_layout(geometry, inputs, {dtype, device}, channels_last);
         check_close(got, expected, dtype);
         CHECK(identical(got, in_layout(geometry, inputs, {dtype, device}, channels_last)));
-        if (device.is_cuda() && index % 5 != 0) continue;
         check_close(in_layout(geometry, inputs, {dtype, device}, channels_last, 1), expected, dtype);
       }
     }
     const Tensors inputs = geometry.inputs(DType::f64);
-    if (!device.is_cuda())
-      check_close(in_layout(geometry, inputs, {DType::f64}, true), with_gradients(geometry, inputs, {DType::f64}),
+    check_close(in_layout(geometry, inputs, {DType::f64, device}, true), with_gradients(geometry, inputs, {DType::f64}),
                   DType::f64);
-    ++index;
   }
 }
 

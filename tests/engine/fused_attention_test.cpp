@@ -92,7 +92,7 @@ void check_case(const AttentionCase& c, DType dtype, Device device) {
 
 DEVICE_TEST("attention: grouped heads, masks and offsets follow the formula, at odd sizes too") {
   using enum AttentionCase::Masks;
-  const std::array<AttentionCase, 10> cases = {{
+  const std::array<AttentionCase, 12> cases = {{
       {"causal", 2, 2, 64, 64, 64, 64, true},
       {"causal at odd sizes", 6, 2, 77, 77, 20, 12, true},
       {"more keys than queries", 2, 1, 33, 150, 32, 32},
@@ -102,6 +102,8 @@ DEVICE_TEST("attention: grouped heads, masks and offsets follow the formula, at 
       {"a boolean mask", 2, 2, 190, 200, 32, 32, false, 0, boolean},
       {"an added mask", 2, 2, 190, 200, 32, 32, true, 20, added},
       {"an offset", 4, 2, 7, 40, 128, 128, true, 30},
+      {"one query with padding", 2, 2, 1, 64, 64, 64, false, 0, padding},
+      {"padding at planned lengths", 2, 1, 256, 128, 64, 64, false, 0, padding},
       {"one query of a cache", 9, 3, 1, 50, 64, 64, true, 41},
   }};
   for (std::size_t i = 0; i < cases.size(); ++i) {

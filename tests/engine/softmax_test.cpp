@@ -47,7 +47,7 @@ struct Reference {
   Reference(const Values& xs, const Values& dys, const Values& labels, double smoothing, double loss_dy) {
     const int64_t width = std::ssize(xs) / std::ssize(labels);
     const auto counted = static_cast<double>(std::ssize(labels) - std::ranges::count(labels, -100));
-    double total_loss = 0;
+    long double total_loss = 0;  // of many equal terms, whose rounding errors add up
     Values p(width);
     for (int64_t row = 0; row < std::ssize(labels); ++row) {
       const double *x = &xs[row * width], *dy = &dys[row * width];
@@ -70,7 +70,7 @@ struct Reference {
         if (labels[row] != -100 && target > 0) total_loss -= target * log_p;
       }
     }
-    loss.add(total_loss / counted, 1);
+    loss.add(static_cast<double>(total_loss / counted), 1);
   }
 };
 

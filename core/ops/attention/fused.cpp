@@ -121,6 +121,9 @@ struct FusedAttention {
       }
       const auto [dq, dk, dv] = empty_gradients(aligned);
       backend::Attention job = job_of(aligned, out);
+      // cuDNN's backward pass accepts a bias with one row for all queries, but gives wrong gradients for it.
+      const Tensor rows = bias.defined() ? packed(bias.expand(bias.shape().with(2, out.size(2)))) : bias;
+      job.bias = heads_of(rows);
       job.dout = heads_of(dy), job.dq = heads_of(dq), job.dk = heads_of(dk), job.dv = heads_of(dv);
       if (backend_of(out).attend(job)) return {dq, dk, dv};
     }

@@ -39,14 +39,13 @@ void Gpt::Block::visit(nn::Visitor& visitor) {
 
 Tensor Gpt::Block::attend(const Tensor& x) const {
   const int64_t heads = log_gain.size(0);
-  // Before the heads move to the front, each is a dense row, which the norm reads with no copy.
-  const auto unit_heads = [&](const Tensor& all) {
-    return l2_norm(all.reshape({x.size(0), x.size(1), heads, x.size(2) / heads}));
-  };
-  const Tensor v = nn::split_heads(value(x), heads);
-  const Tensor q = (unit_heads(query(x)) * exp(log_gain).reshape({heads, 1}).to(v.dtype())).transpose(1, 2);
-  const Tensor k = unit_heads(key(x)).transpose(1, 2);
-  return out(nn::join_heads(scaled_dot_product_attention(q, k, v, {.causal = true, .scale = 1})));
+  // One product makes q, k and v, and one norm takes the heads of q and k.
+  const Tensor all = linear(x, cat({query.weight, key.weight, value.weight}, 0))
+                         .reshape({x.size(0), x.size(1), 3 * heads, x.size(2) / heads});
+  const std::vector<Tensor> qk_v = ops::split(all, 2 * heads, 2), q_k = ops::split(l2_norm(qk_v[0]), heads, 2);
+  const Tensor q = q_k[0] * exp(log_gain).reshape({heads, 1}).to(all.dtype());
+  return out(nn::join_heads(scaled_dot_product_attention(q.transpose(1, 2), q_k[1].transpose(1, 2),
+                                                         qk_v[1].transpose(1, 2), {.causal = true, .scale = 1})));
 }
 
 Gpt::Gpt(const GptConfig& config)
