@@ -3,8 +3,8 @@
 
 #include <utility>
 
-#include "core/tensor/random.hpp"
 #include "core/tensor/map.hpp"
+#include "core/tensor/random.hpp"
 
 namespace norma {
 namespace {

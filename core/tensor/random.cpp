@@ -1,10 +1,11 @@
 // Each device keeps its random state in its own memory, so that a captured step draws new numbers on each replay.
+#include "core/tensor/random.hpp"
+
 #include <map>
 #include <norma/create.hpp>
 
 #include "core/base/locks.hpp"
 #include "core/base/trace.hpp"
-#include "core/tensor/random.hpp"
 #include "core/tensor/tensor_impl.hpp"
 
 namespace norma {

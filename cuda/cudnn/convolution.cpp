@@ -51,7 +51,8 @@ GraphJob convolution_graph(const Convolution& job) {
                               job.y.dilation, job.x.dilation},
                  .describe = [&job](const GraphBuilder& builder) { describe_convolution(builder, job); },
                  // FFT and Winograd lose digits, and spread a NaN to windows that do not hold it.
-                 .refused = {Note::DOWN_CONVERT_INPUTS, Note::REDUCED_PRECISION_REDUCTION, Note::FFT, Note::WINOGRAD, Note::WINOGRAD_TILE_4x4, Note::WINOGRAD_TILE_6x6, Note::WINOGRAD_TILE_13x13}};
+                 .refused = {Note::DOWN_CONVERT_INPUTS, Note::REDUCED_PRECISION_REDUCTION, Note::FFT, Note::WINOGRAD,
+                             Note::WINOGRAD_TILE_4x4, Note::WINOGRAD_TILE_6x6, Note::WINOGRAD_TILE_13x13}};
   if (is_full_f32(job)) graph.refused.push_back(Note::TENSOR_CORE);
   return graph;
 }

@@ -75,40 +75,51 @@ class TileSide {
   /// place anew would take longer than moving it.
   NORMA_DEVICE bool has_columns() const { return row_of(kTileThreads) * length_ == kTileThreads; }
 
+  template <class T>
   struct Column {
-    int64_t offset, stride;
+    T* element;
+    int64_t stride;
     int word, word_step, left;
 
-    NORMA_DEVICE int64_t next_offset() { return (offset += stride) - stride; }
+    NORMA_DEVICE T& next_element() {
+      T* const here = element;
+      element = keep_in_register(element + stride);
+      return *here;
+    }
     NORMA_DEVICE float& next_place() {
-      return reinterpret_cast<float*>(shared_memory())[skewed((word += word_step) - word_step)];
+      const int here = word;
+      word += word_step;
+      asm("" : "+r"(word));  // or else each multiple of the step takes a register
+      return reinterpret_cast<float*>(shared_memory())[skewed(here)];
     }
   };
-  NORMA_DEVICE Column own_column() const {
+
+  template <class T>
+  NORMA_DEVICE Column<T> own_column(T* corner) const {
     const int first = threadIdx.x, row = row_of(first), rows_apart = row_of(kTileThreads);
-    return {offset(first), rows_apart * row_stride_, row * row_step_ + (first - row * length_) * column_step_,
+    return {corner + offset(first), rows_apart * row_stride_, row * row_step_ + (first - row * length_) * column_step_,
             rows_apart * row_step_, ceil_div(count_ - first, kTileThreads)};
   }
 
   template <class T>
   NORMA_DEVICE void read_column(const T* from) const {
     constexpr int kLoads = kTransposePolicy.single_bytes_in_column / sizeof(T);
-    Column column = own_column();
-    const auto load = [&](int) { return load_pack<float, T, 1>(from + column.next_offset())[0]; };
+    Column column = own_column(from);
 #pragma unroll 1
     for (; column.left >= kLoads; column.left -= kLoads) {
-      const auto values = make_pack<kLoads>(load);
+      const auto values = make_pack<kLoads>([&](int) { return convert<float>(column.next_element()); });
+      __syncwarp(__activemask());  // or else the compiler moves each load down to its store, and few are in flight
       each_element<kLoads>([&](int p) { column.next_place() = values[p]; });
     }
 #pragma unroll 1
-    for (; column.left > 0; --column.left) column.next_place() = load(0);
+    for (; column.left > 0; --column.left) column.next_place() = convert<float>(column.next_element());
   }
 
   template <class T>
   NORMA_DEVICE void write_column(T* to) const {
 #pragma unroll 4
-    for (Column column = own_column(); column.left > 0; --column.left) {
-      to[column.next_offset()] = convert<T>(column.next_place());
+    for (Column column = own_column(to); column.left > 0; --column.left) {
+      column.next_element() = convert<T>(column.next_place());
     }
   }
 

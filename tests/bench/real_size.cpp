@@ -13,7 +13,12 @@ using namespace norma;
 
 struct Gpt2Block : nn::Module {
   Gpt2Block(int64_t width, const nn::LayerNormConfig& norm)
-      : n1(width, norm), n2(width, norm), qkv(width, 3 * width), out(width, width), up(width, 4 * width), down(4 * width, width) {}
+      : n1(width, norm),
+        n2(width, norm),
+        qkv(width, 3 * width),
+        out(width, width),
+        up(width, 4 * width),
+        down(4 * width, width) {}
   void visit(nn::Visitor& visitor) override {
     visitor.module("n1", n1), visitor.module("n2", n2), visitor.module("qkv", qkv);
     visitor.module("out", out), visitor.module("up", up), visitor.module("down", down);
@@ -31,7 +36,12 @@ struct Gpt2Block : nn::Module {
 struct Gpt2 : nn::Module {
   static constexpr int64_t kWidth = 768, kContext = 1024, kTokens = 50257, kPaddedTokens = 50304;
 
-  explicit Gpt2(bool is_fused) : is_fused(is_fused), tokens(kPaddedTokens, kWidth), places(kContext, kWidth), norm(kWidth, norm_config()), blocks(12, kWidth, norm_config()) {
+  explicit Gpt2(bool is_fused)
+      : is_fused(is_fused),
+        tokens(kPaddedTokens, kWidth),
+        places(kContext, kWidth),
+        norm(kWidth, norm_config()),
+        blocks(12, kWidth, norm_config()) {
     for (nn::Embedding* table : {&tokens, &places}) table->weight.copy_from(table->weight.detach() * 0.02);
   }
   void visit(nn::Visitor& visitor) override {

@@ -120,7 +120,7 @@ DEVICE_TEST("convolution: each path follows f64 in both layouts, at any address,
     }
     const Tensors inputs = geometry.inputs(DType::f64);
     check_close(in_layout(geometry, inputs, {DType::f64, device}, true), with_gradients(geometry, inputs, {DType::f64}),
-                  DType::f64);
+                DType::f64);
   }
 }
 

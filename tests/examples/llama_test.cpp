@@ -8,8 +8,9 @@ namespace {
 const fs::path kLlama = NORMA_SOURCE_DIR "/tests/files/llama";
 
 std::string llama_on(Device device, std::string_view command, const fs::path& model = kLlama) {
-  return fmt::format("env {} norma-llama-example {} '{}' '{}' ", device.is_cuda() ? "" : "CUDA_VISIBLE_DEVICES=", command,
-                     model.string(), (kLlama / "expected.safetensors").string());
+  return fmt::format("env {} norma-llama-example {} '{}' '{}' ",
+                     device.is_cuda() ? "" : "CUDA_VISIBLE_DEVICES=", command, model.string(),
+                     (kLlama / "expected.safetensors").string());
 }
 
 }  // namespace
