@@ -69,32 +69,33 @@ void add_bias(Queue& queue, const Convolution& job) {
               .in = {result, {job.bias, {job.channels_last ? 1 : 0, job.channels_last ? 0 : 1, 0}}}});
 }
 
-}  // namespace
-
-bool convolve(Queue& queue, const Convolution& job) {
+bool suits_cudnn(const Convolution& job) {
   // Sequences come in many lengths, and each would need plans of its own.
   const auto is_planned = [](int64_t length) { return planned_length(length) == length; };
   if (job.y.input == 1 && !is_planned(job.x.input) && !is_planned(job.x.count)) return false;
   // Without tensor cores, the deterministic engines for a weight's gradient use Winograd, or are slower than im2col.
-  if (is_full_f32(job) && job.pass == ConvolutionPass::weight_grad) return false;
-  // With groups, cuDNN 9.19 writes a wrong gradient in f32 from f16, and f16 itself has too little range.
-  if (job.image.dtype == DType::f16 && job.pass == ConvolutionPass::weight_grad && job.groups > 1) return false;
-  if (job.image.dtype == DType::f64 || !is_available()) return false;
-  GraphJob graph = convolution_graph(job);
+  // f16 has too little range for that gradient, and cuDNN 9.19 may write wrong numbers if it is asked for f32 instead.
+  if (job.pass == ConvolutionPass::weight_grad && (is_full_f32(job) || job.image.dtype == DType::f16)) return false;
+  return job.image.dtype != DType::f64;
+}
+
+}  // namespace
+
+bool convolve(Queue& queue, const Convolution& given) {
+  if (!suits_cudnn(given) || !is_available()) return false;
+  Convolution job = given;
+  // bf16 has the range of f32, so a weight's gradient can be widened afterwards.
+  const bool widens = job.weight.dtype != job.image.dtype;
+  const int64_t weights = job.outputs * (job.channels / job.groups) * job.y.kernel * job.x.kernel;
+  if (widens) job.weight = {queue.scratch<BF16>(weights), DType::bf16};
+
+  const GraphJob graph = convolution_graph(job);
   for (const GraphOperand& operand : graph.operands) {
     if (reinterpret_cast<std::uintptr_t>(operand.values.data) % 16 != 0 || elements_of(operand) > INT_MAX) return false;
   }
-  if (job.weight.dtype == job.image.dtype || job.image.dtype != DType::bf16) {
-    if (!run_graph(queue, graph)) return false;
-    if (job.bias) add_bias(queue, job);
-    return true;
-  }
-  // The engines that write a weight's gradient in f32 are slow. bf16 has the same range, so it is widened afterwards.
-  const int64_t count = elements_of(graph.operands[kWeight]);
-  const Array narrow{queue.scratch<BF16>(count), DType::bf16};
-  graph.operands[kWeight].values = narrow;
   if (!run_graph(queue, graph)) return false;
-  map(queue, copy_rows(narrow, 0, 1, count, job.weight));
+  if (job.bias) add_bias(queue, job);
+  if (widens) map(queue, copy_rows(job.weight, 0, 1, weights, given.weight));
   return true;
 }
 

@@ -35,6 +35,8 @@ struct TransposePolicy {
   int tile_elements = 8192, threads = 256;
   /// A tile's side along the shorter axis. Up to `whole_side`, an axis that is not whole packs is taken whole.
   int side = 64, whole_side = 256;
+  /// The side along a longer such axis of the result, whose runs each begin and end with a part of a sector.
+  int odd_result_side = 128;
   /// The loads that a thread has in flight.
   int packs = 4, single_elements = 8, single_bytes_in_column = 32;
   /// Smaller copies, and those with smaller tiles, go element by element.

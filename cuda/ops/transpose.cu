@@ -53,7 +53,6 @@ class TileSide {
 
   template <class T, int V>
   NORMA_DEVICE void write(T* to) const {
-    if (V == 1 && has_columns()) return write_column(to);
 #pragma unroll 2
     for (int first = threadIdx.x * V; first < count_; first += kTileThreads * V) {
       Pack<float, V> values;
@@ -76,51 +75,30 @@ class TileSide {
   NORMA_DEVICE bool has_columns() const { return row_of(kTileThreads) * length_ == kTileThreads; }
 
   template <class T>
-  struct Column {
-    T* element;
-    int64_t stride;
-    int word, word_step, left;
-
-    NORMA_DEVICE T& next_element() {
-      T* const here = element;
-      element = keep_in_register(element + stride);
-      return *here;
-    }
-    NORMA_DEVICE float& next_place() {
-      const int here = word;
-      word += word_step;
-      asm("" : "+r"(word));  // or else each multiple of the step takes a register
-      return reinterpret_cast<float*>(shared_memory())[skewed(here)];
-    }
-  };
-
-  template <class T>
-  NORMA_DEVICE Column<T> own_column(T* corner) const {
-    const int first = threadIdx.x, row = row_of(first), rows_apart = row_of(kTileThreads);
-    return {corner + offset(first), rows_apart * row_stride_, row * row_step_ + (first - row * length_) * column_step_,
-            rows_apart * row_step_, ceil_div(count_ - first, kTileThreads)};
-  }
-
-  template <class T>
   NORMA_DEVICE void read_column(const T* from) const {
     constexpr int kLoads = kTransposePolicy.single_bytes_in_column / sizeof(T);
-    Column column = own_column(from);
+    const int first = threadIdx.x, row = row_of(first), rows_apart = row_of(kTileThreads);
+    const int64_t stride = rows_apart * row_stride_;
+    int word = row * row_step_ + (first - row * length_) * column_step_, left = ceil_div(count_ - first, kTileThreads);
+    from += offset(first);
+    const auto load = [&](int /*index*/) {
+      const float value = convert<float>(*from);
+      from = keep_in_register(from + stride);
+      return value;
+    };
+    const auto store = [&](float value) {
+      reinterpret_cast<float*>(shared_memory())[skewed(word)] = value;
+      word += rows_apart * row_step_;
+      asm("" : "+r"(word));  // or else each multiple of the step takes a register
+    };
 #pragma unroll 1
-    for (; column.left >= kLoads; column.left -= kLoads) {
-      const auto values = make_pack<kLoads>([&](int) { return convert<float>(column.next_element()); });
+    for (; left >= kLoads; left -= kLoads) {
+      const auto values = make_pack<kLoads>(load);
       __syncwarp(__activemask());  // or else the compiler moves each load down to its store, and few are in flight
-      each_element<kLoads>([&](int p) { column.next_place() = values[p]; });
+      each_element<kLoads>([&](int p) { store(values[p]); });
     }
 #pragma unroll 1
-    for (; column.left > 0; --column.left) column.next_place() = convert<float>(column.next_element());
-  }
-
-  template <class T>
-  NORMA_DEVICE void write_column(T* to) const {
-#pragma unroll 4
-    for (Column column = own_column(to); column.left > 0; --column.left) {
-      column.next_element() = convert<T>(column.next_place());
-    }
+    for (; left > 0; --left) store(load(0));
   }
 
   template <int V, class Visit>
@@ -210,8 +188,8 @@ bool map_transposed(const Queue& queue, const Map& map) {
                 {sides[kIn]->strides[axes[kOut]], sides[kOut]->strides[axes[kIn]]}};
   const int shorter = job.first_axis = job.sizes[kIn] <= job.sizes[kOut] ? kIn : kOut;
   const int64_t size = job.sizes[shorter];
-  const bool is_whole = size <= policy.side || (size <= policy.whole_side && size % (kPackBytes / 2) != 0);
-  job.tile[shorter] = is_whole ? static_cast<int>(size) : policy.side;
+  const bool is_odd = size % (kPackBytes / 2) != 0, is_whole = size <= (is_odd ? policy.whole_side : policy.side);
+  job.tile[shorter] = is_whole ? static_cast<int>(size) : (is_odd && shorter == kOut ? policy.odd_result_side : policy.side);
   job.tile[1 - shorter] = static_cast<int>(
       std::min<int64_t>(job.sizes[1 - shorter], policy.tile_elements / job.tile[shorter] / kWarpSize * kWarpSize));
   if (job.tile[kIn] * job.tile[kOut] < policy.min_tile_elements) return false;

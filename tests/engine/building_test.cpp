@@ -41,7 +41,8 @@ void check_same_state(nn::Module& actual, nn::Module& expected) {
   const StateDict state = actual.state_dict();
   REQUIRE(state.size() == expected.state_dict().size());
   for (const auto& [name, tensor] : expected.state_dict()) {
-    INFO(name);
+    const std::string& key = name;  // INFO is a lambda, which cannot capture a binding
+    INFO(key);
     CHECK(state.at(name).device() == tensor.device());
     CHECK(state.at(name).requires_grad() == tensor.requires_grad());
     CHECK(identical(state.at(name), tensor));

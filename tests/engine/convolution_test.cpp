@@ -36,6 +36,7 @@ std::vector<Geometry> geometries() {
   return {{{3, 16, 9, 11}, {32, 16, 3, 3}, {.padding = 1}},
           {{2, 3, 13, 10}, {24, 3, 5, 5}, {.stride = 2, .padding = 2}},
           {{2, 1, 8, 7}, {16, 1, 3, 3}, {.padding = 1}},
+          {{2, 6, 7, 9}, {10, 6, 2, 3}, {.stride = {1, 2}}},
           {{2, 19, 7, 5}, {21, 19, 1, 1}, {}},
           {{2, 11, 9, 12}, {13, 11, 2, 3}, {.stride = {3, 2}, .padding = {0, 1}}},
           {{1, 16, 10, 9}, {8, 16, 3, 2}, {.padding = {2, 1}, .dilation = {2, 3}}},
@@ -44,6 +45,7 @@ std::vector<Geometry> geometries() {
           {{2, 17, 41}, {9, 17, 7}, {.padding = 9, .dilation = 3}},
           {{3, 8, 30}, {16, 8, 4}, {.stride = 2}},
           {{2, 16, 11}, {16, 8, 8}, {.stride = 4, .padding = 2}, true},
+          {{2, 16, 4, 3}, {16, 3, 4, 4}, {.stride = 2, .padding = 1}, true},
           {{2, 18, 4, 5}, {18, 9, 3, 3}, {.stride = 2, .padding = 1, .output_padding = {1, 0}, .groups = 2}, true}};
 }
 

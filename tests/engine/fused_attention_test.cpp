@@ -40,7 +40,8 @@ Tensors inputs_of(const AttentionCase& c, const AttentionOptions& options) {
 Tensor written_out(const Tensors& qkv, const AttentionOptions& options) {
   const Tensor& q = qkv[0];
   const int64_t keys = qkv[1].size(2);
-  const Tensor own_head = (arange(q.size(1), q.options()) / double(q.size(1) / qkv[1].size(1))).to(DType::i64);
+  const int64_t group = q.size(1) / qkv[1].size(1);
+  const Tensor own_head = (arange(q.size(1), q.options()) / double(group)).to(DType::i64);
   const auto for_each_head = [&](const Tensor& x) { return index_select(where(eq(x, x), x, 0), 1, own_head); };
   Tensor bias = zeros({2, 1, q.size(2), keys}, q.options());
   const auto hide = [&](const Tensor& hidden) { bias = where(eq(hidden, 0), bias, -kInf); };
@@ -60,7 +61,8 @@ double worst_error(const Tensors& got, const Tensors& expected) {
   for (std::size_t i = 0; i < got.size(); ++i) {
     const double largest = std::max(max(abs(expected[i])).item<double>(), 1e-3);
     const auto error = max(abs(got[i].to(DType::f64) - expected[i])).item<double>() / largest;
-    worst = std::isnan(error) ? kInf : std::max(worst, error);
+    if (std::isnan(error)) return kInf;
+    worst = std::max(worst, error);
   }
   return worst;
 }
@@ -136,7 +138,7 @@ DEVICE_TEST("attention: an added mask gets its gradient, and all have second der
 DEVICE_TEST("attention: the views of a packed projection give what copies give, with and without a Graph") {
   const Tensor packed = randn({2, 64, 8 * 64}).to(DType::bf16);
   const auto attend = [](const Tensor& all, bool copies) {
-    const auto part = [&](int first, int heads) {
+    const auto part = [&](int64_t first, int64_t heads) {
       const Tensor view = nn::split_heads(all.slice(2, first * 64, (first + heads) * 64), heads);
       CHECK(view.data_ptr() == all.slice(2, first * 64, first * 64 + 1).data_ptr());
       return copies ? view.clone() : view;

@@ -141,7 +141,8 @@ DEVICE_TEST("ops: transposing copies move each element, between any dtypes and a
                                                {1, 129, 513}}) {
     for (const auto& [from, to] : dtypes) {
       const int64_t offset = from == to && shape[0] == 3 ? 1 : 0, rows = shape[1], columns = shape[2];
-      INFO(from, " to ", to, " ", shape, ", offset ", offset);
+      const std::string label = fmt::format("{} to {} {}, offset {}", from, to, shape, offset);
+      INFO(label);
       // Whole numbers below 256 are exact in each dtype.
       const Tensor all = (rand(shape.numel() + offset, {.device = device}) * 256).to(DType::i32).to(from);
       const Tensor x = all.slice(0, offset, all.numel()).reshape(shape);
@@ -159,7 +160,7 @@ DEVICE_TEST("ops: transposing copies move each element, between any dtypes and a
     }
   }
   // Views with gaps and several batch axes, against the copy of integers, which has no tiles.
-  const Tensor numbers = arange(3 * 72 * 5 * 88, {DType::i32, device}).reshape({3, 72, 5, 88});
+  const Tensor numbers = arange(Shape(3, 72, 5, 88).numel(), {DType::i32, device}).reshape({3, 72, 5, 88});
   const auto view = [](const Tensor& x) { return x.slice(3, 0, 80).permute({2, 3, 0, 1}); };
   CHECK(equals(view(numbers.to(DType::f32)).contiguous(), view(numbers).contiguous()));
 }
@@ -177,7 +178,8 @@ DEVICE_TEST("ops: index_select and its gradient are exact, however the indices r
                                                {1, 11, 4104, 35}}) {
     const int64_t length = sizes[1], inner = sizes[2], count = sizes[3];
     for (const auto& [dtype, power] : {std::pair(DType::f32, 1), {DType::bf16, 12}, {DType::f64, 0}, {DType::f16, 1}}) {
-      INFO(dtype, " ", sizes, ", skew ", power);
+      const std::string label = fmt::format("{} {}, skew {}", dtype, sizes, power);
+      INFO(label);
       const int64_t offset = dtype == DType::f16 ? 1 : 0;
       const Tensor table = integers({sizes[0], length, inner}, {dtype, device}, offset).detach().set_requires_grad();
       const Tensor dy = integers({sizes[0], count, inner}, {dtype, device}, offset);

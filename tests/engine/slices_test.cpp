@@ -4,7 +4,7 @@
 DEVICE_TEST("slices: in any order, with gaps and overlaps, on two axes and beside the whole") {
   const Tensor x = randn({3, 6, 4}, {DType::f64, device});
   for (int trial = 0; trial < 40; ++trial) {
-    const auto drawn = ops::randint(6, 12).to_vector<int>();
+    const auto drawn = ops::randint(6, 12).to_vector<int64_t>();
     const auto uses = [&](const Tensor& leaf) {
       const Tensor whole = trial % 5 == 0 ? (leaf * 2).channels_last() : leaf * 2;
       Tensor loss = trial % 4 == 0 ? sum(sin(whole)) : zeros({}, x.options());

@@ -35,7 +35,8 @@ struct Expected {
       if (actual[i] == values[i] || (std::isnan(actual[i]) && std::isnan(values[i]))) continue;
       const double error =
           std::abs(actual[i] - values[i]) / (rounding * std::abs(values[i]) + arithmetic * sizes[i] + least);
-      if (!(error <= most)) most = std::isnan(error) ? kInf : error;
+      if (std::isnan(error)) return kInf;
+      most = std::max(most, error);
     }
     return most;
   }

@@ -138,7 +138,7 @@ def outcome(case: Callable[[Tensor, Tensor], Tensor], *inputs: Tensor) -> Tensor
 
 
 def write(path: Path, inputs: list[tuple[str, list[int]]]) -> None:
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for number, (kind, shape) in enumerate(inputs):
         a, b = make_input(kind, shape), make_input(kind, shape)
         tensors |= {f"{number} {kind}/a": a, f"{number} {kind}/b": b}

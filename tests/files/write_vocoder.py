@@ -11,13 +11,13 @@ from torch.nn.utils.parametrizations import weight_norm
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.up = weight_norm(nn.ConvTranspose1d(6, 3, 8, stride=4, padding=2))
         self.near = weight_norm(nn.Conv1d(3, 3, 3, padding=1))
         self.far = weight_norm(nn.Conv1d(3, 3, 3, padding=3, dilation=3))
 
-    def forward(self, x):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self.up(leaky_relu(x, 0.1))
         return torch.tanh(x + self.near(leaky_relu(self.far(leaky_relu(x, 0.1)), 0.1)))
 
