@@ -21,12 +21,18 @@ void GroupNorm::visit(Visitor& visitor) {
 }
 
 Tensor GroupNorm::operator()(const Tensor& x, const Tensor& padding_mask) const {
+  return with_modulation(x, {}, {}, padding_mask);
+}
+
+Tensor GroupNorm::with_modulation(const Tensor& x, const Tensor& scale, const Tensor& shift,
+                                  const Tensor& padding_mask) const {
   const int axis = config_.channels_last ? -1 : 1;
   if (x.defined() && x.rank() >= 2 && x.size(axis) != channels_) {
     fail("GroupNorm: x has shape {}, but needs {} channels on axis {}", x.shape(), channels_, axis);
   }
-  return group_norm(x, groups_, weight, bias,
-                    {config_.eps, padding_mask, config_.zero_padding, config_.channels_last, config_.activation});
+  return group_norm(
+      x, groups_, weight, bias,
+      {config_.eps, padding_mask, config_.zero_padding, config_.channels_last, config_.activation, scale, shift});
 }
 
 }  // namespace norma::nn

@@ -21,6 +21,7 @@ from clang.cindex import AccessSpecifier, Cursor, CursorKind, Diagnostic, Transl
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs/api.md"
 INCLUDE_FOLDERS = [ROOT / part / "include" for part in ("core", "layers", "distributed")]
+INTERNAL_HEADERS = {"literal_pointer.hpp"}
 INTERNAL_NAMESPACES = {"backend", "detail"}
 TYPES = {CursorKind.CLASS_DECL, CursorKind.STRUCT_DECL, CursorKind.CLASS_TEMPLATE, CursorKind.ENUM_DECL}
 NAMES = TYPES | {
@@ -161,7 +162,7 @@ def read_headers() -> list[Header]:
             for child in cursor.get_children():
                 if child.kind == CursorKind.NAMESPACE and child.spelling == "ops":
                     header.aliases += names_in(child, {CursorKind.USING_DECLARATION})
-    return list(headers.values())
+    return [header for header in headers.values() if header.path.name not in INTERNAL_HEADERS]
 
 
 def uncommented(entries: list[Entry]) -> Iterator[str]:

@@ -141,7 +141,7 @@ Tensor Tensor::set_requires_grad(bool on) {
 bool Tensor::requires_grad() const {
   if (!defined()) return false;
   const detail::TapeImpl* tape = detail::scope_state().innermost_tape;
-  return impl_->is_leaf || (tape != nullptr && tape->needs_grad(*this));
+  return impl().is_leaf || (tape != nullptr && tape->needs_grad(*this));
 }
 
 Tensor Tensor::grad() const {

@@ -5,8 +5,8 @@
 namespace norma {
 
 detail::TensorImpl& Tensor::impl() const {
-  if (!impl_) fail("Tensor: got an undefined tensor, but this use needs a defined one");
-  return *impl_;
+  if (!impl_.shared) fail("Tensor: got an undefined tensor, but this use needs a defined one");
+  return *impl_.shared;
 }
 
 Shape Tensor::shape() const { return impl().shape; }
@@ -21,7 +21,7 @@ void* Tensor::data_ptr() const { return detail::array_of(impl()).data; }
 
 Tensor Tensor::detach() const {
   Tensor constant = detail::make_tensor(impl());
-  constant.impl_->is_frozen = impl_->is_leaf || impl_->is_frozen;
+  constant.impl_.shared->is_frozen = impl_.shared->is_leaf || impl_.shared->is_frozen;
   return constant;
 }
 
@@ -36,7 +36,8 @@ bool Tensor::is_contiguous() const {
 }
 
 bool Tensor::is_sole_owner() const {
-  return impl_.use_count() == 1 && impl_->storage.use_count() == 1 && impl_->storage->block != nullptr;
+  return impl_.shared.use_count() == 1 && impl_.shared->storage.use_count() == 1 &&
+         impl_.shared->storage->block != nullptr;
 }
 
 void Tensor::require_one_element() const {

@@ -189,7 +189,8 @@ bool map_transposed(const Queue& queue, const Map& map) {
   const int shorter = job.first_axis = job.sizes[kIn] <= job.sizes[kOut] ? kIn : kOut;
   const int64_t size = job.sizes[shorter];
   const bool is_odd = size % (kPackBytes / 2) != 0, is_whole = size <= (is_odd ? policy.whole_side : policy.side);
-  job.tile[shorter] = is_whole ? static_cast<int>(size) : (is_odd && shorter == kOut ? policy.odd_result_side : policy.side);
+  job.tile[shorter] =
+      is_whole ? static_cast<int>(size) : (is_odd && shorter == kOut ? policy.odd_result_side : policy.side);
   job.tile[1 - shorter] = static_cast<int>(
       std::min<int64_t>(job.sizes[1 - shorter], policy.tile_elements / job.tile[shorter] / kWarpSize * kWarpSize));
   if (job.tile[kIn] * job.tile[kOut] < policy.min_tile_elements) return false;

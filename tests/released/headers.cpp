@@ -44,11 +44,16 @@ Tensor clamp(const Tensor& x, double low, double high) { return where(x > low, w
 
 Tensor softplus(const Tensor& x) { return log(1 + exp(x)); }
 
+// These options were literal types in the release, and have to stay so although they now hold tensors.
+constexpr RowNormOptions kOptions = {.eps = 1e-6};
+constexpr RowNormOptions kCopy = kOptions;
+static_assert(kCopy.eps == 1e-6);
+
 int main() try {
   const Tensor x = tensor({-2, 0, 2});
   const Tensor clamped = clamp(x, -1, 1);
   const Tensor smooth = softplus(x);
-  fmt::print("{}\n{}\n", clamped, smooth);
+  fmt::print("{}\n{}\n{}\n", clamped, smooth, rms_norm(x, 3, {}, kCopy));
   const bool clamps = clamped.to_vector<float>() == std::vector<float>{-1, 0, 1};
   const bool smooths = std::abs(smooth.to_vector<double>()[1] - std::log(2.0)) < 1e-6;
   return clamps && smooths && gradcheck(softplus, x) ? 0 : 1;

@@ -1,7 +1,8 @@
 // The five norms on buffers that the caller owns, for engines that manage their own memory.
 //
 // These functions record nothing on a tape and copy no argument. On a GPU they allocate nothing, and on the CPU they
-// take scratch memory from the caching allocator. The formulas and options are those of `<norma/norms.hpp>`.
+// take scratch memory from the caching allocator. The formulas and options are those of `<norma/norms.hpp>`, without
+// the steps: the row norms' options from `scale` on, and GroupNorm's scale, shift and ReLU.
 //
 // Every tensor is contiguous, and `stats`, `workspace` and the tensors of x's shape start at a multiple of 16 bytes. No
 // result overlaps another argument. y and dy have x's dtype, except that for rows of f32, `out_dtype` may be f16 or

@@ -1,4 +1,4 @@
-// The five norms as differentiable functions.
+// The five norms, and BatchNorm, as differentiable functions.
 //
 // Inputs and parameters may each have any floating-point dtype. The statistics are f32, or f64 for f64 input, and a
 // variance divides by the number of elements. Each function throws Error if a shape or a device does not match, or if
@@ -12,7 +12,16 @@
 
 namespace norma {
 
-/// The options of LayerNorm and RMSNorm, which normalise over the last axes.
+/// The function that a norm applies to its result.
+enum class Activation {
+  none,  ///< The result stays as it is.
+  silu,  ///< y · sigmoid(y).
+  relu,  ///< max(y, 0).
+};
+
+/// The options of LayerNorm and RMSNorm, which normalise over the last axes. Those from `scale` on add steps, in this
+/// order: the norm with its weight and bias, the scale and the shift, the activation, the gate, and the rotation. The
+/// result is still rounded once.
 struct RowNormOptions {
   /// A constant that is added under the square root. The default is 1e-5 for LayerNorm. For RMSNorm it is 2^-23, or
   /// 2^-52 for f64.
@@ -25,6 +34,26 @@ struct RowNormOptions {
   /// larger than the weight: in bf16, the weight's gradient is useless at weight 0.001 and bias 1. Where the scale is
   /// zero, the backward pass reports an Error.
   bool memory_efficient = false;
+  /// Multiplies the result by 1 + scale. It has x's rank, with size 1 on the axes that share it.
+  Tensor scale = {};
+  /// Is added after that. Its shape is as `scale`'s.
+  Tensor shift = {};
+  /// Multiplies the result by silu(gate). It has x's shape.
+  Tensor gate = {};
+  /// Normalises x · silu(gate) instead. With a residual, the gate multiplies the sum.
+  bool gate_first = false;
+  /// The function that is applied after the scale and the shift.
+  Activation activation = Activation::none;
+  /// Makes the sum residual + branch_scale · x, in `add_layer_norm` and `add_rms_norm`. Its shape is as `scale`'s.
+  Tensor branch_scale = {};
+  /// Rounds the normalised value to x's dtype before it meets the weight, as Llama does.
+  bool round_before_weight = false;
+  /// Normalises over this one axis, whose size is then `normalized_shape`, and not over the last ones.
+  std::optional<int> dim = {};
+  /// With `sin`, rotates the result as `ops::rotary` does.
+  Tensor cos = {};
+  /// Neither it nor `cos` gets a gradient, and the call throws Error if one needs it.
+  Tensor sin = {};
 };
 
 /// (x − mean) / sqrt(var + eps) · weight + bias, over the last axes of x, whose sizes are `normalized_shape`. `weight`
@@ -77,12 +106,6 @@ struct WeightNormOptions {
 /// the other axes. A slice of v that is all zeros gives zeros.
 [[nodiscard]] NORMA_API Tensor weight_norm(const Tensor& v, const Tensor& g, const WeightNormOptions& options = {});
 
-/// The function that `group_norm` applies to its result.
-enum class Activation {
-  none,  ///< The result stays as it is.
-  silu,  ///< y · sigmoid(y).
-};
-
 /// The options of `group_norm`.
 struct GroupNormOptions {
   /// A constant that is added to the variance.
@@ -95,8 +118,12 @@ struct GroupNormOptions {
   bool zero_padding = false;
   /// Takes x as [N, ..., C] instead of [N, C, ...].
   bool channels_last = false;
-  /// The function that is applied after the weight and the bias.
+  /// The function that is applied after the weight and the bias, and after the scale and the shift.
   Activation activation = Activation::none;
+  /// Multiplies the result by 1 + scale. It is [N, C].
+  Tensor scale = {};
+  /// Is added after that. It is [N, C] too.
+  Tensor shift = {};
 };
 
 /// (x − mean) / sqrt(var + eps) · weight + bias, over the channels and positions of each group in each sample. x is
@@ -104,5 +131,24 @@ struct GroupNormOptions {
 /// dtype, and keeps the layout of `Tensor::channels_last`.
 [[nodiscard]] NORMA_API Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight = {},
                                           const Tensor& bias = {}, const GroupNormOptions& options = {});
+
+/// The options of `ops::batch_norm`.
+struct BatchNormOptions {
+  bool training = true;   ///< Whether it uses the batch's statistics and updates the running ones, or uses those.
+  double momentum = 0.1;  ///< The share of this batch in the running statistics, in [0, 1].
+  double eps = 1e-5;      ///< A constant that is added to the variance.
+  Activation activation = Activation::none;  ///< The function that is applied after the weight and the bias.
+};
+
+namespace ops {
+
+/// (x − mean) / sqrt(var + eps) · weight + bias, over the samples and positions of each channel. x is [N, C, ...] in
+/// either layout, which the result keeps, and the other tensors are [C]. In training, the running statistics are
+/// updated in place, with the unbiased variance, or may both be undefined.
+[[nodiscard]] NORMA_API Tensor batch_norm(const Tensor& x, Tensor running_mean, Tensor running_var,
+                                          const Tensor& weight = {}, const Tensor& bias = {},
+                                          const BatchNormOptions& options = {});
+
+}  // namespace ops
 
 }  // namespace norma

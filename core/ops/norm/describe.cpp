@@ -3,6 +3,8 @@
 #include <cmath>
 #include <limits>
 
+#include "core/ops/norm/steps.hpp"
+
 namespace norma::detail {
 
 using backend::Divisor;
@@ -20,15 +22,6 @@ DType checked_out_dtype(std::string_view op, std::optional<DType> out_dtype, con
   return dtype;
 }
 
-/// An optional floating-point argument on x's device, whose shape is fixed by `rule`.
-void check_beside(std::string_view op, std::string_view name, const Tensor& tensor, const Tensor& x,
-                  std::string_view rule, const Shape& shape) {
-  if (!tensor.defined()) return;
-  require_floating(op, name, tensor);
-  require_same_device(op, name, tensor, x);
-  if (tensor.shape() != shape) fail("{}: {} has shape {}, but {} is {}", op, name, tensor.shape(), rule, shape);
-}
-
 void check_padding_mask(std::string_view op, const Tensor& x, int channel_axis, const Tensor& mask) {
   if (!mask.defined()) return;
   require_same_device(op, "padding_mask", mask, x);
@@ -42,7 +35,25 @@ void check_padding_mask(std::string_view op, const Tensor& x, int channel_axis, 
   }
 }
 
+template <class Options>
+void refuse_steps(std::string_view op, const Options& options) {
+  if (has_steps(options)) fail("{}: got an option that adds a step, but that needs the function in norms.hpp", op);
+}
+
 }  // namespace
+
+void check_beside(std::string_view op, std::string_view name, const Tensor& tensor, const Tensor& x,
+                  std::string_view rule, const Shape& shape) {
+  if (!tensor.defined()) return;
+  require_floating(op, name, tensor);
+  require_same_device(op, name, tensor, x);
+  if (tensor.shape() != shape) fail("{}: {} has shape {}, but {} is {}", op, name, tensor.shape(), rule, shape);
+}
+
+double default_eps(backend::Centre centre, DType dtype) {
+  if (centre == backend::Centre::mean) return 1e-5;
+  return dtype == DType::f64 ? std::numeric_limits<double>::epsilon() : std::numeric_limits<float>::epsilon();
+}
 
 NormCall describe_row_norm(std::string_view op, backend::Centre centre, const RowNormInputs& inputs,
                            const Shape& normalized_shape, const RowNormOptions& options) {
@@ -61,12 +72,12 @@ NormCall describe_row_norm(std::string_view op, backend::Centre centre, const Ro
   if (!std::isfinite(options.weight_offset)) {
     fail("{}: weight_offset is {}, but needs to be finite", op, options.weight_offset);
   }
-  const bool doubles = (residual.defined() ? residual : x).dtype() == DType::f64;
-  const double machine_eps = doubles ? std::numeric_limits<double>::epsilon() : std::numeric_limits<float>::epsilon();
+  refuse_steps(op, options);
+  const DType normalised = (residual.defined() ? residual : x).dtype();
   const backend::Norm norm{.samples = around(shape, first, shape.rank()).outer,
                            .channels = normalized_shape.numel(),
                            .centred = centred,
-                           .eps = checked_eps(op, options.eps.value_or(centred ? 1e-5 : machine_eps)),
+                           .eps = checked_eps(op, options.eps.value_or(default_eps(centre, normalised))),
                            .weight_offset = options.weight_offset};
   return {
       op, norm, x, checked_out_dtype(op, options.out_dtype, x), weight, bias, {}, residual, options.memory_efficient};
@@ -120,6 +131,7 @@ NormCall describe_group_norm(std::string_view op, const Tensor& x, int64_t group
   check_beside(op, "weight", weight, x, "the channel count", channels);
   check_beside(op, "bias", bias, x, "the channel count", channels);
   check_padding_mask(op, x, channel_axis, options.padding_mask);
+  refuse_steps(op, options);
   const int64_t positions = x.shape().with(0, 1).with(channel_axis, 1).numel();
   const backend::Norm norm{.samples = x.size(0),
                            .groups = groups,

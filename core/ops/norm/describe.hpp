@@ -11,6 +11,12 @@ struct RowNormInputs {
   const Tensor &weight = {}, &bias = {}, &residual = {};
 };
 
+/// Checks an optional floating-point argument on x's device, whose shape is fixed by `rule`.
+void check_beside(std::string_view op, std::string_view name, const Tensor& tensor, const Tensor& x,
+                  std::string_view rule, const Shape& shape);
+/// Of LayerNorm or RMSNorm, for the dtype that is normalised.
+double default_eps(backend::Centre centre, DType dtype);
+
 NORMA_INTERNAL_API NormCall describe_row_norm(std::string_view op, backend::Centre centre, const RowNormInputs& inputs,
                                               const Shape& normalized_shape, const RowNormOptions& options);
 NORMA_INTERNAL_API NormCall describe_l2_norm(std::string_view op, backend::Divisor divisor, const Tensor& x,

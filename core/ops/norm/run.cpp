@@ -120,7 +120,7 @@ void point_to(backend::Norm& norm, const Tensor& weight, const Tensor& bias, con
   norm.derive();
 }
 
-AddNormResult run_norm(const NormCall& call) {
+NormResult run_norm(const NormCall& call) {
   const backend::Trace trace(call.name);
   const bool adds = call.residual.defined();
   const DType in_dtype = adds ? call.residual.dtype() : call.x.dtype();
@@ -152,7 +152,7 @@ AddNormResult run_norm(const NormCall& call) {
     backend_of(x).norm_forward(job, {});
   }
   y = packed(y, call.out_dtype);
-  if (!is_recorded(call.x, call.weight, call.bias, call.residual)) return {y, sum};
+  if (!is_recorded(call.x, call.weight, call.bias, call.residual)) return {{y, sum}, stats};
 
   const Tensor& source = call.memory_efficient ? y : (adds ? sum : call.x);
   NormGradient gradient{job, call.memory_efficient, save(source), save(weight), save(bias), save(mask), stats};
@@ -160,7 +160,7 @@ AddNormResult run_norm(const NormCall& call) {
   if (adds) results.push_back(sum);
   results = record(call.name, std::move(results), {call.x, call.weight, call.bias, call.residual}, std::move(gradient),
                    kTwiceDifferentiable);
-  return {results[0], adds ? results[1] : Tensor()};
+  return {{results[0], adds ? results[1] : Tensor()}, stats};
 }
 
 }  // namespace norma::detail

@@ -21,7 +21,10 @@ NORMA_INTERNAL_API backend::Norm plan_norm(const NormCall& call, DType in);
 /// Completes a planned norm with its contiguous parameters and mask.
 void point_to(backend::Norm& norm, const Tensor& weight, const Tensor& bias, const Tensor& mask);
 
-/// `sum` is defined if there is a residual.
-[[nodiscard]] AddNormResult run_norm(const NormCall& call);
+/// `sum` is defined if there is a residual, and `stats` if x is not empty.
+struct NormResult : AddNormResult {
+  Tensor stats;
+};
+[[nodiscard]] NormResult run_norm(const NormCall& call);
 
 }  // namespace norma::detail

@@ -47,6 +47,7 @@
 // The layers.
 #include <norma/nn/activations.hpp>
 #include <norma/nn/attention.hpp>
+#include <norma/nn/batch_norm.hpp>
 #include <norma/nn/conv.hpp>
 #include <norma/nn/dropout.hpp>
 #include <norma/nn/embedding.hpp>

@@ -1,4 +1,4 @@
-// GroupNorm as a layer.
+// GroupNorm and InstanceNorm as layers.
 #pragma once
 
 #include <norma/export.hpp>
@@ -26,6 +26,9 @@ class NORMA_API GroupNorm : public Module {
   /// Normalises x. The optional mask is boolean and has x's shape without the channel axis. True marks padding, which
   /// is left out of the statistics.
   [[nodiscard]] Tensor operator()(const Tensor& x, const Tensor& padding_mask = {}) const;
+  /// The same with a scale and a shift of [N, C], as GroupNormOptions describes. Either may be undefined.
+  [[nodiscard]] Tensor with_modulation(const Tensor& x, const Tensor& scale, const Tensor& shift,
+                                       const Tensor& padding_mask = {}) const;
 
   /// Both are [channels], and start at 1 and 0. They are undefined without `affine`.
   Tensor weight, bias;
@@ -33,6 +36,21 @@ class NORMA_API GroupNorm : public Module {
  private:
   std::int64_t groups_, channels_;
   GroupNormConfig config_;
+};
+
+/// The options of InstanceNorm.
+struct InstanceNormConfig {
+  double eps = 1e-5;                         ///< A constant that is added to the variance.
+  bool affine = false;                       ///< Whether the layer has a weight and a bias.
+  Activation activation = Activation::none;  ///< The function that is applied after the weight and the bias.
+};
+
+/// A GroupNorm with one channel in each group, for [N, C, ...] of any rank. It has no running statistics.
+class InstanceNorm : public GroupNorm {
+ public:
+  /// Throws Error unless there is a channel.
+  explicit InstanceNorm(std::int64_t channels, const InstanceNormConfig& config = {})
+      : GroupNorm(channels, channels, {.eps = config.eps, .affine = config.affine, .activation = config.activation}) {}
 };
 
 }  // namespace norma::nn

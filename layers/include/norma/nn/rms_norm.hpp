@@ -3,6 +3,7 @@
 
 #include <norma/export.hpp>
 #include <norma/nn/module.hpp>
+#include <norma/nn/norm_inputs.hpp>
 #include <norma/norms.hpp>
 
 namespace norma::nn {
@@ -16,6 +17,10 @@ struct RMSNormConfig {
   bool memory_efficient = false;  ///< Saves the result instead of x, as RowNormOptions describes.
   /// The dtype of the result, by default x's. Before a product under `Autocast`, that product's dtype saves a pass.
   std::optional<DType> out_dtype = {};
+  bool gate_first = false;                   ///< Makes a gate come before the norm.
+  Activation activation = Activation::none;  ///< The function that is applied to the result.
+  bool round_before_weight = false;          ///< Rounds the normalised value to x's dtype, as Llama does.
+  std::optional<int> dim = {};               ///< The one axis to normalise over, if not the last ones.
 };
 
 /// Applies `rms_norm` with a learned weight.
@@ -31,6 +36,9 @@ class NORMA_API RMSNorm : public Module {
   [[nodiscard]] Tensor operator()(const Tensor& x) const;
   /// Returns x + residual and its norm, as `add_rms_norm` does.
   [[nodiscard]] AddNormResult operator()(const Tensor& x, const Tensor& residual) const;
+  /// The same two calls with a scale and a shift, a gate or a rotation, as in `with_inputs(x, {.gate = z})`.
+  [[nodiscard]] Tensor with_inputs(const Tensor& x, const NormInputs& inputs) const;
+  [[nodiscard]] AddNormResult with_inputs(const Tensor& x, const Tensor& residual, const NormInputs& inputs) const;
 
   /// It has the normalised shape, and starts at 1 − weight_offset. It is undefined without `affine`.
   Tensor weight;

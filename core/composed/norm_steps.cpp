@@ -1,0 +1,168 @@
+// The norm writes the statistics' dtype and the steps work in it, so that the result is rounded once.
+#include "core/composed/common.hpp"
+#include "core/ops/norm/steps.hpp"
+
+namespace norma::detail {
+namespace {
+
+void check_shared(std::string_view op, std::string_view name, const Tensor& factor, const Tensor& x) {
+  if (!factor.defined()) return;
+  require_floating(op, name, factor);
+  require_same_device(op, name, factor, x);
+  bool fits = factor.rank() == x.rank();
+  for (int axis = 0; fits && axis < x.rank(); ++axis)
+    fits = factor.size(axis) == 1 || factor.size(axis) == x.size(axis);
+  if (!fits) {
+    fail("{}: {} has shape {}, but needs x's {}, with 1 on each axis that shares it", op, name, factor.shape(),
+         x.shape());
+  }
+}
+
+void check_rotation(std::string_view op, const Tensor& x, const Tensor& cos, const Tensor& sin) {
+  if (cos.defined() != sin.defined()) fail("{}: got one of cos and sin, but needs both", op);
+  if (!cos.defined()) return;
+  if (x.size(-1) % 2 != 0) fail("{}: x has shape {}, but a rotation needs an even last size", op, x.shape());
+  const Shape pairs = x.shape().with(-1, x.size(-1) / 2);
+  for (const auto& [name, table] : {std::pair("cos", cos), std::pair("sin", sin)}) {
+    require_floating(op, name, table);
+    require_same_device(op, name, table, x);
+    bool fits = table.rank() <= x.rank();
+    for (int axis = -table.rank(); fits && axis < 0; ++axis)
+      fits = table.size(axis) == 1 || table.size(axis) == pairs[axis];
+    if (!fits) fail("{}: {} has shape {}, but needs to broadcast to {}", op, name, table.shape(), pairs);
+    if (is_recorded(table)) fail("{}: {} needs a gradient, but gets none here; use ops::rotary", op, name);
+  }
+}
+
+void check_row_steps(std::string_view op, const RowNormInputs& inputs, const RowNormOptions& options) {
+  const Tensor& x = inputs.x;
+  check_shared(op, "scale", options.scale, x);
+  check_shared(op, "shift", options.shift, x);
+  check_shared(op, "branch_scale", options.branch_scale, x);
+  check_beside(op, "gate", options.gate, x, "x's", x.shape());
+  check_beside(op, "residual", inputs.residual, x, "x's", x.shape());
+  check_rotation(op, x, options.cos, options.sin);
+  if (options.gate_first && !options.gate.defined()) fail("{}: got gate_first, but that needs a gate", op);
+  if (options.branch_scale.defined() && !inputs.residual.defined()) {
+    fail("{}: got branch_scale, but that needs a residual, as add_{} has", op, op);
+  }
+}
+
+/// A view with the axis `from` at `to`, and the others in their order.
+Tensor with_axis_moved(const Tensor& x, int from, int to) {
+  if (from == to) return x;
+  std::vector<int> order;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (axis != from) order.push_back(axis);
+  }
+  order.insert(order.begin() + to, from);
+  return x.permute(order);
+}
+
+Tensor modulated(Tensor y, const Tensor& scale, const Tensor& shift) {
+  const DType dtype = y.dtype();
+  if (scale.defined()) y = y * (1 + scale.to(dtype));
+  return shift.defined() ? y + shift.to(dtype) : y;
+}
+
+/// The call's result in the dtype `wide`. With `rounded`, the normalised value has that dtype before it meets the
+/// weight.
+Tensor run_wide(NormCall call, DType wide, std::optional<DType> rounded) {
+  call.out_dtype = rounded.value_or(wide);
+  if (!rounded) return run_norm(call).out;
+  const Tensor weight = std::exchange(call.weight, {}), bias = std::exchange(call.bias, {});
+  Tensor y = run_norm(call).out.to(wide);
+  if (weight.defined()) y = y * (weight.to(wide) + call.norm.weight_offset);
+  return bias.defined() ? y + bias.to(wide) : y;
+}
+
+}  // namespace
+
+bool has_steps(const RowNormOptions& o) {
+  return o.scale.defined() || o.shift.defined() || o.gate.defined() || o.gate_first ||
+         o.activation != Activation::none || o.branch_scale.defined() || o.round_before_weight || o.dim ||
+         o.cos.defined() || o.sin.defined();
+}
+
+bool has_steps(const GroupNormOptions& o) {
+  return o.scale.defined() || o.shift.defined() || o.activation == Activation::relu;
+}
+
+Tensor activated(const Tensor& y, Activation activation) {
+  if (activation == Activation::none) return y;
+  return activation == Activation::silu ? silu(y) : relu(y);
+}
+
+AddNormResult row_norm_with_steps(std::string_view op, backend::Centre centre, const RowNormInputs& inputs,
+                                  const Shape& normalized_shape, const RowNormOptions& options) {
+  const backend::Trace trace(op);
+  const Tensor &x = inputs.x, &residual = inputs.residual;
+  require_floating(op, "x", x);
+  const int last = x.rank() - 1, axis = checked_axis(op, options.dim.value_or(-1), x.shape());
+  if (options.dim && normalized_shape != Shape(x.size(axis))) {
+    fail("{}: normalized_shape is {}, but dim {} of x, which has shape {}, needs [{}]", op, normalized_shape,
+         *options.dim, x.shape(), x.size(axis));
+  }
+  check_row_steps(op, inputs, options);
+  NormCall call =
+      describe_row_norm(op, centre, {with_axis_moved(x, axis, last), inputs.weight, inputs.bias}, normalized_shape,
+                        {options.eps, options.weight_offset, options.out_dtype, options.memory_efficient});
+
+  const DType sum_dtype = residual.defined() ? residual.dtype() : x.dtype();
+  const DType wide = backend::wide_dtype(promote(promote(x.dtype(), sum_dtype), call.out_dtype));
+  Tensor sum = x;
+  if (options.branch_scale.defined()) sum = sum * options.branch_scale.to(wide);
+  if (residual.defined()) {
+    sum = (sum + residual).to(sum_dtype);
+    call.norm.eps = options.eps.value_or(default_eps(centre, sum_dtype));
+  }
+  const Tensor gate = options.gate.defined() ? silu(options.gate.to(wide)) : Tensor();
+  if (residual.defined() || options.gate_first)
+    call.x = with_axis_moved(options.gate_first ? sum * gate : sum, axis, last);
+
+  const auto rounded = options.round_before_weight ? std::optional(x.dtype()) : std::nullopt;
+  Tensor y = with_axis_moved(run_wide(call, wide, rounded), last, axis);
+  if (layout_of(x) == Layout::channels_last) y = y.channels_last();
+  y = activated(modulated(y, options.scale, options.shift), options.activation);
+  if (gate.defined() && !options.gate_first) y = y * gate;
+  if (options.cos.defined()) y = ops::rotary(y, options.cos, options.sin);
+  y = y.to(call.out_dtype);
+  return {layout_of(x) == Layout::channels_last ? y.channels_last() : y.contiguous(),
+          residual.defined() ? sum : Tensor()};
+}
+
+Tensor group_norm_with_steps(const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias,
+                             const GroupNormOptions& options) {
+  constexpr std::string_view kName = "group_norm";
+  GroupNormOptions plain = {options.eps, options.padding_mask, options.zero_padding, options.channels_last};
+  if (!options.scale.defined() && !options.shift.defined()) return relu(group_norm(x, groups, weight, bias, plain));
+
+  const backend::Norm norm = describe_group_norm(kName, x, groups, weight, bias, plain).norm;
+  const Shape each = {norm.samples, norm.all_channels()};
+  check_beside(kName, "scale", options.scale, x, "[samples, channels]", each);
+  check_beside(kName, "shift", options.shift, x, "[samples, channels]", each);
+  const TensorOptions wide = {backend::wide_dtype(x.dtype()), x.device()};
+  const bool is_masked = options.padding_mask.defined();
+
+  if (!options.channels_last && layout_of(x) == Layout::row_major && !is_masked && x.numel() > 0) {
+    // The batch is one sample with all the groups, and the scale and shift go into its weight and bias.
+    const auto folded = [&](const Tensor& parameter, double absent, const Tensor& shift) {
+      const Tensor given = parameter.defined() ? parameter.to(wide.dtype) : full({}, absent, wide);
+      return modulated(given, options.scale, shift).expand(each).reshape(each.numel());
+    };
+    plain.activation = options.activation;
+    return group_norm(x.reshape({1, each.numel(), norm.positions}), norm.rows(), folded(weight, 1, {}),
+                      folded(bias, 0, options.shift), plain)
+        .reshape(x.shape());
+  }
+
+  const int channel_axis = options.channels_last ? -1 : 1;
+  const Shape spread = Shape(std::vector<int64_t>(x.rank(), 1)).with(0, each[0]).with(channel_axis, each[1]);
+  const auto along_x = [&](const Tensor& factor) { return factor.defined() ? factor.reshape(spread) : factor; };
+  Tensor y = group_norm(x.to(wide.dtype), groups, weight, bias, plain);
+  y = activated(modulated(y, along_x(options.scale), along_x(options.shift)), options.activation);
+  if (is_masked && options.zero_padding) y = ops::masked_fill(y, ops::unsqueeze(options.padding_mask, channel_axis), 0);
+  return y.to(x.dtype());
+}
+
+}  // namespace norma::detail

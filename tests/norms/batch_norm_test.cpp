@@ -1,0 +1,119 @@
+#include "tests/support/test.hpp"
+
+namespace {
+
+/// x's channels as rows, in f64.
+Tensor channel_rows(const Tensor& x) { return x.to(DType::f64).transpose(0, 1).reshape({x.size(1), -1}); }
+
+Tensor batch_formula(const Tensors& t) {
+  const Tensor rows = channel_rows(t[0]), deviations = rows - mean(rows, 1, true);
+  const Tensor y = deviations / sqrt(mean(deviations * deviations, 1, true) + 1e-5) * ops::unsqueeze(t[1], 1);
+  return (y + ops::unsqueeze(t[2], 1)).reshape(t[0].transpose(0, 1).shape()).transpose(0, 1);
+}
+
+}  // namespace
+
+DEVICE_TEST("batch_norm: training follows the formula at each rank, in each layout and dtype, also at a large mean") {
+  for (const Shape& shape : std::vector<Shape>{{9, 5}, {1, 3, 40}, {4, 16, 3, 5}, {3, 2, 2, 3, 7}, {70, 8, 1, 1}}) {
+    for (const DType dtype : kFloats) {
+      const double centre = size_of(dtype) == 2 ? 4 : 10000;
+      const Tensors inputs = {(randn(shape) + centre).to(dtype), randn(shape[1]).to(dtype), randn(shape[1]).to(dtype)};
+      const Tensors expected = with_gradients(batch_formula, inputs, {DType::f64});
+      for (const bool is_last : {false, true}) {
+        INFO(fmt::format("{} {}, channels last: {}", shape, dtype, is_last));
+        const Tensor means = zeros(shape[1], {DType::f64, device}), variances = ops::zeros_like(means);
+        const auto form = [&](const Tensors& t) {
+          return ops::batch_norm(is_last ? t[0].channels_last() : t[0], means, variances, t[1], t[2], {.momentum = 1});
+        };
+        const Tensors got = with_gradients(form, inputs, {dtype, device});
+        const double tolerance = std::array{1e-10, 1e-5, 0x1p-11, 0x1p-8}.at(static_cast<std::size_t>(dtype));
+        for (std::size_t i = 0; i < got.size(); ++i) CHECK(distance(got[i], expected[i]) < tolerance);
+        CHECK((is_last ? got[0].is_channels_last() : got[0].is_contiguous()));
+        CHECK(distance(means, mean(channel_rows(inputs[0]), 1)) < 1e-6);
+        CHECK(distance(variances, ops::var(channel_rows(inputs[0]), 1)) < 1e-6);
+      }
+    }
+  }
+}
+
+DEVICE_TEST("batch_norm: the layer has PyTorch's state, and uses it when it does not train") {
+  nn::BatchNorm layer(2, {.activation = Activation::relu});
+  layer.to(device);
+  const Tensor x = tensor({{1, 10}, {2, 30}, {6, 20}}, {.device = device});
+  CHECK(distance(layer(x), Values{0, 0, 0, 1.224745, 1.388729, 0}) < 1e-6);
+  const StateDict state = layer.state_dict();
+  CHECK(state.size() == 5);
+  CHECK(distance(state.at("running_mean"), Values{0.3, 2}) < 1e-6);
+  CHECK(distance(state.at("running_var"), Values{1.6, 10.9}) < 1e-6);
+  layer.train(false);
+  CHECK(distance(layer(x), relu((x - layer.running_mean) / sqrt(layer.running_var + 1e-5))) < 1e-6);
+  CHECK(identical(state.at("num_batches_tracked"), ones({}, {DType::i64})));
+
+  nn::BatchNorm untracked(2, {.affine = false, .track_running_stats = false});
+  untracked.train(false);
+  CHECK(untracked.state_dict().empty());
+  CHECK(identical(untracked(x), ops::batch_norm(x, {}, {})));
+}
+
+DEVICE_TEST("batch_norm: both modes have second derivatives, with each activation") {
+  const Tensor x = randn({3, 2, 4}, {.device = device});
+  for (const Activation activation : {Activation::none, Activation::silu, Activation::relu}) {
+    nn::BatchNorm layer(2, {.activation = activation});
+    layer.to(device);
+    for (const bool training : {true, false}) {
+      layer.train(training);
+      CHECK(gradcheck(layer, x, {.order = 2}));
+      CHECK(gradcheck(layer, {x}, [&](const Tensors& t) { return layer(t[0].channels_last()); }));
+    }
+  }
+}
+
+DEVICE_TEST("batch_norm: each replay of a Graph updates the running statistics") {
+  std::array<nn::BatchNorm, 2> layers = {nn::BatchNorm(3), nn::BatchNorm(3)};
+  Tensor x = zeros({4, 3, 5}, {.device = device});
+  const auto step = [&](nn::BatchNorm& layer) {
+    layer.zero_grad();
+    Tape tape;
+    tape.backward(sum(sin(layer(x))));
+  };
+  for (nn::BatchNorm& layer : layers) layer.to(device);
+  Graph graph([&] { step(layers[0]); });
+  for (int i = 0; i < 4; ++i) {
+    x.copy_from(randn(x.shape(), x.options()));
+    graph();
+    step(layers[1]);
+  }
+  CHECK(layers[0].num_batches_tracked.item<int64_t>() == 4);
+  CHECK(identical(layers[0].running_var, layers[1].running_var));
+}
+
+DEVICE_TEST("batch_norm: hard input stays in its channel, and its running statistics are right") {
+  const Tensor x = tensor({{1e30, 3e38, 7, kNan}, {-3e30, 3e38, 7, 1}}, {.device = device});
+  const Tensor means = zeros(4, {DType::f64, device}), variances = ops::zeros_like(means);
+  CHECK(distance(ops::batch_norm(x, means, variances, {}, {}, {.momentum = 1}).slice(1, 0, 3),
+                 Values{1, 0, 0, -1, 0, 0}) < 1e-6);
+  CHECK(distance(means.slice(0, 0, 3), Values{-1e30, 3e38, 7}) < 1e-6);
+  CHECK(distance(variances.slice(0, 0, 3), Values{8e60, 0, 0}) < 1e-6);
+  CHECK(std::isnan(values(variances)[3]));
+
+  const Tensor before = means.clone();
+  for (const Shape& shape : {Shape(0, 4), Shape(2, 4, 0)}) {
+    CHECK(ops::batch_norm(zeros(shape, x.options()), means, variances).shape() == shape);
+  }
+  CHECK(identical(means, before));
+}
+
+CPU_TEST("batch_norm: misuse gets a message, and changes nothing") {
+  nn::BatchNorm layer(3);
+  const Tensor x = ones({2, 3}), means = layer.running_mean;
+  CHECK_ERROR(layer(ones({2, 4})), "BatchNorm: x has shape [2, 4], but needs 3 channels");
+  CHECK_ERROR(layer(ones(3)), "batch_norm: x has shape [3]");
+  CHECK_ERROR(layer(ones({1, 3})), "more than one value in a channel");
+  CHECK_ERROR(ops::batch_norm(x, means, {}), "lacks running_var");
+  CHECK_ERROR(ops::batch_norm(x, {}, {}, {}, {}, {.training = false}), "lacks running_mean");
+  CHECK_ERROR(ops::batch_norm(x, means, ones(2)), "running_var has shape [2]");
+  CHECK_ERROR(ops::batch_norm(x, means, ones(3), {}, {}, {.momentum = 2}), "momentum is 2");
+  CHECK_ERROR(ops::batch_norm(x, means, ones(3), {}, {}, {.eps = 0}), "eps is 0");
+  CHECK(values(means) == Values{0, 0, 0});
+  CHECK(layer.num_batches_tracked.item<int64_t>() == 0);
+}
