@@ -104,8 +104,11 @@ CPU_TEST("plans: any problem, device and tuning gives a launch that fits and cov
 
 CPU_TEST("plans: on an H100, the scratch of a row norm is under 32 MiB or a twentieth of x") {
   std::mt19937 random(11);
-  const auto size = [&](int bits) { return 1 + static_cast<int64_t>(random() % (2U << random() % bits)); };
-  for (int trial = 0; trial < 20000; ++trial) {
+  const auto size = [&](int bits) {
+    const unsigned limit = 2U << random() % bits;
+    return 1 + static_cast<int64_t>(random() % limit);
+  };
+  for (int trial = 0; trial < 100000; ++trial) {
     Norm norm{.samples = size(24), .channels = 1 + size(24), .centred = trial % 2 == 0};
     norm.x_dtype = norm.y_dtype = kFloats[trial / 2 % 4];
     const int64_t element = size_of(norm.x_dtype);
@@ -119,7 +122,7 @@ CPU_TEST("plans: on an H100, the scratch of a row norm is under 32 MiB or a twen
       const int64_t parts = plan.slices > 1 ? norm.rows() * plan.slices * (backward ? 2 : 5) * wide : 0;
       const int64_t partials = has_partials ? plan.parameters.sums.rows * plan.parameters.sums.count * wide : 0;
       const int64_t scratch = parts + parameters * (partials + plan.parameters.shifted_pitch * 16 / element * wide);
-      INFO("trial ", trial, ": ", norm.samples, " by ", norm.channels, backward ? ", backward" : ", forward");
+      INFO("trial ", trial, ": ", norm.samples, " by ", norm.channels, ", backward: ", backward);
       REQUIRE(scratch <= std::max<int64_t>(32 << 20, bytes / 20));
     }
   }

@@ -97,7 +97,8 @@ bool pays_to_sum_by_column(const Rows& rows, const RowPlan& plan, int64_t partia
   if (plan.slices == 1)
     return is_small(rows) && norm.rows() <= policy.max_rows_for_column_sums && rows.tuning.steps == 0;
   const int64_t scratch_limit = std::max(kPolicy.rows.scratch_bytes, rows.bytes() / kPolicy.rows.scratch_divisor);
-  return partial_grad_bytes(rows, partial_rows) > scratch_limit;
+  const int64_t exchanged_bytes = norm.rows() * plan.slices * partial_bytes(rows);
+  return partial_grad_bytes(rows, partial_rows) + exchanged_bytes > scratch_limit;
 }
 
 }  // namespace
