@@ -21,7 +21,7 @@ from clang.cindex import AccessSpecifier, Cursor, CursorKind, Diagnostic, Transl
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs/api.md"
 INCLUDE_FOLDERS = [ROOT / part / "include" for part in ("core", "layers", "distributed")]
-INTERNAL_HEADERS = {"literal_pointer.hpp"}
+INTERNAL_HEADERS = {"handle.hpp"}
 INTERNAL_NAMESPACES = {"backend", "detail"}
 TYPES = {CursorKind.CLASS_DECL, CursorKind.STRUCT_DECL, CursorKind.CLASS_TEMPLATE, CursorKind.ENUM_DECL}
 NAMES = TYPES | {

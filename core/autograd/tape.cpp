@@ -137,7 +137,7 @@ bool TapeImpl::is_sole_owner(const Saved& saved) {
   if (!saved.tensor_.defined()) return false;
   const Storage& storage = *saved.tensor_.impl().storage;
   // The buffer's two owners are the two handles of the Saved.
-  return saved.tensor_.impl_.shared.use_count() == 1 && saved.origin_.impl_.shared.use_count() == 1 &&
+  return saved.tensor_.impl_.is_unique() && saved.origin_.impl_.is_unique() &&
          saved.origin_.impl().storage.get() == &storage && saved.tensor_.impl().storage.use_count() == 2 &&
          storage.block != nullptr;
 }

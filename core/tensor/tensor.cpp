@@ -5,8 +5,8 @@
 namespace norma {
 
 detail::TensorImpl& Tensor::impl() const {
-  if (!impl_.shared) fail("Tensor: got an undefined tensor, but this use needs a defined one");
-  return *impl_.shared;
+  if (!defined()) fail("Tensor: got an undefined tensor, but this use needs a defined one");
+  return static_cast<detail::TensorImpl&>(*impl_.get());
 }
 
 Shape Tensor::shape() const { return impl().shape; }
@@ -21,7 +21,7 @@ void* Tensor::data_ptr() const { return detail::array_of(impl()).data; }
 
 Tensor Tensor::detach() const {
   Tensor constant = detail::make_tensor(impl());
-  constant.impl_.shared->is_frozen = impl_.shared->is_leaf || impl_.shared->is_frozen;
+  constant.impl().is_frozen = impl().is_leaf || impl().is_frozen;
   return constant;
 }
 
@@ -36,8 +36,7 @@ bool Tensor::is_contiguous() const {
 }
 
 bool Tensor::is_sole_owner() const {
-  return impl_.shared.use_count() == 1 && impl_.shared->storage.use_count() == 1 &&
-         impl_.shared->storage->block != nullptr;
+  return impl_.is_unique() && impl().storage.use_count() == 1 && impl().storage->block != nullptr;
 }
 
 void Tensor::require_one_element() const {
@@ -52,7 +51,8 @@ void Tensor::read_into(void* host, DType dtype) const {
 
 namespace detail {
 
-Tensor make_tensor(View view) { return Tensor(std::make_shared<TensorImpl>(std::move(view))); }
+Tensor make_tensor(View view) { return Tensor(Handle(new TensorImpl(std::move(view)))); }
+void delete_tensor(Counted* impl) noexcept { delete static_cast<TensorImpl*>(impl); }
 
 backend::Array array_of(const View& view) {
   Storage& storage = *view.storage;

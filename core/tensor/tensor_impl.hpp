@@ -39,7 +39,7 @@ struct View {
   int64_t size(int axis) const { return shape.begin()[axis]; }
 };
 
-struct TensorImpl : View {
+struct TensorImpl : View, Counted {
   explicit TensorImpl(View view) : View(std::move(view)), version(storage->version) {}
 
   std::uint64_t version;   // of the buffer, when this handle was made or recorded

@@ -10,7 +10,7 @@
 #include <norma/dtype.hpp>
 #include <norma/error.hpp>
 #include <norma/export.hpp>
-#include <norma/literal_pointer.hpp>
+#include <norma/handle.hpp>
 #include <norma/shape.hpp>
 #include <string>
 #include <type_traits>
@@ -44,7 +44,7 @@ class NORMA_API Tensor {
   /// An undefined tensor, which stands for an absent weight, mask or gradient.
   Tensor() = default;
   /// Wraps the library's own representation. Programs make tensors with the functions of `<norma/create.hpp>`.
-  explicit Tensor(std::shared_ptr<detail::TensorImpl> impl) { impl_.shared = std::move(impl); }
+  explicit Tensor(detail::Handle impl) : impl_(std::move(impl)) {}
   Tensor(const Tensor&) = default;
   Tensor(Tensor&&) noexcept = default;
   // &-qualified, so that `x.grad() = g` does not compile.
@@ -53,7 +53,7 @@ class NORMA_API Tensor {
   ~Tensor() = default;
 
   /// Whether this handle refers to a tensor.
-  bool defined() const { return impl_.shared != nullptr; }
+  bool defined() const { return impl_.get() != nullptr; }
   /// The sizes of all axes.
   Shape shape() const;
   /// The size of one axis.
@@ -156,7 +156,7 @@ class NORMA_API Tensor {
   void require_one_element() const;
   void read_into(void* host, DType dtype) const;
 
-  detail::LiteralPointer<detail::TensorImpl> impl_;
+  detail::Handle impl_;
 };
 
 /// Waits for the device and prints the dtype, shape, device and elements. Above 1000 elements, it shows only the ends
