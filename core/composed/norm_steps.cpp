@@ -9,10 +9,7 @@ void check_shared(std::string_view op, std::string_view name, const Tensor& fact
   if (!factor.defined()) return;
   require_floating(op, name, factor);
   require_same_device(op, name, factor, x);
-  bool fits = factor.rank() == x.rank();
-  for (int axis = 0; fits && axis < x.rank(); ++axis)
-    fits = factor.size(axis) == 1 || factor.size(axis) == x.size(axis);
-  if (!fits) {
+  if (factor.rank() != x.rank() || !broadcasts_to(factor.shape(), x.shape())) {
     fail("{}: {} has shape {}, but needs x's {}, with 1 on each axis that shares it", op, name, factor.shape(),
          x.shape());
   }
@@ -26,10 +23,9 @@ void check_rotation(std::string_view op, const Tensor& x, const Tensor& cos, con
   for (const auto& [name, table] : {std::pair("cos", cos), std::pair("sin", sin)}) {
     require_floating(op, name, table);
     require_same_device(op, name, table, x);
-    bool fits = table.rank() <= x.rank();
-    for (int axis = -table.rank(); fits && axis < 0; ++axis)
-      fits = table.size(axis) == 1 || table.size(axis) == pairs[axis];
-    if (!fits) fail("{}: {} has shape {}, but needs to broadcast to {}", op, name, table.shape(), pairs);
+    if (!broadcasts_to(table.shape(), pairs)) {
+      fail("{}: {} has shape {}, but needs to broadcast to {}", op, name, table.shape(), pairs);
+    }
     if (is_recorded(table)) fail("{}: {} needs a gradient, but gets none here; use ops::rotary", op, name);
   }
 }

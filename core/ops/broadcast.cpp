@@ -5,6 +5,12 @@
 
 namespace norma::detail {
 
+bool broadcasts_to(const Shape& from, const Shape& to) {
+  bool fits = from.rank() <= to.rank();
+  for (int axis = -from.rank(); fits && axis < 0; ++axis) fits = from[axis] == 1 || from[axis] == to[axis];
+  return fits;
+}
+
 Shape broadcast_shapes(std::string_view op, const Shape& a, const Shape& b) {
   if (a == b) return a;
   Shape result;

@@ -5,6 +5,8 @@
 namespace norma::detail {
 
 Shape broadcast_shapes(std::string_view op, const Shape& a, const Shape& b);
+/// Whether a tensor of shape `from` can be expanded to `to`.
+bool broadcasts_to(const Shape& from, const Shape& to);
 
 /// The dtype that holds both: a float over an integer, the wider of two, and f32 for f16 with bf16.
 DType promote(DType a, DType b);

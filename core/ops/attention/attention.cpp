@@ -48,10 +48,7 @@ void check_attention_options(const Tensor& q, const Tensor& k, const AttentionOp
   if (const Tensor& mask = options.mask; mask.defined()) {
     require_same_device(kAttention, "mask", mask, q);
     const Shape scores = q.shape().with(-1, k.size(-2));
-    bool fits = mask.rank() <= q.rank() && (mask.dtype() == DType::boolean || is_floating(mask.dtype()));
-    for (int axis = -mask.rank(); fits && axis < 0; ++axis)
-      fits = mask.size(axis) == 1 || mask.size(axis) == scores[axis];
-    if (!fits) {
+    if (!broadcasts_to(mask.shape(), scores) || (mask.dtype() != DType::boolean && !is_floating(mask.dtype()))) {
       fail("{}: mask is {} {}, but needs to be boolean or floating-point, and to broadcast to the scores' {}",
            kAttention, mask.dtype(), mask.shape(), scores);
     }
