@@ -26,6 +26,17 @@ if(NORMA_EXAMPLES)
   add_dependencies(norma-tests ${NORMA_PROGRAMS} norma-llama-example)
 endif()
 
+# The files of one folder are compiled as one. The engine's are many, so they make two units.
+set_target_properties(norma-tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources gpu_sources example_sources)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME group)
+  if(source MATCHES "/engine/[h-z][^/]*$")
+    set(group engine_from_h)
+  endif()
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+endforeach()
+
 # A suite whose tests were all skipped ends with status 77.
 foreach(suite cpu cpu-batches gpu gpu-batches gpu-huge)
   add_test(NAME ${suite} COMMAND norma-tests --test-suite=${suite})

@@ -14,6 +14,7 @@
 #include "core/backend/generate.hpp"
 #include "core/backend/index.hpp"
 #include "core/backend/map.hpp"
+#include "core/backend/moments.hpp"
 #include "core/backend/norm.hpp"
 #include "core/backend/pairs.hpp"
 #include "core/backend/reduce.hpp"
@@ -75,6 +76,7 @@ class Backend {
   virtual void update(const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets) = 0;
   virtual void norm_forward(const NormForward& job, Workspace workspace) = 0;
   virtual void norm_backward(const NormBackward& job, Workspace workspace) = 0;
+  virtual void norm_moments(const NormMoments& job) = 0;
   // The bytes that a job's Workspace needs. Its pointers are not followed.
   virtual int64_t workspace_bytes(const NormForward& job) = 0;
   virtual int64_t workspace_bytes(const NormBackward& job) = 0;

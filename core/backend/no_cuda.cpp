@@ -17,6 +17,7 @@ int gpu::device_count() { return 0; }
 void gpu::allow_tf32(bool /*on*/) {}
 void* gpu::current_stream(Device /*device*/) { fail("current_stream: {}", kNoCuda); }
 gpu::StreamGuard::StreamGuard(void* /*stream*/) { fail("StreamGuard: {}", kNoCuda); }
+gpu::StreamGuard::StreamGuard(void* stream, Unordered /*tag*/) : StreamGuard(stream) {}
 gpu::StreamGuard::~StreamGuard() = default;
 
 }  // namespace norma

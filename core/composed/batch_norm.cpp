@@ -1,6 +1,4 @@
 // In training, BatchNorm is a channels-last GroupNorm of one sample, with a group for each channel.
-#include <cmath>
-
 #include "core/composed/common.hpp"
 #include "core/ops/norm/steps.hpp"
 #include "core/ops/views.hpp"
@@ -13,31 +11,11 @@ namespace {
 
 constexpr std::string_view kBatchNorm = "batch_norm";
 
-/// From this eps on, the kernels rescale a group only downwards, so its saved statistics can be read by arithmetic.
-constexpr double kLeastTrackedEps = 1e-30;
-static_assert(kLeastTrackedEps > backend::Rescale<float>::kTinySquares);
-
-struct ChannelMoments {
-  Tensor mean, variance;
-};
-
-/// In f64, from what backend::Stats::save has written.
-ChannelMoments saved_moments(const Tensor& stats, double eps) {
-  const double down = stats.dtype() == DType::f64 ? backend::Rescale<double>::kDown : backend::Rescale<float>::kDown;
-  const Tensor fields = stats.to(DType::f64), r = select(fields, 1, 0);
-  const auto unscaled = [&, is_rescaled = r <= 0](const Tensor& x) { return where(is_rescaled, x / down, x); };
-  const Tensor variance = relu(pow(unscaled(1 / r), 2) - eps);
-  return {unscaled(select(fields, 1, 1) + select(fields, 1, 2)), where(ne(r, 0), variance, 0)};
-}
-
 Tensor with_batch_statistics(const Tensor& x, Tensor& running_mean, Tensor& running_var, const Tensor& weight,
                              const Tensor& bias, const BatchNormOptions& options) {
   const int64_t channels = x.size(1), count = x.shape().with(1, 1).numel();
   if (count == 1)
     fail("{}: x has shape {}, but training needs more than one value in a channel", kBatchNorm, x.shape());
-  if (running_mean.defined() && options.eps < kLeastTrackedEps) {
-    fail("{}: eps is {}, but running statistics need {} or more", kBatchNorm, options.eps, kLeastTrackedEps);
-  }
   // In a row-major x, a channel's neighbouring positions count as the channels of its group, and share its parameters.
   const bool is_last = layout_of(x) == Layout::channels_last;
   const int64_t run = is_last ? 1 : x.shape().with(0, 1).with(1, 1).numel();
@@ -47,14 +25,18 @@ Tensor with_batch_statistics(const Tensor& x, Tensor& running_mean, Tensor& runn
   };
   const Tensor rows = is_last ? recorded_channels_to_back(x) : x;
   const bool is_relu = options.activation == Activation::relu;
-  const NormResult result = run_norm(describe_group_norm(
+  const NormCall call = describe_group_norm(
       kBatchNorm, rows.reshape({1, is_last ? count : x.size(0), channels * run}), std::max<int64_t>(channels, 1),
       repeated(weight), repeated(bias),
-      {.eps = options.eps, .channels_last = true, .activation = is_relu ? Activation::none : options.activation}));
+      {.eps = options.eps, .channels_last = true, .activation = is_relu ? Activation::none : options.activation});
+  const NormResult result = run_norm(call);
 
   if (running_mean.defined() && x.numel() > 0) {
     const NoGrad constant;
-    const auto [mean, variance] = saved_moments(result.stats, options.eps);
+    const Tensor mean = empty(channels, {DType::f64, x.device()}), variance = empty(channels, mean.options());
+    backend::NormMoments job{plan_norm(call, x.dtype()), result.stats.data_ptr(), array_of(mean), array_of(variance)};
+    job.derive();
+    backend_of(x).norm_moments(job);
     const double kept = 1 - options.momentum, unbiased = static_cast<double>(count) / static_cast<double>(count - 1);
     running_mean.copy_from(running_mean.to(DType::f64) * kept + mean * options.momentum);
     running_var.copy_from(running_var.to(DType::f64) * kept + variance * (unbiased * options.momentum));

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/backend/map.hpp"
+#include "core/backend/moments.hpp"
 #include "cuda/norm/exchange.cuh"
 #include "cuda/norm/parameter_grads.cuh"
 #include "cuda/norm/prepare.cuh"
@@ -38,6 +39,12 @@ __global__ void __launch_bounds__(kMaxThreads)
           Stats<Acc, Centred>::load(job.stats, row, job).dx_terms(whole, job);
     }
   });
+}
+
+template <class Acc>
+__global__ void moments_kernel(const __grid_constant__ NormMoments job) {
+  wait_for_earlier_kernels();
+  for (int64_t row = global_thread(); row < job.rows(); row += global_threads()) write_moments<Acc>(job, row);
 }
 
 /// The launches of one call: the preparation, one or two passes of the main kernel, and the parameters' gradients.
@@ -202,5 +209,10 @@ Tuning& tuning() {
 
 void norm_forward(Queue& queue, const NormForward& job) { run_norm(queue, job); }
 void norm_backward(Queue& queue, const NormBackward& job) { run_norm(queue, job); }
+
+void norm_moments(Queue& queue, const NormMoments& job) {
+  launch(queue, job.x_dtype == DType::f64 ? moments_kernel<double> : moments_kernel<float>,
+         starting_early(grid_for(job.rows())), job);
+}
 
 }  // namespace norma::gpu

@@ -70,6 +70,17 @@ void order(StreamTimeline& first, StreamTimeline& then) {
   if (first.can_precede(&then) && !is_capturing(then.stream())) first.precede(then);
 }
 
+Context& current_context() {
+  int device = 0;
+  if (device_count() > 0) check(cudaGetDevice(&device), "cudaGetDevice");
+  return Context::of(device);
+}
+
+void push_guard(const StreamGuard* owner, std::shared_ptr<StreamTimeline> timeline) {
+  if (guards == nullptr) guards = new std::vector<Guarded>;
+  guards->push_back({owner, timeline->device(), std::move(timeline)});
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* call) {
@@ -200,16 +211,19 @@ void* current_stream(Device device) {
 }
 
 StreamGuard::StreamGuard(void* stream) {
-  int device = 0;
-  if (device_count() > 0) check(cudaGetDevice(&device), "cudaGetDevice");
-  StreamTimeline& outer = Context::of(device).timeline();
-  auto timeline = std::make_shared<StreamTimeline>(device, static_cast<cudaStream_t>(stream));
+  StreamTimeline& outer = current_context().timeline();
+  auto timeline = std::make_shared<StreamTimeline>(outer.device(), static_cast<cudaStream_t>(stream));
   if (is_capturing(outer.stream()) && !is_capturing(timeline->stream())) {
     fail("StreamGuard: got a stream that is not being captured, but the graph capture around it needs all the work");
   }
   order(outer, *timeline);
-  if (guards == nullptr) guards = new std::vector<Guarded>;
-  guards->push_back({this, device, std::move(timeline)});
+  push_guard(this, std::move(timeline));
+}
+
+StreamGuard::StreamGuard(void* stream, Unordered /*tag*/) {
+  const Context& context = current_context();
+  throw_if_noted(*context.fault());
+  push_guard(this, std::make_shared<StreamTimeline>(context.device(), static_cast<cudaStream_t>(stream), false));
 }
 
 StreamGuard::~StreamGuard() {
@@ -220,11 +234,12 @@ StreamGuard::~StreamGuard() {
   guards->erase(found);
   if (guards->empty()) delete std::exchange(guards, nullptr);
   try {
-    order(*ended.timeline, Context::of(ended.device).timeline());
+    if (ended.timeline->is_ordered()) order(*ended.timeline, Context::of(ended.device).timeline());
   } catch (const Error&) {
     // A broken stream or context shows again at the next call, which can throw.
   }
-  ended.timeline->close();
+  // Only a block of memory that was used on the stream can outlive the guard.
+  if (ended.timeline.use_count() > 1) ended.timeline->close();
 }
 
 }  // namespace norma::gpu

@@ -17,6 +17,7 @@ struct Indexed;
 struct Map;
 struct NormBackward;
 struct NormForward;
+struct NormMoments;
 struct Pairs;
 struct Reduce;
 struct Scan;
@@ -49,5 +50,6 @@ void clip(Queue& queue, const Clip& job);
 void update(Queue& queue, const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets);
 void norm_forward(Queue& queue, const NormForward& job);
 void norm_backward(Queue& queue, const NormBackward& job);
+void norm_moments(Queue& queue, const NormMoments& job);
 
 }  // namespace norma::gpu

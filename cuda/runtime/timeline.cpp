@@ -44,7 +44,8 @@ bool is_capturing(cudaStream_t stream) {
   return error == cudaSuccess ? status != cudaStreamCaptureStatusNone : error == cudaErrorStreamCaptureImplicit;
 }
 
-StreamTimeline::StreamTimeline(int device, cudaStream_t stream) : device_(device), stream_(stream) {
+StreamTimeline::StreamTimeline(int device, cudaStream_t stream, bool is_ordered)
+    : device_(device), stream_(stream), is_ordered_(is_ordered) {
   const DeviceScope scope(device_);
   check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cudaEventCreate");
   has_whole_gpu_ = !is_in_green_context(stream);
@@ -56,6 +57,7 @@ StreamTimeline::~StreamTimeline() {
 }
 
 void StreamTimeline::follow_default_stream() {
+  if (!is_ordered_) return;
   const DeviceScope scope(device_);
   const RelaxedCapture relaxed;
   // The default stream counts as capturing while any blocking stream is, and a query would end that capture.

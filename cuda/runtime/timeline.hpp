@@ -15,13 +15,15 @@ bool is_capturing(cudaStream_t stream);
 /// The work on one stream, outside any capture: Norma's own stream, or a user's for the life of a StreamGuard.
 class StreamTimeline final : public backend::Timeline, public std::enable_shared_from_this<StreamTimeline> {
  public:
-  StreamTimeline(int device, cudaStream_t stream);
+  /// An unordered timeline is that of a user who orders streams without Norma's help.
+  StreamTimeline(int device, cudaStream_t stream, bool is_ordered = true);
   ~StreamTimeline() override;
   StreamTimeline(const StreamTimeline&) = delete;
   StreamTimeline& operator=(const StreamTimeline&) = delete;
 
   int device() const { return device_; }
   cudaStream_t stream() const { return stream_; }
+  bool is_ordered() const { return is_ordered_; }
   bool has_whole_gpu() const { return has_whole_gpu_; }
   /// Orders the work that follows after what is now in CUDA's legacy default stream, unless either is in a capture.
   void follow_default_stream();
@@ -38,6 +40,7 @@ class StreamTimeline final : public backend::Timeline, public std::enable_shared
  private:
   int device_;
   cudaStream_t stream_;
+  bool is_ordered_;
   std::thread::id maker_ = std::this_thread::get_id();
   bool has_whole_gpu_ = true;
   cudaEvent_t event_ = nullptr;

@@ -7,6 +7,7 @@ endif()
 norma_add_program(norma-bench main.cpp cases.cpp passes.cpp cpu_clock.cpp explain.cpp ops.cpp real_size.cpp step.cpp)
 target_include_directories(norma-bench SYSTEM PRIVATE ${NORMA_CLI11_INCLUDE})
 target_link_libraries(norma-bench PRIVATE norma_checks norma_plans norma_example_models)
+norma_join_sources(norma-bench)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)  # CLI11 takes long to optimise
 install(TARGETS norma-bench)
 

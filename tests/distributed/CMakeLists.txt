@@ -6,6 +6,8 @@ norma_add_program(norma-distributed-tests ../support/main.cpp world_test.cpp dat
 target_link_libraries(norma-distributed-tests PRIVATE norma::distributed doctest::doctest OpenMP::OpenMP_CXX)
 target_compile_definitions(norma-distributed-tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS
   NORMA_HAS_NCCL=$<BOOL:${NORMA_HAS_NCCL}>)
+norma_join_sources(norma-distributed-tests)
+set_source_files_properties(../support/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 norma_add_program(norma-failing-rank failing_rank.cpp)
 target_link_libraries(norma-failing-rank PRIVATE norma::distributed)
 foreach(target norma-distributed-tests norma-failing-rank)

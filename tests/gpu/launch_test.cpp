@@ -5,8 +5,6 @@
 
 namespace {
 
-const TensorOptions kOnGpu{.device = Device::cuda()};
-
 std::size_t launches_of(const std::function<void()>& body) {
   const UserStream stream;
   const gpu::StreamGuard guard(stream.get());

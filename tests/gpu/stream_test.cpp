@@ -9,8 +9,6 @@
 
 namespace {
 
-const TensorOptions kOnGpu{.device = Device::cuda()};
-
 /// Calls a function of CUDA's driver, and requires that it succeeds.
 #define DRIVER(name, ...) \
   REQUIRE(gpu::Library("test", "libcuda.so.1", "").find<decltype(name)>(#name)(__VA_ARGS__) == CUDA_SUCCESS)
@@ -44,6 +42,32 @@ GPU_TEST("streams: forward and backward stay on a user's stream, and in a user's
       cudaGraphExecDestroy(graph);
     }
   }
+}
+
+GPU_TEST("streams: an unordered guard waits for no other stream, and reports what an earlier kernel found") {
+  const UserStream busy;
+  const UserStream stream;
+  const NormCase c = {.shape = {8, 64}, .memory_efficient = true};
+  NormInputs inputs = draw_inputs(c, Device::cuda());
+  inputs.weight.fill(0);
+  const KernelCall call(
+      c, inputs.transformed([](const Tensor& t) { return from_blob(t.data_ptr(), t.shape(), t.options()); }));
+  call.forward();  // which loads the kernel, and that may wait for the device
+  synchronize(Device::cuda());
+
+  std::latch released(1);
+  const auto wait = [](void* latch) { static_cast<std::latch*>(latch)->wait(); };
+  {
+    const gpu::StreamGuard outer(busy.get());
+    REQUIRE(cudaLaunchHostFunc(busy.get(), wait, &released) == cudaSuccess);
+    const gpu::StreamGuard guard(stream.get(), gpu::StreamGuard::Unordered{});
+    CHECK(gpu::current_stream(Device::cuda()) == stream.get());
+    CHECK(cudaStreamQuery(stream.get()) == cudaSuccess);
+    released.count_down();
+    call.backward();
+  }
+  REQUIRE(cudaDeviceSynchronize() == cudaSuccess);
+  CHECK_ERROR(gpu::StreamGuard(stream.get(), gpu::StreamGuard::Unordered{}), "memory_efficient");
 }
 
 GPU_TEST("streams: a guard orders its stream after the work before it, and before the work after it") {

@@ -96,6 +96,12 @@ DEVICE_TEST("batch_norm: hard input stays in its channel, and its running statis
   CHECK(distance(variances.slice(0, 0, 3), Values{8e60, 0, 0}) < 1e-6);
   CHECK(std::isnan(values(variances)[3]));
 
+  const Tensor tiny = tensor({{1e-30, 7}, {3e-30, 7}}, x.options());
+  const Tensor tiny_means = zeros(2, means.options()), tiny_variances = zeros(2, means.options());
+  (void)ops::batch_norm(tiny, tiny_means, tiny_variances, {}, {}, {.momentum = 1, .eps = 0});
+  CHECK(distance(tiny_means.slice(0, 0, 1) * 1e30, Values{2}) < 1e-6);
+  CHECK(distance(tiny_variances * 1e60, Values{2, 0}) < 1e-6);
+
   const Tensor before = means.clone();
   for (const Shape& shape : {Shape(0, 4), Shape(2, 4, 0)}) {
     CHECK(ops::batch_norm(zeros(shape, x.options()), means, variances).shape() == shape);
@@ -113,7 +119,7 @@ CPU_TEST("batch_norm: misuse gets a message, and changes nothing") {
   CHECK_ERROR(ops::batch_norm(x, {}, {}, {}, {}, {.training = false}), "lacks running_mean");
   CHECK_ERROR(ops::batch_norm(x, means, ones(2)), "running_var has shape [2]");
   CHECK_ERROR(ops::batch_norm(x, means, ones(3), {}, {}, {.momentum = 2}), "momentum is 2");
-  CHECK_ERROR(ops::batch_norm(x, means, ones(3), {}, {}, {.eps = 0}), "eps is 0");
+  CHECK_ERROR(ops::batch_norm(x, means, ones(3), {}, {}, {.eps = -1}), "eps is -1");
   CHECK(values(means) == Values{0, 0, 0});
   CHECK(layer.num_batches_tracked.item<int64_t>() == 0);
 }

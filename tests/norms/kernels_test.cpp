@@ -14,6 +14,10 @@ DEVICE_TEST("kernels: each norm gives the bits of the recorded one, inside buffe
   }
   cases.push_back({.shape = {700, 96}, .dtype = DType::f16, .parameter_dtype = DType::f32});
   cases.push_back({.shape = {0, 96}});
+  for (const int64_t width : {96, 3001, 70000}) {
+    cases.push_back({.kind = Kind::rms, .shape = {5, width}, .dtype = DType::bf16, .residual = DType::bf16});
+    cases.push_back({.shape = {5, width}, .out_dtype = DType::f16, .residual = DType::f32, .memory_efficient = true});
+  }
   const GuardBytes guards(device);
   for (const NormCase& c : cases) {
     if (!KernelCall::covers(c)) continue;
@@ -27,6 +31,19 @@ DEVICE_TEST("kernels: each norm gives the bits of the recorded one, inside buffe
     CHECK(identical(training.outputs().all(), expected.all()));
     CHECK(identical(inference.outputs().y, expected.y));
   }
+}
+
+DEVICE_TEST("kernels: GroupNorm's moments are those of the valid positions") {
+  const Tensor x = tensor({{1, 3, 100}, {5, 7, 100}, {2, 2, 2}, {2, 2, 8}}, {DType::bf16, device}).reshape({2, 2, 3});
+  const GroupNormOptions options = {.padding_mask = tensor({{0, 0, 1}, {0, 0, 0}}, {DType::boolean, device})};
+  const kernels::BufferSizes sizes = kernels::group_norm_sizes(x, 1, options);
+  const Tensor stats = empty(sizes.stats, {DType::u8, device}), workspace = empty(sizes.workspace, stats.options());
+  kernels::group_norm_forward(x, 1, {}, {}, empty(x.shape(), x.options()), stats, workspace, options);
+  const Tensor means = empty({2, 1}, x.options()), variances = empty({2, 1}, {DType::f64, device});
+  kernels::group_norm_moments(x, 1, stats, means, variances, options);
+  CHECK(values(means) == Values{4, 3});
+  CHECK(distance(variances, Values{5, 5}) < 1e-6);
+  CHECK_ERROR(kernels::group_norm_moments(x, 2, stats, means, variances), "mean is bf16 [2, 1], but needs to be");
 }
 
 DEVICE_TEST("kernels: nothing is recorded, and a saved result that is overwritten is noticed") {
@@ -60,5 +77,7 @@ DEVICE_TEST("kernels: what would need a copy or more memory is refused") {
   CHECK_ERROR(rms_norm_backward(y, x, 8, weight, stats, {.dbias = weight.clone()}, workspace), "needs its parameter");
   CHECK_ERROR(layer_norm_forward(x, 8, weight, weight.to(DType::f16), y, stats, workspace), "needs its weight's f32");
   CHECK_ERROR(weight_norm_forward(x, {}, y, stats, workspace), "g is undefined");
+  CHECK_ERROR(add_rms_norm_forward(x, x.to(DType::f64), 8, {}, y, x.clone(), stats, workspace), "residual is f64");
+  CHECK_ERROR(add_rms_norm_forward(x, x, 8, {}, y, y, stats, workspace), "sum overlaps y");
   CHECK(values(y) == Values(64, 0));
 }

@@ -18,6 +18,7 @@ class KernelCall {
  private:
   NormCase case_;
   NormInputs in_;
+  Shape normalized_shape_;
   RowNormOptions row_;
   L2NormOptions l2_;
   WeightNormOptions weight_;

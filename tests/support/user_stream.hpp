@@ -8,6 +8,8 @@
 
 namespace checks {
 
+inline const TensorOptions kOnGpu{.device = Device::cuda()};
+
 class UserStream {
  public:
   UserStream() { REQUIRE(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking) == cudaSuccess); }

@@ -77,6 +77,12 @@ class NORMA_API StreamGuard {
  public:
   /// `stream` is a `cudaStream_t`. Throws Error in a build without CUDA.
   [[nodiscard]] explicit StreamGuard(void* stream);
+  /// Selects the constructor below.
+  struct Unordered {};
+  /// For an engine that orders its streams itself, and calls `norma::kernels` on its own memory. The stream waits for
+  /// no other, not even for the default stream, and none waits for it. As such an engine never calls `synchronize`,
+  /// this constructor throws the Error of bad input that an earlier kernel of this thread has found.
+  [[nodiscard]] StreamGuard(void* stream, Unordered tag);
   ~StreamGuard();
   StreamGuard(const StreamGuard&) = delete;
   StreamGuard& operator=(const StreamGuard&) = delete;

@@ -56,6 +56,19 @@ NORMA_API void layer_norm_backward(const Tensor& dy, const Tensor& x, const Shap
                                    const Tensor& weight, const Tensor& bias, const Tensor& stats,
                                    const RowNormGrads& grads, Tensor workspace, const RowNormOptions& options = {});
 
+/// Writes the two results of `add_layer_norm` to y and `sum`. `residual` and `sum` have x's dtype, and the buffers are
+/// those of `layer_norm_sizes`.
+NORMA_API void add_layer_norm_forward(const Tensor& x, const Tensor& residual, const Shape& normalized_shape,
+                                      const Tensor& weight, const Tensor& bias, Tensor y, Tensor sum, Tensor stats,
+                                      Tensor workspace, const RowNormOptions& options = {});
+
+/// As `layer_norm_backward` of `sum`, but adds the sum's gradient `dsum`, which may be undefined, to dx. The residual's
+/// gradient is dx too.
+NORMA_API void add_layer_norm_backward(const Tensor& dy, const Tensor& dsum, const Tensor& sum,
+                                       const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
+                                       const Tensor& stats, const RowNormGrads& grads, Tensor workspace,
+                                       const RowNormOptions& options = {});
+
 /// The buffers that RMSNorm needs for x's shape, dtype and device.
 NORMA_API BufferSizes rms_norm_sizes(const Tensor& x, const Shape& normalized_shape,
                                      const RowNormOptions& options = {});
@@ -69,7 +82,17 @@ NORMA_API void rms_norm_backward(const Tensor& dy, const Tensor& x, const Shape&
                                  const Tensor& stats, const RowNormGrads& grads, Tensor workspace,
                                  const RowNormOptions& options = {});
 
-/// The buffers that the L2 norm needs for x's shape, dtype and device.
+/// As `add_layer_norm_forward`, for RMSNorm.
+NORMA_API void add_rms_norm_forward(const Tensor& x, const Tensor& residual, const Shape& normalized_shape,
+                                    const Tensor& weight, Tensor y, Tensor sum, Tensor stats, Tensor workspace,
+                                    const RowNormOptions& options = {});
+
+/// As `add_layer_norm_backward`, for RMSNorm.
+NORMA_API void add_rms_norm_backward(const Tensor& dy, const Tensor& dsum, const Tensor& sum,
+                                     const Shape& normalized_shape, const Tensor& weight, const Tensor& stats,
+                                     const RowNormGrads& grads, Tensor workspace, const RowNormOptions& options = {});
+
+/// The buffers that `l2_norm` and `normalize` need for x's shape, dtype and device.
 NORMA_API BufferSizes l2_norm_sizes(const Tensor& x, const L2NormOptions& options = {});
 
 /// Writes `l2_norm(x, options)` to y.
@@ -79,6 +102,14 @@ NORMA_API void l2_norm_forward(const Tensor& x, Tensor y, Tensor stats, Tensor w
 /// Writes the gradient of x to dx, given the gradient dy of the result.
 NORMA_API void l2_norm_backward(const Tensor& dy, const Tensor& x, const Tensor& stats, Tensor dx, Tensor workspace,
                                 const L2NormOptions& options = {});
+
+/// Writes `normalize(x, options)` to y.
+NORMA_API void normalize_forward(const Tensor& x, Tensor y, Tensor stats, Tensor workspace,
+                                 const L2NormOptions& options = {});
+
+/// As `l2_norm_backward`, for `normalize`.
+NORMA_API void normalize_backward(const Tensor& dy, const Tensor& x, const Tensor& stats, Tensor dx, Tensor workspace,
+                                  const L2NormOptions& options = {});
 
 /// The buffers that WeightNorm needs for v's shape, dtype and device.
 NORMA_API BufferSizes weight_norm_sizes(const Tensor& v, const WeightNormOptions& options = {});
@@ -103,5 +134,11 @@ NORMA_API void group_norm_forward(const Tensor& x, std::int64_t groups, const Te
 NORMA_API void group_norm_backward(const Tensor& dy, const Tensor& x, std::int64_t groups, const Tensor& weight,
                                    const Tensor& bias, const Tensor& stats, const GroupNormGrads& grads,
                                    Tensor workspace, const GroupNormOptions& options = {});
+
+/// Writes the mean and the biased variance that `group_norm_forward` has left in `stats`, as running statistics need
+/// them. Both are [N, groups], of any floating-point dtype. It does not read x's elements, and writes nothing if there
+/// are none.
+NORMA_API void group_norm_moments(const Tensor& x, std::int64_t groups, const Tensor& stats, Tensor mean,
+                                  Tensor variance, const GroupNormOptions& options = {});
 
 }  // namespace norma::kernels

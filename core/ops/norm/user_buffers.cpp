@@ -43,6 +43,7 @@ class Arguments {
       fail("{}: bias is {}, but needs its weight's {}", call.name, call.bias.dtype(), call.weight.dtype());
     }
     add("x", call.x, kAlignment, false);
+    if (call.residual.defined()) like_x("residual", call.residual, call.x.dtype(), false);
     add("weight", call.weight, 1, false);
     add("bias", call.bias, 1, false);
     add("padding_mask", call.padding_mask, 1, false);
@@ -58,6 +59,12 @@ class Arguments {
     if (!parameter.defined()) fail("{}: got {}, but that needs its parameter, which is undefined", call_.name, name);
     require_like(name, grad, parameter.shape(), parameter.dtype());
     return {add(name, grad, 1, true), grad.dtype()};
+  }
+
+  Array for_each_group(std::string_view name, const Tensor& tensor) {
+    require_floating(call_.name, name, tensor);
+    require_like(name, tensor, {call_.norm.samples, call_.norm.groups}, tensor.dtype());
+    return {add(name, tensor, 1, true), tensor.dtype()};
   }
 
   std::span<std::byte> bytes(std::string_view name, const Tensor& tensor, int64_t needed, bool written) {
@@ -112,14 +119,17 @@ class Arguments {
   std::size_t count_ = 0;
 };
 
-void forward(const NormCall& call, const Tensor& y, const Tensor& stats, const Tensor& workspace) {
+void forward(const NormCall& call, const Tensor& y, const Tensor& stats, const Tensor& workspace,
+             const Tensor& sum = {}) {
   const backend::Trace trace(call.name);
   NormForward job{direct_norm(call)};
   Arguments arguments(call);
   job.y = arguments.like_x("y", y, job.y_dtype, true);
+  if (call.residual.defined()) job.sum = arguments.like_x("sum", sum, job.x_dtype, true);
   if (call.x.numel() == 0) return;
   point_to(job, call.weight, call.bias, call.padding_mask);
   job.x = call.x.data_ptr();
+  job.residual = array_of(call.residual).data;
   const int64_t stats_size = stats_bytes(call, job);
   // Until the workspace has been checked, any address will do for inference.
   job.stats = stats.defined() ? arguments.bytes("stats", stats, stats_size, true).data() : job.y;
@@ -135,7 +145,7 @@ void forward(const NormCall& call, const Tensor& y, const Tensor& stats, const T
 
 /// Under memory_efficient, call.x is y.
 void backward(const NormCall& call, const Tensor& dy, const Tensor& stats, const RowNormGrads& grads,
-              const Tensor& workspace) {
+              const Tensor& workspace, const Tensor& dsum = {}) {
   const backend::Trace trace(call.name);
   NormBackward job{direct_norm(call)};
   job.from_output = call.memory_efficient;
@@ -145,6 +155,7 @@ void backward(const NormCall& call, const Tensor& dy, const Tensor& stats, const
   Arguments arguments(call);
   job.dy = arguments.like_x("dy", dy, job.y_dtype, false);
   if (grads.dx.defined()) job.dx = arguments.like_x("dx", grads.dx, job.x_dtype, true);
+  if (grads.dx.defined() && dsum.defined()) job.dsum = arguments.like_x("dsum", dsum, job.x_dtype, false);
   job.dweight = arguments.gradient("dweight", grads.dweight, call.weight);
   job.dbias = arguments.gradient("dbias", grads.dbias, call.bias);
   if (call.x.numel() == 0) {
@@ -163,8 +174,9 @@ void backward(const NormCall& call, const Tensor& dy, const Tensor& stats, const
   device.norm_backward(job, memory);
 }
 
-/// The largest workspace of the forward pass and of each backward pass, for one choice of parameters.
-int64_t largest_workspace(NormCall call, Array weight, Array bias, void* somewhere) {
+/// The largest workspace of the forward pass and of each backward pass, for one choice of parameters. `added` stands
+/// for the residual, the sum and its gradient, or is null.
+int64_t largest_workspace(NormCall call, Array weight, Array bias, void* added, void* somewhere) {
   // plan_norm asks only whether they are there.
   call.weight = weight ? call.x : Tensor();
   call.bias = bias ? call.x : Tensor();
@@ -176,12 +188,12 @@ int64_t largest_workspace(NormCall call, Array weight, Array bias, void* somewhe
 
   backend::Backend& device = backend_of(call.x);
   int64_t largest = room_for_stats(stats_bytes(call, norm)) +
-                    device.workspace_bytes(NormForward{norm, somewhere, somewhere, somewhere});
+                    device.workspace_bytes(NormForward{norm, somewhere, somewhere, somewhere, added, added});
   enum Wanted { dx = 1, dweight = 2, dbias = 4 };
   for (int wanted = 1; wanted <= (dx | dweight | dbias); ++wanted) {
     if (((wanted & dweight) != 0 && !weight) || ((wanted & dbias) != 0 && !bias)) continue;
     NormBackward job{norm, somewhere, call.memory_efficient, somewhere, somewhere};
-    if ((wanted & dx) != 0) job.dx = somewhere;
+    if ((wanted & dx) != 0) job.dx = somewhere, job.dsum = added;
     if ((wanted & dweight) != 0) job.dweight = weight;
     if ((wanted & dbias) != 0) job.dbias = bias;
     if (job.from_output && job.dx == nullptr) job.x_dtype = job.y_dtype;
@@ -192,7 +204,9 @@ int64_t largest_workspace(NormCall call, Array weight, Array bias, void* somewhe
 
 enum class Weight { never, optional, always };
 
-BufferSizes sizes(const NormCall& call, Weight takes_weight) {
+enum class Residual { never, optional };
+
+BufferSizes sizes(const NormCall& call, Weight takes_weight, Residual takes_residual = Residual::never) {
   backend::Norm norm = direct_norm(call);
   if (call.x.numel() == 0) return {0, 0};
   alignas(256) static std::array<std::uint8_t, 16> never_read;
@@ -202,7 +216,9 @@ BufferSizes sizes(const NormCall& call, Weight takes_weight) {
 
   BufferSizes result{stats_bytes(call, norm), 0};
   const auto consider = [&](Array weight, Array bias) {
-    result.workspace = std::max(result.workspace, largest_workspace(call, weight, bias, somewhere));
+    result.workspace = std::max(result.workspace, largest_workspace(call, weight, bias, nullptr, somewhere));
+    if (takes_residual == Residual::never) return;
+    result.workspace = std::max(result.workspace, largest_workspace(call, weight, bias, somewhere, somewhere));
   };
   if (takes_weight != Weight::always) consider({}, {});
   if (takes_weight == Weight::never) return result;
@@ -220,7 +236,7 @@ BufferSizes sizes(const NormCall& call, Weight takes_weight) {
 
 BufferSizes layer_norm_sizes(const Tensor& x, const Shape& normalized_shape, const RowNormOptions& options) {
   return sizes(describe_row_norm("layer_norm_sizes", Centre::mean, {.x = x}, normalized_shape, options),
-               Weight::optional);
+               Weight::optional, Residual::optional);
 }
 
 void layer_norm_forward(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
@@ -238,9 +254,25 @@ void layer_norm_backward(const Tensor& dy, const Tensor& x, const Shape& normali
            dy, stats, grads, workspace);
 }
 
+void add_layer_norm_forward(const Tensor& x, const Tensor& residual, const Shape& normalized_shape,
+                            const Tensor& weight, const Tensor& bias, Tensor y, Tensor sum, Tensor stats,
+                            Tensor workspace, const RowNormOptions& options) {
+  require_defined("add_layer_norm_forward", "residual", residual);
+  forward(
+      describe_row_norm("add_layer_norm_forward", Centre::mean, {x, weight, bias, residual}, normalized_shape, options),
+      y, stats, workspace, sum);
+}
+
+void add_layer_norm_backward(const Tensor& dy, const Tensor& dsum, const Tensor& sum, const Shape& normalized_shape,
+                             const Tensor& weight, const Tensor& bias, const Tensor& stats, const RowNormGrads& grads,
+                             Tensor workspace, const RowNormOptions& options) {
+  backward(describe_row_norm("add_layer_norm_backward", Centre::mean, {sum, weight, bias}, normalized_shape, options),
+           dy, stats, grads, workspace, dsum);
+}
+
 BufferSizes rms_norm_sizes(const Tensor& x, const Shape& normalized_shape, const RowNormOptions& options) {
-  return sizes(describe_row_norm("rms_norm_sizes", Centre::zero, {.x = x}, normalized_shape, options),
-               Weight::optional);
+  return sizes(describe_row_norm("rms_norm_sizes", Centre::zero, {.x = x}, normalized_shape, options), Weight::optional,
+               Residual::optional);
 }
 
 void rms_norm_forward(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, Tensor y, Tensor stats,
@@ -256,6 +288,21 @@ void rms_norm_backward(const Tensor& dy, const Tensor& x, const Shape& normalize
            dy, stats, grads, workspace);
 }
 
+void add_rms_norm_forward(const Tensor& x, const Tensor& residual, const Shape& normalized_shape, const Tensor& weight,
+                          Tensor y, Tensor sum, Tensor stats, Tensor workspace, const RowNormOptions& options) {
+  require_defined("add_rms_norm_forward", "residual", residual);
+  forward(describe_row_norm("add_rms_norm_forward", Centre::zero, {.x = x, .weight = weight, .residual = residual},
+                            normalized_shape, options),
+          y, stats, workspace, sum);
+}
+
+void add_rms_norm_backward(const Tensor& dy, const Tensor& dsum, const Tensor& sum, const Shape& normalized_shape,
+                           const Tensor& weight, const Tensor& stats, const RowNormGrads& grads, Tensor workspace,
+                           const RowNormOptions& options) {
+  backward(describe_row_norm("add_rms_norm_backward", Centre::zero, {sum, weight}, normalized_shape, options), dy,
+           stats, grads, workspace, dsum);
+}
+
 BufferSizes l2_norm_sizes(const Tensor& x, const L2NormOptions& options) {
   return sizes(describe_l2_norm("l2_norm_sizes", backend::Divisor::length, x, options), Weight::never);
 }
@@ -267,6 +314,16 @@ void l2_norm_forward(const Tensor& x, Tensor y, Tensor stats, Tensor workspace, 
 void l2_norm_backward(const Tensor& dy, const Tensor& x, const Tensor& stats, Tensor dx, Tensor workspace,
                       const L2NormOptions& options) {
   backward(describe_l2_norm("l2_norm_backward", backend::Divisor::length, x, options), dy, stats, {dx}, workspace);
+}
+
+void normalize_forward(const Tensor& x, Tensor y, Tensor stats, Tensor workspace, const L2NormOptions& options) {
+  forward(describe_l2_norm("normalize_forward", backend::Divisor::clamped_length, x, options), y, stats, workspace);
+}
+
+void normalize_backward(const Tensor& dy, const Tensor& x, const Tensor& stats, Tensor dx, Tensor workspace,
+                        const L2NormOptions& options) {
+  backward(describe_l2_norm("normalize_backward", backend::Divisor::clamped_length, x, options), dy, stats, {dx},
+           workspace);
 }
 
 BufferSizes weight_norm_sizes(const Tensor& v, const WeightNormOptions& options) {
@@ -298,6 +355,20 @@ void group_norm_backward(const Tensor& dy, const Tensor& x, int64_t groups, cons
                          const Tensor& stats, const GroupNormGrads& grads, Tensor workspace,
                          const GroupNormOptions& options) {
   backward(describe_group_norm("group_norm_backward", x, groups, weight, bias, options), dy, stats, grads, workspace);
+}
+
+void group_norm_moments(const Tensor& x, int64_t groups, const Tensor& stats, Tensor mean, Tensor variance,
+                        const GroupNormOptions& options) {
+  const NormCall call = describe_group_norm("group_norm_moments", x, groups, {}, {}, options);
+  backend::NormMoments job{direct_norm(call)};
+  Arguments arguments(call);
+  job.mean = arguments.for_each_group("mean", mean);
+  job.variance = arguments.for_each_group("variance", variance);
+  if (x.numel() == 0) return;
+  point_to(job, {}, {}, call.padding_mask);
+  job.stats = arguments.bytes("stats", stats, stats_bytes(call, job), false).data();
+  arguments.count_changes();
+  backend_of(x).norm_moments(job);
 }
 
 }  // namespace norma::kernels
