@@ -1,6 +1,13 @@
 cmake_minimum_required(VERSION 3.22)
 project(norma VERSION 0.1.0 LANGUAGES CXX)
 
+# pip sets SKBUILD. It builds the package for PyTorch, whose libnorma lacks the parts that need other libraries.
+if(SKBUILD)
+  set(NORMA_DISTRIBUTED OFF)
+  set(NORMA_TESTS OFF)
+  set(NORMA_EXAMPLES OFF)
+endif()
+
 option(NORMA_CUDA "Build the CUDA back end if nvcc 12 or later is found" ON)
 option(NORMA_DISTRIBUTED "Build norma::distributed if MPI is found" ON)
 option(NORMA_TESTS "Build the tests and the benchmark" ${PROJECT_IS_TOP_LEVEL})
@@ -28,13 +35,18 @@ file(GLOB cold_sources RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS
   layers/*.cpp)
 list(APPEND cold_sources core/autograd/differences.cpp core/autograd/gradcheck.cpp core/tensor/print.cpp)
 list(REMOVE_ITEM sources ${cold_sources} ${NORMA_CPU_KERNEL_SOURCES} core/backend/no_cuda.cpp)
+if(SKBUILD)
+  list(REMOVE_ITEM sources core/cpu/gemm.cpp)
+  list(FILTER cold_sources EXCLUDE REGEX "^(core/io|core/optim|layers)/")
+else()
+  list(REMOVE_ITEM sources core/cpu/no_blas.cpp)
+endif()
 
 # A shared library keeps every dependency, CUDA too, out of its users' builds.
 add_library(norma SHARED ${sources})
 add_library(norma::norma ALIAS norma)
 norma_set_library_options(norma)
 norma_export_api(norma)
-set_target_properties(norma PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_compile_features(norma PUBLIC cxx_std_20)
 target_include_directories(norma PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/core/include>
@@ -64,6 +76,11 @@ if(NORMA_TESTS)
   add_subdirectory(tests)
 endif()
 
+if(SKBUILD)
+  add_subdirectory(python)
+  return()
+endif()
+set_target_properties(norma PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 include(cmake/Install.cmake)
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/Package.cmake)

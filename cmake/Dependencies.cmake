@@ -1,9 +1,17 @@
-find_package(fmt 9 REQUIRED)
-find_package(hwy 1.0 REQUIRED)
+find_package(fmt 9 QUIET)
+find_package(hwy 1.0 QUIET)
+if(NOT fmt_FOUND OR NOT hwy_FOUND)
+  message(FATAL_ERROR "Norma needs fmt 9 or later (found: ${fmt_FOUND}) and Highway 1 (found: ${hwy_FOUND}). On Debian and "
+                      "Ubuntu, install libfmt-dev and libhwy-dev.")
+endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-find_path(NORMA_JSON_INCLUDE nlohmann/json.hpp REQUIRED)
 
 add_library(norma_blas INTERFACE)
+if(SKBUILD)
+  return()
+endif()
+
+find_path(NORMA_JSON_INCLUDE nlohmann/json.hpp REQUIRED)
 find_library(NORMA_CBLAS_LIBRARY NAMES openblas cblas blas REQUIRED)
 find_path(NORMA_CBLAS_INCLUDE cblas.h PATH_SUFFIXES openblas REQUIRED)
 target_include_directories(norma_blas SYSTEM INTERFACE ${NORMA_CBLAS_INCLUDE})

@@ -2,7 +2,8 @@
 
 On a GPU each figure is the median over CUDA-graph replays. Calls rotate over enough inputs and outputs to exceed
 the caches. `stream` is an element-wise kernel that moves the fewest bytes the pass needs. Liger and cuDNN are timed
-where they can be imported. On the CPU the only peer is PyTorch itself.
+where they can be imported. On the CPU the only peer is PyTorch itself. With --package, it times Norma's own package
+for PyTorch in the place of the peers.
 """
 
 import argparse
@@ -141,6 +142,24 @@ def liger_peer(op: str, shape: list[int], arg: int) -> Function | None:
     return functions.get(op)
 
 
+def package_function(op: str, shape: list[int], arg: int) -> Function:
+    from norma_torch import functional as norma
+
+    n = shape[-1]
+    functions: dict[str, Function] = {
+        "layer_norm": lambda x, w, b: norma.layer_norm(x, n, w, b, EPS),
+        "rms_norm": lambda x, w: norma.rms_norm(x, n, w, EPS),
+        "add_layer_norm": lambda r, x, w, b: norma.add_layer_norm(x, r, n, w, b, EPS),
+        "add_rms_norm": lambda r, x, w: norma.add_rms_norm(x, r, n, w, EPS),
+        "l2_norm": norma.l2_norm,
+        "group_norm": lambda x, w, b: norma.group_norm(x, arg, w, b, EPS),
+        "group_norm_silu_channels_last": lambda x, w, b: norma.group_norm(x, arg, w, b, EPS, activation="silu"),
+        "masked_group_norm": lambda x, w, b, pad: norma.group_norm(x, shape[1], w, b, EPS, padding_mask=pad),
+        "weight_norm": lambda v, g: norma.weight_norm(v, g, arg),
+    }
+    return functions[op]
+
+
 def peers(op: str, shape: list[int], arg: int, fn: Function, on_gpu: bool) -> dict[str, Function]:
     found: dict[str, Function] = {"torch": partial(F.normalize, dim=-1) if op == "l2_norm" else fn}
     if not on_gpu:
@@ -187,7 +206,7 @@ def time_stream(op: str, sets: list[Tensors], timer: Function) -> tuple[float, f
     return one_in, two_in
 
 
-def time_case(case: dict[str, str], timer: Function, on_gpu: bool) -> None:
+def time_case(case: dict[str, str], timer: Function, on_gpu: bool, package: bool) -> None:
     op, dtype, arg = case["op"], DTYPES[case["dtype"]], int(case["arg"] or 0)
     shape = [int(size) for size in case["shape"].split("x")]
     key = ",".join(case[column] for column in ("op", "shape", "arg", "dtype"))
@@ -200,7 +219,8 @@ def time_case(case: dict[str, str], timer: Function, on_gpu: bool) -> None:
         reference = results(fn, [t.float() if t.is_floating_point() else t for t in first])[0]
     if on_gpu:
         print("{},stream,{:.2f},{:.2f},".format(key, *time_stream(op, sets, timer)))
-    for name, peer in peers(op, shape, arg, fn, on_gpu).items():
+    timed = {"norma_torch": package_function(op, shape, arg)} if package else peers(op, shape, arg, fn, on_gpu)
+    for name, peer in timed.items():
         try:
             print("{},{},{:.2f},{:.2f},".format(key, name, *time_peer(peer, sets, reference, timer)), flush=True)
         except Exception as error:  # a peer that refuses a case is a result
@@ -213,6 +233,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
     parser.add_argument("--shard", default="0/1", help="I/N takes every Nth case, starting with number I")
     parser.add_argument("--compile-only", action="store_true", help="fill the compilers' caches; the times are 0")
+    parser.add_argument("--package", action="store_true", help="time norma_torch")
     args = parser.parse_args()
     index, count = map(int, args.shard.split("/"))
     on_gpu = args.device == "cuda"
@@ -225,7 +246,7 @@ def main() -> None:
     print("op,shape,arg,dtype,peer,fwd_us,bwd_us,note")
     with open(args.cases) as file:
         for case in list(csv.DictReader(file))[index::count]:
-            time_case(case, timer, on_gpu)
+            time_case(case, timer, on_gpu, args.package)
             torch.cuda.empty_cache()
 
 

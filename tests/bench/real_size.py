@@ -84,6 +84,17 @@ def llama(folder: str) -> tuple[nn.Module, Loss]:
     return model, lambda: model(ids, labels=ids, use_cache=False).loss
 
 
+def replace_norms(model: nn.Module, library: str) -> None:
+    if library == "norma":
+        import norma_torch
+
+        norma_torch.swap(model)
+    elif library == "liger":
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(rope=False, fused_linear_cross_entropy=False, swiglu=False, model=model)
+
+
 def time_generation(model: nn.Module) -> None:
     for count in (8, 128):  # the first is a warm-up
         start = time.perf_counter()
@@ -143,6 +154,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="gpt2", help="gpt2, unet, wide-mlp, or the folder of a Llama")
     parser.add_argument("--follow", nargs=2, metavar=("TOKENS", "FILE"))
+    parser.add_argument("--norms", choices=["torch", "norma", "liger"], default="torch", help="Liger's are for a Llama")
     arguments = parser.parse_args()
     torch.set_default_device("cuda")
     torch.backends.cudnn.benchmark = True
@@ -153,6 +165,7 @@ def main() -> None:
     makers = {"gpt2": gpt2, "unet": unet, "wide-mlp": wide_mlp}
     model, loss = makers[arguments.model]() if arguments.model in makers else llama(arguments.model)
     torch.set_default_device(None)
+    replace_norms(model, arguments.norms)
     if arguments.model not in makers:
         with torch.device("cuda"):
             time_generation(model)
