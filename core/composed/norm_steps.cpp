@@ -106,15 +106,18 @@ AddNormResult row_norm_with_steps(std::string_view op, backend::Centre centre, c
 
   const DType sum_dtype = residual.defined() ? residual.dtype() : x.dtype();
   const DType wide = backend::wide_dtype(promote(promote(x.dtype(), sum_dtype), call.out_dtype));
-  Tensor sum = x;
-  if (options.branch_scale.defined()) sum = sum * options.branch_scale.to(wide);
-  if (residual.defined()) {
-    sum = (sum + residual).to(sum_dtype);
-    call.norm.eps = options.eps.value_or(default_eps(centre, sum_dtype));
+  Tensor sum = x, rows = x;
+  if (options.branch_scale.defined()) {
+    // The norm takes the rounded sum, but its gradient stays wide until it has met the scale.
+    const Tensor exact = x * options.branch_scale.to(wide) + residual;
+    sum = exact.to(sum_dtype);
+    rows = sum_dtype == wide ? sum : record_unary(op, packed(sum, wide), exact, [](const Tensor& dy) { return dy; });
+  } else if (residual.defined()) {
+    rows = sum = (x + residual).to(sum_dtype);
   }
+  call.norm.eps = options.eps.value_or(default_eps(centre, sum_dtype));
   const Tensor gate = options.gate.defined() ? silu(options.gate.to(wide)) : Tensor();
-  if (residual.defined() || options.gate_first)
-    call.x = with_axis_moved(options.gate_first ? sum * gate : sum, axis, last);
+  call.x = with_axis_moved(options.gate_first ? rows * gate : rows, axis, last);
 
   const auto rounded = options.round_before_weight ? std::optional(x.dtype()) : std::nullopt;
   Tensor y = with_axis_moved(run_wide(call, wide, rounded), last, axis);

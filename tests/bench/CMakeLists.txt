@@ -4,7 +4,8 @@ if(NOT TARGET norma_example_models)
   add_subdirectory(${PROJECT_SOURCE_DIR}/examples/apps/models models)
 endif()
 
-norma_add_program(norma-bench main.cpp cases.cpp passes.cpp cpu_clock.cpp explain.cpp ops.cpp real_size.cpp step.cpp)
+norma_add_program(norma-bench main.cpp
+  cases.cpp cpu_clock.cpp explain.cpp forms.cpp ops.cpp passes.cpp real_size.cpp step.cpp)
 target_include_directories(norma-bench SYSTEM PRIVATE ${NORMA_CLI11_INCLUDE})
 target_link_libraries(norma-bench PRIVATE norma_checks norma_plans norma_example_models)
 norma_join_sources(norma-bench)

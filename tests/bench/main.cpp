@@ -56,7 +56,8 @@ int main(int argc, char** argv) try {
   step->add_option("--follow", losses, "Repeat the steps of GPT-2 that real_size.py has saved in this file");
   CLI::App* ops = app.add_subcommand("ops", "Time the operations that memory limits")->fallthrough();
   std::vector<std::string> groups;
-  ops->add_option("--only", groups)->check(CLI::IsMember({"basic", "softmax", "dropout", "layout", "embedding"}));
+  ops->add_option("--only", groups)
+      ->check(CLI::IsMember({"basic", "softmax", "dropout", "layout", "embedding", "forms"}));
   app.require_subcommand(0, 1);
   CLI11_PARSE(app, argc, argv);
 

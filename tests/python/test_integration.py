@@ -19,7 +19,6 @@ from torch.utils.checkpoint import checkpoint
 def models(device):
     """A model with every kind of norm, swapped and not."""
     theirs = nn.Sequential(
-        nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 1, bias=False)),
         nn.GroupNorm(2, 4),
         nn.SiLU(),
         nn.BatchNorm2d(4),
@@ -27,6 +26,7 @@ def models(device):
         nn.InstanceNorm2d(4, affine=True),
         nn.LayerNorm(8),
         nn.RMSNorm(8),
+        nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)),
     ).to(device)
     ours = copy.deepcopy(theirs)
     assert len(norma_torch.swap(ours)) == 7

@@ -1,0 +1,117 @@
+// Seeded draws of the steps before and after a row norm, against their formula in f64.
+#include "tests/norms/draw.hpp"
+
+namespace {
+
+/// A row norm with a random choice of steps. The tensors are x, the residual, the weight, the bias, the scale, the
+/// shift, the branch's scale and the gate.
+class RowForm {
+ public:
+  RowForm(Draw& draw, DType dtype) : centred_(draw.one_in(2)), gate_first_(draw.one_in(2)) {
+    Shape shape;
+    const int rank = 2 + draw.below(3), long_axis = draw.below(rank);
+    for (int axis = 0; axis < rank; ++axis) shape.push_back(3 + draw.below(axis == long_axis ? 4 << draw.below(9) : 3));
+    axis_ = draw.one_in(4) ? draw.below(rank) : rank - 1;
+    rotates_ = shape[-1] % 2 == 0 && draw.one_in(2);
+    activation_ = draw.one_in(3) ? Activation::silu : Activation::none;
+    const auto shared = [&] {
+      Shape sizes;
+      for (const int64_t size : shape) sizes.push_back(draw.one_in(2) ? 1 : size);
+      return sizes;
+    };
+    const bool adds = draw.one_in(3);
+    const std::array<Shape, 8> shapes = {shape, shape, shape[axis_], shape[axis_], shared(), shared(), shared(), shape};
+    has_ = {true,           adds,           !draw.one_in(4),        centred_ && draw.one_in(2),
+            draw.one_in(2), draw.one_in(2), adds && draw.one_in(2), draw.one_in(2)};
+    for (std::size_t i = 0; i < shapes.size(); ++i) {
+      // Quarters of at most 3, so that the residual's sum is exact in every dtype.
+      if (has_[i]) tensors.push_back((ops::randint(25, shapes[i]) - 12).to(DType::f64) / 4);
+    }
+    gate_first_ = gate_first_ && has_[7];
+    if (size_of(dtype) > 2 && !adds && !gate_first_) {
+      const int hardship = draw.below(4);
+      tensors[0] = hardship == 0 ? tensors[0] + 10000 : tensors[0] * (hardship == 1 ? 0x1p100 : 1);
+    }
+  }
+
+  Tensor with_options(const Tensors& given) const {
+    const auto [x, residual, weight, bias, scale, shift, branch_scale, gate] = in_place(given);
+    RowNormOptions options = {.eps = 0.1, .scale = scale, .shift = shift, .gate = gate, .gate_first = gate_first_};
+    options.activation = activation_, options.branch_scale = branch_scale, options.dim = axis_;
+    if (rotates_) options.cos = cos(angles(x)), options.sin = sin(angles(x));
+    const Shape width = x.size(axis_);
+    if (!residual.defined()) {
+      return centred_ ? layer_norm(x, width, weight, bias, options) : rms_norm(x, width, weight, options);
+    }
+    const AddNormResult result = centred_ ? add_layer_norm(x, residual, width, weight, bias, options)
+                                          : add_rms_norm(x, residual, width, weight, options);
+    return result.out;
+  }
+
+  Tensor by_formula(const Tensors& given) const {
+    const auto [x, residual, weight, bias, scale, shift, branch_scale, gate] = in_place(given);
+    Tensor y = branch_scale.defined() ? x * branch_scale : x;
+    if (residual.defined()) y = y + residual;
+    y = (gate_first_ ? y * silu(gate) : y).transpose(axis_, -1);
+    if (centred_) y = y - mean(y, -1, true);
+    y = y / sqrt(mean(y * y, -1, true) + 0.1);
+    if (weight.defined()) y = y * weight;
+    y = (bias.defined() ? y + bias : y).transpose(axis_, -1);
+    if (scale.defined()) y = y * (1 + scale);
+    if (shift.defined()) y = y + shift;
+    if (activation_ == Activation::silu) y = silu(y);
+    if (gate.defined() && !gate_first_) y = y * silu(gate);
+    return rotates_ ? ops::rotary(y, cos(angles(x)), sin(angles(x))) : y;
+  }
+
+  std::string text() const {
+    return fmt::format("{} over axis {}, centred {}, tensors {:d}, gate first {}, silu {}, rotated {}",
+                       tensors[0].shape(), axis_, centred_, fmt::join(has_, ""), gate_first_,
+                       activation_ == Activation::silu, rotates_);
+  }
+
+  Tensors tensors;
+
+ private:
+  std::array<Tensor, 8> in_place(const Tensors& given) const {
+    std::array<Tensor, 8> all;
+    auto next = given.begin();
+    for (std::size_t i = 0; i < all.size(); ++i) all[i] = has_[i] ? *next++ : Tensor();
+    return all;
+  }
+  static Tensor angles(const Tensor& x) {
+    return arange(x.size(-2) * x.size(-1) / 2, {DType::f64, x.device()}).reshape({x.size(-2), -1});
+  }
+
+  bool centred_, gate_first_, rotates_ = false;
+  int axis_ = 0;
+  Activation activation_ = Activation::none;
+  std::array<bool, 8> has_ = {};
+};
+
+}  // namespace
+
+DEVICE_TEST("property: any choice of steps follows its formula, and its layout in memory changes no bit") {
+  Draw draw;
+  for (int trial = 0; trial < 200; ++trial) {
+    const DType dtype = draw.dtype();
+    const RowForm form(draw, dtype);
+    INFO(fmt::format("{} {}", dtype, form.text()));
+    const auto with_options = [&](const Tensors& t) { return form.with_options(t); };
+    const Tensors got = with_gradients(with_options, form.tensors, {dtype, device});
+    const Tensors expected =
+        with_gradients([&](const Tensors& t) { return form.by_formula(t); }, form.tensors, {DType::f64});
+    // One rounding of the largest element, and the arithmetic before it.
+    const double tolerance = std::array{1e-11, 1e-5, 0x1p-11 + 1e-5, 0x1p-8}.at(static_cast<std::size_t>(dtype));
+    for (std::size_t i = 0; i < got.size(); ++i) {
+      INFO("result or gradient " << i);
+      const double error = max(abs(got[i].to(Device::cpu()) - expected[i])).item<double>();
+      const double size = max(abs(expected[i])).item<double>();
+      CHECK(error <= tolerance * (i == 1 ? size : std::max(size, 1.0)));
+    }
+
+    Tensors views;
+    for (const Tensor& tensor : form.tensors) views.push_back(draw.scattered(tensor.to(dtype).to(device)));
+    CHECK(identical(with_gradients(with_options, views, {dtype, device}), got));
+  }
+}
