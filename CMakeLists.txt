@@ -37,6 +37,7 @@ list(APPEND cold_sources core/autograd/differences.cpp core/autograd/gradcheck.c
 list(REMOVE_ITEM sources ${cold_sources} ${NORMA_CPU_KERNEL_SOURCES} core/backend/no_cuda.cpp)
 if(SKBUILD)
   list(REMOVE_ITEM sources core/cpu/gemm.cpp)
+  set_source_files_properties(core/cpu/no_blas.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # to be linted alone
   list(FILTER cold_sources EXCLUDE REGEX "^(core/io|core/optim|layers)/")
 else()
   list(REMOVE_ITEM sources core/cpu/no_blas.cpp)

@@ -44,17 +44,6 @@ void check_row_steps(std::string_view op, const RowNormInputs& inputs, const Row
   }
 }
 
-/// A view with the axis `from` at `to`, and the others in their order.
-Tensor with_axis_moved(const Tensor& x, int from, int to) {
-  if (from == to) return x;
-  std::vector<int> order;
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    if (axis != from) order.push_back(axis);
-  }
-  order.insert(order.begin() + to, from);
-  return x.permute(order);
-}
-
 Tensor modulated(Tensor y, const Tensor& scale, const Tensor& shift) {
   const DType dtype = y.dtype();
   if (scale.defined()) y = y * (1 + scale.to(dtype));
@@ -84,6 +73,17 @@ bool has_steps(const GroupNormOptions& o) {
   return o.scale.defined() || o.shift.defined() || o.activation == Activation::relu;
 }
 
+Tensor with_axis_moved(const Tensor& x, int from, int to) {
+  from = (from + x.rank()) % x.rank(), to = (to + x.rank()) % x.rank();
+  if (from == to) return x;
+  std::vector<int> order;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (axis != from) order.push_back(axis);
+  }
+  order.insert(order.begin() + to, from);
+  return x.permute(order);
+}
+
 Tensor activated(const Tensor& y, Activation activation) {
   if (activation == Activation::none) return y;
   return activation == Activation::silu ? silu(y) : relu(y);
@@ -94,40 +94,61 @@ AddNormResult row_norm_with_steps(std::string_view op, backend::Centre centre, c
   const backend::Trace trace(op);
   const Tensor &x = inputs.x, &residual = inputs.residual;
   require_floating(op, "x", x);
-  const int last = x.rank() - 1, axis = checked_axis(op, options.dim.value_or(-1), x.shape());
+  const int axis = checked_axis(op, options.dim.value_or(-1), x.shape());
   if (options.dim && normalized_shape != Shape(x.size(axis))) {
     fail("{}: normalized_shape is {}, but dim {} of x, which has shape {}, needs [{}]", op, normalized_shape,
          *options.dim, x.shape(), x.size(axis));
   }
   check_row_steps(op, inputs, options);
   NormCall call =
-      describe_row_norm(op, centre, {with_axis_moved(x, axis, last), inputs.weight, inputs.bias}, normalized_shape,
+      describe_row_norm(op, centre, {with_axis_moved(x, axis, -1), inputs.weight, inputs.bias}, normalized_shape,
                         {options.eps, options.weight_offset, options.out_dtype, options.memory_efficient});
 
   const DType sum_dtype = residual.defined() ? residual.dtype() : x.dtype();
   const DType wide = backend::wide_dtype(promote(promote(x.dtype(), sum_dtype), call.out_dtype));
-  Tensor sum = x, rows = x;
-  if (options.branch_scale.defined()) {
-    // The norm takes the rounded sum, but its gradient stays wide until it has met the scale.
-    const Tensor exact = x * options.branch_scale.to(wide) + residual;
-    sum = exact.to(sum_dtype);
-    rows = sum_dtype == wide ? sum : record_unary(op, packed(sum, wide), exact, [](const Tensor& dy) { return dy; });
-  } else if (residual.defined()) {
-    rows = sum = (x + residual).to(sum_dtype);
-  }
   call.norm.eps = options.eps.value_or(default_eps(centre, sum_dtype));
-  const Tensor gate = options.gate.defined() ? silu(options.gate.to(wide)) : Tensor();
-  call.x = with_axis_moved(options.gate_first ? rows * gate : rows, axis, last);
+  const auto widened = [&](const Tensor& factor) { return factor.defined() ? factor.to(wide) : factor; };
+  const Tensor scale = options.scale.defined() ? 1 + widened(options.scale) : Tensor();
+  const StepsCall steps = {call,
+                           axis,
+                           wide,
+                           {x, residual, inputs.weight, inputs.bias, scale, widened(options.shift),
+                            widened(options.branch_scale), options.gate},
+                           options.cos,
+                           options.sin,
+                           options.gate_first,
+                           options.round_before_weight,
+                           options.activation};
+  const std::optional<AddNormResult> fused = fused_steps(steps);
+  return fused ? *fused : composed_steps(steps);
+}
 
-  const auto rounded = options.round_before_weight ? std::optional(x.dtype()) : std::nullopt;
-  Tensor y = with_axis_moved(run_wide(call, wide, rounded), last, axis);
+AddNormResult composed_steps(const StepsCall& steps) {
+  const auto& [x, residual, weight, bias, scale, shift, branch_scale, given_gate] = steps.inputs;
+  const DType wide = steps.wide;
+  NormCall call = steps.norm;
+  Tensor sum, rows = x;
+  if (branch_scale.defined()) {
+    // The norm takes the rounded sum, but its gradient stays wide until it has met the scale.
+    const Tensor exact = x * branch_scale + residual;
+    rows = sum = exact.to(residual.dtype());
+    if (sum.dtype() != wide) rows = record_unary(call.name, packed(sum, wide), exact, std::identity());
+  } else if (residual.defined()) {
+    rows = sum = (x + residual).to(residual.dtype());
+  }
+  const Tensor gate = given_gate.defined() ? silu(given_gate.to(wide)) : Tensor();
+  call.x = with_axis_moved(steps.gate_first ? rows * gate : rows, steps.axis, -1);
+  call.weight = weight, call.bias = bias;
+
+  const auto rounded = steps.round_before_weight ? std::optional(x.dtype()) : std::nullopt;
+  Tensor y = with_axis_moved(run_wide(call, wide, rounded), -1, steps.axis);
   if (layout_of(x) == Layout::channels_last) y = y.channels_last();
-  y = activated(modulated(y, options.scale, options.shift), options.activation);
-  if (gate.defined() && !options.gate_first) y = y * gate;
-  if (options.cos.defined()) y = ops::rotary(y, options.cos, options.sin);
+  if (scale.defined()) y = y * scale;
+  y = activated(shift.defined() ? y + shift : y, steps.activation);
+  if (gate.defined() && !steps.gate_first) y = y * gate;
+  if (steps.cos.defined()) y = ops::rotary(y, steps.cos, steps.sin);
   y = y.to(call.out_dtype);
-  return {layout_of(x) == Layout::channels_last ? y.channels_last() : y.contiguous(),
-          residual.defined() ? sum : Tensor()};
+  return {layout_of(x) == Layout::channels_last ? y.channels_last() : y.contiguous(), sum};
 }
 
 Tensor group_norm_with_steps(const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias,
@@ -143,16 +164,27 @@ Tensor group_norm_with_steps(const Tensor& x, int64_t groups, const Tensor& weig
   const TensorOptions wide = {backend::wide_dtype(x.dtype()), x.device()};
   const bool is_masked = options.padding_mask.defined();
 
-  if (!options.channels_last && layout_of(x) == Layout::row_major && !is_masked && x.numel() > 0) {
-    // The batch is one sample with all the groups, and the scale and shift go into its weight and bias.
+  // The scale and the shift go into a weight and a bias for each sample, unless small samples would take many launches.
+  constexpr int64_t kLargeSample = 1 << 18;
+  const bool is_one_sample = !options.channels_last && layout_of(x) == Layout::row_major && !is_masked;
+  if (x.numel() > 0 && (is_one_sample || x.numel() / each[0] >= kLargeSample)) {
     const auto folded = [&](const Tensor& parameter, double absent, const Tensor& shift) {
       const Tensor given = parameter.defined() ? parameter.to(wide.dtype) : full({}, absent, wide);
-      return modulated(given, options.scale, shift).expand(each).reshape(each.numel());
+      return modulated(given, options.scale, shift).expand(each);
     };
+    const Tensor weights = folded(weight, 1, {}), biases = folded(bias, 0, options.shift);
     plain.activation = options.activation;
-    return group_norm(x.reshape({1, each.numel(), norm.positions}), norm.rows(), folded(weight, 1, {}),
-                      folded(bias, 0, options.shift), plain)
-        .reshape(x.shape());
+    if (is_one_sample) {  // which has the groups of all
+      return group_norm(x.reshape({1, each.numel(), norm.positions}), norm.rows(), weights.reshape(-1),
+                        biases.reshape(-1), plain)
+          .reshape(x.shape());
+    }
+    std::vector<Tensor> samples = ops::split(x, 1);
+    for (int64_t i = 0; i < each[0]; ++i) {
+      if (is_masked) plain.padding_mask = options.padding_mask.slice(0, i, i + 1);
+      samples[i] = group_norm(samples[i], groups, ops::select(weights, 0, i), ops::select(biases, 0, i), plain);
+    }
+    return cat(samples, 0);
   }
 
   const int channel_axis = options.channels_last ? -1 : 1;

@@ -27,6 +27,7 @@ const Kernels& kernels();
 void gemm(const Gemm& job);
 bool convolve(const Convolution& job);
 bool pool(const Windows& job);
+void row_steps(const RowSteps& job);
 void scan(const Scan& job);
 void sort(const Sort& job);
 void clip(const Clip& job);

@@ -31,8 +31,8 @@ _SUBCLASSES: dict[type, type] = {
 def swap(model: nn.Module) -> list[str]:
     """Makes the norms of `model` run on Norma's kernels, in place, and returns the names of the modules that changed.
 
-    A SiLU is named if it now runs inside the GroupNorm before it. Parameters, buffers, hooks and state-dict keys stay
-    as they are. A norm whose class or instance has a `forward` of its own is left alone.
+    A SiLU is named if it can now run inside the GroupNorm before it. Parameters, buffers, hooks and state-dict keys
+    stay as they are. A norm whose class or instance has a `forward` of its own is left alone.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"swap: got {type(model).__name__}, but needs a torch.nn.Module")

@@ -227,7 +227,7 @@ def _track(
 ) -> None:
     if mean is None or variance is None:
         return
-    for running, measured, factor in ((mean, results[1], 1.0), (variance, results[2], count / (count - 1))):
+    for running, each in ((mean, results[1]), (variance, results[2] * (count / (count - 1)))):
+        measured = each[0] if each.shape[0] == 1 else each.mean(0)
         # As in PyTorch, the update does not count as a change in place: an evaluation's backward pass may hold them.
-        running = running.data
-        running.copy_(torch.add(running.to(measured.dtype) * (1 - momentum), measured.mean(0), alpha=factor * momentum))
+        running.data.lerp_(measured.to(running.dtype), momentum)

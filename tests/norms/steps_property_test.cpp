@@ -19,8 +19,10 @@ class RowForm {
       for (const int64_t size : shape) sizes.push_back(draw.one_in(2) ? 1 : size);
       return sizes;
     };
+    const Shape usual = shared().with(axis_, shape[axis_]);
+    const auto factor = [&] { return draw.one_in(6) ? shared() : usual; };
     const bool adds = draw.one_in(3);
-    const std::array<Shape, 8> shapes = {shape, shape, shape[axis_], shape[axis_], shared(), shared(), shared(), shape};
+    const std::array<Shape, 8> shapes = {shape, shape, shape[axis_], shape[axis_], factor(), factor(), factor(), shape};
     has_ = {true,           adds,           !draw.one_in(4),        centred_ && draw.one_in(2),
             draw.one_in(2), draw.one_in(2), adds && draw.one_in(2), draw.one_in(2)};
     for (std::size_t i = 0; i < shapes.size(); ++i) {
@@ -93,7 +95,7 @@ class RowForm {
 
 DEVICE_TEST("property: any choice of steps follows its formula, and its layout in memory changes no bit") {
   Draw draw;
-  for (int trial = 0; trial < 200; ++trial) {
+  for (int trial = 0; trial < 300; ++trial) {
     const DType dtype = draw.dtype();
     const RowForm form(draw, dtype);
     INFO(fmt::format("{} {}", dtype, form.text()));

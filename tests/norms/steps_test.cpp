@@ -1,4 +1,6 @@
 // The steps before and after a norm, against their formulas in f64.
+#include <omp.h>
+
 #include "tests/support/test.hpp"
 
 namespace {
@@ -121,7 +123,63 @@ DEVICE_TEST("steps: a scaled branch joins the residual, and the rounded sum is n
   const AddNormResult result = form(inputs);
   CHECK(identical(result.sum, (inputs[1] + inputs[0] * inputs[2].to(DType::f64)).to(DType::bf16)));
   CHECK(identical(result.out, layer_norm(result.sum, 6, {}, {}, {.scale = inputs[3]})));
-  CHECK(gradcheck([&](const Tensors& t) { return cat({form(t).out, form(t).sum}, 0); }, inputs));
+  const auto both = [&](const Tensors& t) {
+    const AddNormResult results = form(t);
+    return cat({results.out, results.sum}, 0);
+  };
+  CHECK(gradcheck(both, inputs, {.order = 2}));
+  CHECK(gradcheck([&](const Tensors& t) { return form(t).sum * t[3]; }, inputs, {.order = 2}));
+  const auto unscaled = [](const Tensors& t) {
+    const AddNormResult results = add_rms_norm(t[0], t[1], 6, {}, {.scale = t[2], .shift = t[3]});
+    return results.out * results.sum;
+  };
+  CHECK(gradcheck(unscaled, inputs, {.order = 2}));
+}
+
+DEVICE_TEST("steps: large samples of modulated groups follow the formula, in each layout and under a mask") {
+  const Tensors inputs = drawn({{2, 4, 257, 256}, 4, 4, {2, 4}, {2, 4}}, {DType::f64, device});
+  const Tensors expected = with_gradients(modulated_groups, inputs, {DType::f64, device});
+  const Tensor mask = zeros({2, 257, 256}, {DType::boolean, device});
+  for (const bool is_masked : {false, true}) {
+    const auto form = [&](const Tensors& t) {
+      const GroupNormOptions options = {
+          .eps = 0.01, .padding_mask = is_masked ? mask : Tensor(), .scale = t[3], .shift = t[4]};
+      return group_norm(is_masked ? t[0] : t[0].channels_last(), 2, t[1], t[2], options);
+    };
+    const Tensors got = with_gradients(form, inputs, {DType::f64, device});
+    for (std::size_t i = 0; i < got.size(); ++i) CHECK(distance(got[i], expected[i]) < 1e-10);
+    CHECK(got[0].is_channels_last() != is_masked);
+  }
+}
+
+CPU_TEST("steps: long runs of rows follow the formula, with the same bits on any number of threads") {
+  const int threads = omp_get_max_threads();
+  for (const int64_t tokens : {1, 7, 1500}) {
+    const int64_t samples = 4500 / tokens;
+    const Tensors inputs = drawn({{samples, tokens, 40}, 40, 40, {samples, 1, 40}, {samples, 1, 40}}, {DType::f64});
+    const Form form = [](const Tensors& t) {
+      return layer_norm(t[0], 40, t[1], t[2], {.eps = 0.01, .scale = t[3], .shift = t[4]});
+    };
+    const Tensors expected = with_gradients(steps_cases()[0].formula, inputs, {DType::f64});
+    const Tensors got = with_gradients(form, inputs, {DType::f64});
+    for (std::size_t i = 0; i < got.size(); ++i) CHECK(distance(got[i], expected[i]) < 1e-11);
+    for (const int count : {1, 5}) {
+      omp_set_num_threads(count);
+      CHECK(identical(with_gradients(form, inputs, {DType::f64}), got));
+    }
+    omp_set_num_threads(threads);
+  }
+}
+
+CPU_TEST("steps: the backward pass keeps nothing of x's size but x and the gate") {
+  const Tensor x = randn({4, 64, 256}).set_requires_grad(), scale = randn({4, 1, 256}).set_requires_grad();
+  const Tape tape;
+  empty_cache(Device::cpu());  // which may give out larger blocks than are asked for
+  const int64_t before = memory_stats(Device::cpu()).in_use;
+  const Tensor y =
+      layer_norm(x, 256, {}, {}, {.scale = scale, .shift = scale, .gate = x, .activation = Activation::silu});
+  const int64_t bytes = y.numel() * size_of(y.dtype());
+  CHECK(memory_stats(Device::cpu()).in_use - before < bytes + bytes / 8);
 }
 
 DEVICE_TEST("steps: round_before_weight gives the bits of Llama's formula") {
