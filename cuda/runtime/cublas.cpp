@@ -178,11 +178,11 @@ bool try_gemm(Queue& queue, const Gemm& job, double beta, cublasLtEpilogue_t epi
   return true;
 }
 
-bool fits_epilogue(const Gemm& job, Array vector) {
+bool bias_fits_epilogue(const Gemm& job) {
   // Before the cuBLAS of CUDA 12.8.1, an epilogue may be wrong if the result is a vector.
   static const bool fails_on_vectors = NORMA_LT(GetVersion)() < 120804;
   if (fails_on_vectors && (job.m == 1 || job.n == 1)) return false;
-  return vector && vector.dtype == job.out.dtype && reinterpret_cast<std::uintptr_t>(vector.data) % 16 == 0;
+  return job.bias && job.bias.dtype == job.out.dtype && reinterpret_cast<std::uintptr_t>(job.bias.data) % 16 == 0;
 }
 
 bool is_too_wide(int64_t pitch, DType dtype) { return pitch * size_of(dtype) >= kPitchLimit; }
@@ -230,7 +230,7 @@ void gemm_in_halves(Queue& queue, const Gemm& job) {
 
 bool cublas_gemm_with_gelu(Queue& queue, const Gemm& job, Array activated) {
   // The epilogue's tanh is the hardware's, which is accurate enough for 16 bits alone.
-  if (size_of(job.out.dtype) != 2 || job.n % 8 != 0 || job.m == 1 || (job.bias && !fits_epilogue(job, job.bias)) ||
+  if (size_of(job.out.dtype) != 2 || job.n % 8 != 0 || job.m == 1 || (job.bias && !bias_fits_epilogue(job)) ||
       is_too_wide(std::max({job.n, job.a.pitch, job.b.pitch}), job.dtype)) {
     return false;
   }
@@ -245,7 +245,7 @@ void cublas_gemm(Queue& queue, const Gemm& given) {
   Gemm job = given;
   job.a = readable(queue, given.a, job.batch, job.m, job.k);
   job.b = readable(queue, given.b, job.batch, job.k, job.n);
-  if (fits_epilogue(job, job.bias) && try_gemm(queue, job, 0, CUBLASLT_EPILOGUE_BIAS, job.bias)) return;
+  if (bias_fits_epilogue(job) && try_gemm(queue, job, 0, CUBLASLT_EPILOGUE_BIAS, job.bias)) return;
 
   if (job.bias) map(queue, copy_rows(job.bias, 0, job.batch * job.m, job.n, job.out));
   if (!try_gemm(queue, job, job.bias ? 1 : 0, CUBLASLT_EPILOGUE_DEFAULT, {})) {

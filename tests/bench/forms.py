@@ -78,6 +78,11 @@ def cases(device: str) -> dict[str, tuple[Callable[[], Tensors], Function]]:
     }
 
 
+def settled_cpu_us(calls: list[Function]) -> float:
+    """glibc takes several calls to begin reusing a large result's memory."""
+    return min(peers.cpu_us(calls) for _ in range(3))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
@@ -91,7 +96,7 @@ def main() -> None:
         reference = function(*sets[0]).detach().float()
         found = {"torch": function} | ({"compile": torch.compile(function, dynamic=False)} if device == "cuda" else {})
         for peer, call in found.items():
-            times = peers.time_peer(call, sets, reference, peers.replay_us if device == "cuda" else peers.cpu_us)
+            times = peers.time_peer(call, sets, reference, peers.replay_us if device == "cuda" else settled_cpu_us)
             print("{},{},{:.1f},{:.1f}".format(name, peer, *times), flush=True)
 
 

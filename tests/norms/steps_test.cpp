@@ -115,6 +115,33 @@ DEVICE_TEST("steps: each form follows its formula in each dtype, rounded once, a
   }
 }
 
+DEVICE_TEST("steps: an input gets the same gradient when it alone needs one") {
+  for (const StepsCase& c : steps_cases()) {
+    const Tensors inputs = drawn(c.shapes, {DType::f64, device});
+    const Tensors all = with_gradients(c.form, inputs, {DType::f64, device});
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const auto of_one = [&](const Tensors& t) {
+        Tensors mixed = inputs;
+        mixed[i] = t[0];
+        return c.form(mixed);
+      };
+      CHECK_MESSAGE(distance(with_gradients(of_one, {inputs[i]}, {DType::f64, device})[1], all[i + 1]) < 1e-12, c.name);
+    }
+  }
+}
+
+DEVICE_TEST("steps: one row, and rows of one element, are like any others") {
+  for (const Shape& shape : {Shape(5), Shape(1, 5), Shape(5, 1), Shape(1)}) {
+    const Tensors inputs = drawn({shape, shape[-1], shape[-1], shape, shape}, {DType::f64, device});
+    const auto form = [&](const Tensors& t) {
+      return layer_norm(t[0], shape[-1], t[1], t[2], {.eps = 0.01, .scale = t[3], .shift = t[4]});
+    };
+    const Tensors got = with_gradients(form, inputs, {DType::f64, device});
+    const Tensors expected = with_gradients(steps_cases()[0].formula, inputs, {DType::f64, device});
+    for (std::size_t i = 0; i < got.size(); ++i) CHECK(distance(got[i], expected[i]) < 1e-12);
+  }
+}
+
 DEVICE_TEST("steps: a scaled branch joins the residual, and the rounded sum is normalised") {
   const Tensors inputs = drawn({{2, 3, 6}, {2, 3, 6}, {2, 1, 6}, {2, 1, 6}}, {DType::bf16, device});
   const auto form = [](const Tensors& t) {
