@@ -1,8 +1,9 @@
 find_package(fmt 9 QUIET)
 find_package(hwy 1.0 QUIET)
-if(NOT fmt_FOUND OR NOT hwy_FOUND)
-  message(FATAL_ERROR "Norma needs fmt 9 or later (found: ${fmt_FOUND}) and Highway 1 (found: ${hwy_FOUND}). On Debian and "
-                      "Ubuntu, install libfmt-dev and libhwy-dev.")
+if(NOT fmt_FOUND)
+  message(FATAL_ERROR "Norma found no fmt, but needs 9 or later. On Debian and Ubuntu, install libfmt-dev.")
+elseif(NOT hwy_FOUND)
+  message(FATAL_ERROR "Norma found no Highway, but needs 1.0 or later. On Debian and Ubuntu, install libhwy-dev.")
 endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
