@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.22)
 project(norma VERSION 0.1.0 LANGUAGES CXX)
 
 # pip sets SKBUILD. It builds the package for PyTorch, whose libnorma lacks the parts that need other libraries.
-if(SKBUILD)
+if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
+  set(NORMA_FOR_PYTORCH ON)
   set(NORMA_DISTRIBUTED OFF)
   set(NORMA_TESTS OFF)
   set(NORMA_EXAMPLES OFF)
@@ -35,7 +36,7 @@ file(GLOB cold_sources RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS
   layers/*.cpp)
 list(APPEND cold_sources core/autograd/differences.cpp core/autograd/gradcheck.cpp core/tensor/print.cpp)
 list(REMOVE_ITEM sources ${cold_sources} ${NORMA_CPU_KERNEL_SOURCES} core/backend/no_cuda.cpp)
-if(SKBUILD)
+if(NORMA_FOR_PYTORCH)
   list(REMOVE_ITEM sources core/cpu/gemm.cpp)
   set_source_files_properties(core/cpu/no_blas.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # to be linted alone
   list(FILTER cold_sources EXCLUDE REGEX "^(core/io|core/optim|layers)/")
@@ -77,7 +78,7 @@ if(NORMA_TESTS)
   add_subdirectory(tests)
 endif()
 
-if(SKBUILD)
+if(NORMA_FOR_PYTORCH)
   add_subdirectory(python)
   return()
 endif()

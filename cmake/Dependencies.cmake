@@ -8,7 +8,7 @@ endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(norma_blas INTERFACE)
-if(SKBUILD)
+if(NORMA_FOR_PYTORCH)
   return()
 endif()
 

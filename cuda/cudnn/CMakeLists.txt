@@ -6,7 +6,7 @@ find_path(NORMA_CUDNN_FRONTEND_INCLUDE cudnn_frontend.h HINTS ${PROJECT_BINARY_D
 if(NORMA_CUDNN_INCLUDE)
   file(STRINGS ${NORMA_CUDNN_INCLUDE}/cudnn_version.h is_version_9 REGEX "define CUDNN_MAJOR 9")
 endif()
-if(SKBUILD OR NOT is_version_9 OR NOT NORMA_CUDNN_LIBRARY OR NOT NORMA_CUDNN_FRONTEND_INCLUDE)
+if(NORMA_FOR_PYTORCH OR NOT is_version_9 OR NOT NORMA_CUDNN_LIBRARY OR NOT NORMA_CUDNN_FRONTEND_INCLUDE)
   message(STATUS "Norma: found no cuDNN 9 or no cudnn_frontend.h, so attention and convolutions do without cuDNN")
   target_sources(norma_cuda PRIVATE absent.cpp)
   return()

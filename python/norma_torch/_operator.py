@@ -111,9 +111,13 @@ class Norm(torch.autograd.Function):
 
         saved, weight, bias, mask, stats, stand_in = ctx.saved_tensors
         needs = needs_x or needs_residual, needs_weight, needs_bias
-        if torch.is_grad_enabled():
-            x = saved if stand_in is None else stand_in + _rebuilt_input(saved, weight, bias, stats, options)
-            found = _formula_gradients(dy, dsum, (x, weight, bias), mask, needs, options)
+        is_recorded = torch.is_grad_enabled()
+        if is_recorded or _is_batched(dy):
+            with torch.enable_grad():
+                x = saved if stand_in is None else stand_in + _rebuilt_input(saved, weight, bias, stats, options)
+                found = _formula_gradients(dy, (x, weight, bias), mask, needs, options, is_recorded)
+            if needs[0] and dsum is not None:
+                found[0] = found[0] + dsum
         else:
             found = _backward(dy, dsum, saved, weight, bias, mask, stats, x_dtype, *needs, *options)
         each = iter(found)
@@ -125,22 +129,25 @@ class Norm(torch.autograd.Function):
 _apply: Callable[..., tuple[Tensor, ...]] = super(torch.autograd.Function, Norm).apply
 
 
+def _is_batched(dy: Tensor) -> bool:
+    """Whether one backward pass takes many gradients at once, as that of a vectorised Jacobian does."""
+    return torch._C._functorch.is_legacy_batchedtensor(dy) or torch._C._are_functorch_transforms_active()
+
+
 def _formula_gradients(
     dy: Tensor,
-    dsum: Tensor | None,
     tensors: tuple[Tensor, Tensor | None, Tensor | None],
     padding_mask: Tensor | None,
     needs: tuple[bool, bool, bool],
     options: Options,
+    is_recorded: bool,
 ) -> list[Tensor]:
     # Each gets a node of its own. Otherwise, a weight that x depends on would have that path counted here too.
     x, weight, bias = (t if t is None else t.view_as(t) for t in tensors)
     assert x is not None
     inputs = [t for t, is_needed in zip((x, weight, bias), needs, strict=True) if is_needed and t is not None]
-    found = list(torch.autograd.grad(formula(x, weight, bias, padding_mask, options), inputs, dy, create_graph=True))
-    if needs[0] and dsum is not None:
-        found[0] = found[0] + dsum
-    return found
+    y = formula(x, weight, bias, padding_mask, options)
+    return list(torch.autograd.grad(y, inputs, dy, create_graph=is_recorded))
 
 
 @torch.no_grad()

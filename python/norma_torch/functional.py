@@ -60,8 +60,7 @@ def add_layer_norm(
     **options: Unpack[RowOptions],
 ) -> tuple[Tensor, Tensor]:
     """The `layer_norm` of input + residual, and that sum in the residual's dtype."""
-    results = row_norm("layer_norm", input, residual, normalized_shape, weight, bias, eps, **options)
-    return results[0], results[1]
+    return _with_sum(residual, row_norm("layer_norm", input, residual, normalized_shape, weight, bias, eps, **options))
 
 
 def add_rms_norm(
@@ -73,8 +72,7 @@ def add_rms_norm(
     **options: Unpack[RowOptions],
 ) -> tuple[Tensor, Tensor]:
     """The `rms_norm` of input + residual, and that sum in the residual's dtype."""
-    results = row_norm("rms_norm", input, residual, normalized_shape, weight, None, eps, **options)
-    return results[0], results[1]
+    return _with_sum(residual, row_norm("rms_norm", input, residual, normalized_shape, weight, None, eps, **options))
 
 
 def l2_norm(input: Tensor, dim: int = -1, eps: float = 1e-6, *, out_dtype: torch.dtype | None = None) -> Tensor:
@@ -180,6 +178,12 @@ def instance_norm(
     results = norm(input, weight, bias, options)
     _track(running_mean, running_var, results, count, momentum)
     return results[0]
+
+
+def _with_sum(residual: Tensor | None, results: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    if residual is None:
+        raise TypeError("add_layer_norm or add_rms_norm: residual is None, but needs to be a tensor")
+    return results[0], results[1]
 
 
 def _grouped(

@@ -15,10 +15,11 @@ run(${git} commit --quiet --no-verify --message=source)
 set(fetch -DREPOSITORY=file://${WORK}/repository -DCMAKE_EXPORT_COMPILE_COMMANDS=ON)
 
 # As a user would, with CUDA if it is there and with no build type. That takes many minutes, so it is only configured.
+# SKBUILD is set if pip builds the user's project, which still gets the whole library.
 if(HAS_CUDA)
   set(ENV{CUDACXX} ${NVCC})
 endif()
-configure_user(${fetch} -DCMAKE_BUILD_TYPE= -DCMAKE_CXX_FLAGS= -DNORMA_CUDA=${HAS_CUDA} -DCOMPONENTS=${COMPONENTS})
+configure_user(${fetch} -DSKBUILD=2 -DCMAKE_BUILD_TYPE= -DCMAKE_CXX_FLAGS= -DNORMA_CUDA=${HAS_CUDA} -DCOMPONENTS=${COMPONENTS})
 file(READ ${user_build}/compile_commands.json commands)
 if(NOT commands MATCHES "-O3[^\n]*norm/rows.cpp" OR commands MATCHES "-O3[^\n]*readme.cpp")
   message(FATAL_ERROR "With no build type, Norma and nothing else needs to be optimised")

@@ -21,7 +21,7 @@ def test_each_form_follows_its_formula_on_the_kernels(name, dtype, device):
 def test_gradcheck_of_first_and_second_order(name, device):
     form = ALL_FORMS[name]
     tensors = draw(form, torch.float64, device)
-    assert torch.autograd.gradcheck(form.ours, tensors, fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradcheck(form.ours, tensors, fast_mode=True, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(form.ours, tensors, fast_mode=True)
 
 
@@ -175,6 +175,7 @@ X, ONES = torch.ones(2, 4, 3), torch.ones(3)
         (lambda: N.rms_norm(X, 3, scales=X), "unexpected keyword argument 'scales'"),
         (lambda: N.rms_norm(X.half(), 3, ONES[:1], round_before_weight=True), r"weight has shape \[1\]"),
         (lambda: N.add_rms_norm(X, X[:1], 3), r"residual has shape \[1, 4, 3\]"),
+        (lambda: N.add_rms_norm(X, None, 3), "residual is None"),
         (lambda: N.l2_norm(X, 3), "axis 3"),
         (lambda: N.weight_norm(X, ONES), r"g has shape \[3\], but v of shape \[2, 4, 3\] needs"),
         (lambda: N.group_norm(X, 3), "got 3 groups, but needs a count that divides the 4 channels"),
