@@ -1,7 +1,6 @@
 // The list of compiled variants, and the choice among them.
 #pragma once
 
-#include "cuda/norm/columns/kernels.cuh"
 #include "cuda/norm/rows/backward.cuh"
 #include "cuda/norm/rows/backward_persistent.cuh"
 #include "cuda/norm/rows/forward.cuh"
@@ -64,25 +63,9 @@ NormKernel<NormBackward, RowPlan> row_kernel(const NormBackward& job, const RowP
   });
 }
 
-template <class Config, class Job>
-NormKernel<Job, ColumnPlan> column_kernel(const ColumnPlan& plan) {
-  const bool moves_packs = plan.tiling.pack_size > 1;
-  if constexpr (std::is_same_v<Job, NormForward>) {
-    return moves_packs ? forward_columns<Config, Config::kVector> : forward_columns<Config, 1>;
-  } else {
-    return moves_packs ? backward_columns<Config, Config::kVector> : backward_columns<Config, 1>;
-  }
-}
-
 template <class In, class Job, class Out>
 NormKernel<Job, RowPlan> NormKernels<In, Job, Out>::find(const Job& job, const RowPlan& plan) {
   return row_kernel<In, Out>(job, plan);
-}
-
-template <class In, class Job, class Out>
-NormKernel<Job, ColumnPlan> NormKernels<In, Job, Out>::find(const Job& job, const ColumnPlan& plan) {
-  return job.centred ? column_kernel<Variant<In, In, Centre::mean, Extras::mask_or_silu>, Job>(plan)
-                     : column_kernel<Variant<In, In, Centre::zero, Extras::none>, Job>(plan);
 }
 
 }  // namespace norma::gpu

@@ -70,7 +70,6 @@ using NormKernel = void (*)(NormParams<Job, AnyPlan>);
 template <class In, class Job, class Out = In>
 struct NormKernels {
   static NormKernel<Job, RowPlan> find(const Job& job, const RowPlan& plan);
-  static NormKernel<Job, ColumnPlan> find(const Job& job, const ColumnPlan& plan);
 };
 
 /// Word i of a sample's mask has the bits of positions 8·(i - 1) to 8·(i + 1). The words overlap, so one of them

@@ -4,22 +4,12 @@
 #include <numeric>
 #include <random>
 
+#include "tests/plan/devices.hpp"
 #include "tests/support/test.hpp"
 
 using namespace norma::gpu;
 
 namespace {
-
-const std::array kDevices = {DeviceProperties{},                                             // H100
-                             DeviceProperties{40, 16, 64 << 10, 64 << 10, 0, true, 75},      // T4
-                             DeviceProperties{82, 16, 100 << 10, 99 << 10, 1024, true, 86},  // RTX 3090
-                             DeviceProperties{2, 16, 64 << 10, 64 << 10, 0, false, 75}};
-
-bool can_launch(const Plan& plan, const DeviceProperties& properties) {
-  return plan.threads % 32 == 0 && plan.threads >= 32 && plan.threads <= 1024 && plan.packs_per_thread >= 1 &&
-         plan.blocks >= 1 && plan.shared_bytes <= properties.shared_per_block &&
-         (plan.slices == 1) == (plan.strategy == Strategy::single_block);
-}
 
 bool is_resident(const Plan& plan, const DeviceProperties& properties) {
   const int64_t each = ceil_div(plan.blocks, properties.sm_count);
@@ -56,15 +46,6 @@ bool can_persist(const RowPlan& plan, const Norm& norm, const Pass& pass, const 
          (plan.strategy != Strategy::multi_block || is_resident(plan, properties));
 }
 
-bool covers(const ColumnPlan& plan, const Norm& norm) {
-  const ColumnTiling& tiling = plan.tiling;
-  const int64_t columns = tiling.groups_per_tile * norm.channels;
-  return tiling.bands * tiling.threads_y * plan.packs_per_thread >= norm.positions && plan.packs_per_thread <= 32 &&
-         tiling.chunks * tiling.threads_x * tiling.pack_size >= columns && columns % tiling.pack_size == 0 &&
-         (tiling.chunks == 1 || tiling.groups_per_tile == 1) && tiling.threads_x * tiling.threads_y <= plan.threads &&
-         tiling.groups_per_tile * tiling.lanes_per_group <= plan.threads;
-}
-
 /// A pass of a norm with parameters and no residual.
 Pass usual_pass(bool backward) {
   return {.backward = backward, .has_parameters = true, .input_count = backward ? 2 : 1};
@@ -77,7 +58,7 @@ CPU_TEST("plans: any problem, device and tuning gives a launch that fits and cov
   const auto below = [&](int count) { return static_cast<int>(random() % count); };
   const auto size = [&](int bits) { return below(2) == 0 ? 1 << below(bits) : 1 + below(1 << below(bits)); };
   for (int trial = 0; trial < 100000; ++trial) {
-    Norm norm{size(16), size(10), size(18), size(18), below(2) == 0, below(2) == 0};
+    Norm norm{size(16), size(10), size(18), size(18), false, below(2) == 0};
     norm.silu = norm.centred && below(2) == 0;
     norm.x_dtype = kFloats[below(4)];
     norm.y_dtype = norm.x_dtype;
@@ -89,16 +70,10 @@ CPU_TEST("plans: any problem, device and tuning gives a launch that fits and cov
     if (below(2) == 0)
       tuned = {below(20), 32 * below(40), below(40), below(10), below(10), 16 * below(40), below(4) == 0};
     INFO("trial ", trial);
-    if (norm.channels_last) {
-      const ColumnPlan plan = plan_columns({norm, pass, properties, tuned});
-      REQUIRE(can_launch(plan, properties));
-      REQUIRE(covers(plan, norm));
-    } else {
-      const RowPlan plan = plan_rows({norm, pass, properties, tuned});
-      REQUIRE(can_launch(plan, properties));
-      REQUIRE(covers(plan, norm));
-      if (plan.persistent.enabled) REQUIRE(can_persist(plan, norm, pass, properties));
-    }
+    const RowPlan plan = plan_rows({norm, pass, properties, tuned});
+    REQUIRE(can_launch(plan, properties));
+    REQUIRE(covers(plan, norm));
+    if (plan.persistent.enabled) REQUIRE(can_persist(plan, norm, pass, properties));
   }
 }
 

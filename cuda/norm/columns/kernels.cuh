@@ -131,4 +131,20 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   });
 }
 
+template <class Config, class Job>
+NormKernel<Job, ColumnPlan> column_kernel(const ColumnPlan& plan) {
+  const bool moves_packs = plan.tiling.pack_size > 1;
+  if constexpr (std::is_same_v<Job, NormForward>) {
+    return moves_packs ? forward_columns<Config, Config::kVector> : forward_columns<Config, 1>;
+  } else {
+    return moves_packs ? backward_columns<Config, Config::kVector> : backward_columns<Config, 1>;
+  }
+}
+
+template <class In, class Job>
+NormKernel<Job, ColumnPlan> ColumnKernels<In, Job>::find(const Job& job, const ColumnPlan& plan) {
+  return job.centred ? column_kernel<Variant<In, In, Centre::mean, Extras::mask_or_silu>, Job>(plan)
+                     : column_kernel<Variant<In, In, Centre::zero, Extras::none>, Job>(plan);
+}
+
 }  // namespace norma::gpu

@@ -2,6 +2,7 @@
 // are all in the same columns. A few lanes of the block hold the sums of each group of the tile.
 #pragma once
 
+#include "cuda/norm/columns/run.cuh"
 #include "cuda/norm/exchange.cuh"
 #include "cuda/norm/parameters.cuh"
 #include "cuda/primitives/async_copy.cuh"

@@ -1,12 +1,14 @@
 // The plan of the kernels for groups that are columns.
 #include <numeric>
 
+#include "cuda/norm/plan/column_plan.hpp"
+#include "cuda/norm/plan/column_policy.hpp"
 #include "cuda/norm/plan/rules.hpp"
 
 namespace norma::gpu {
 namespace {
 
-constexpr const ColumnPolicy& policy = kPolicy.columns;
+constexpr const ColumnPolicy& policy = kColumnPolicy;
 
 /// What a plan starts from. Groups that are narrower than `tile_bytes` share a block, and one that is wider than
 /// `chunk_bytes` is cut.
@@ -92,6 +94,7 @@ ColumnPlan plan_tiles(const Problem& problem, const BlockShape& wanted) {
   plan.tiling = cut_columns(norm, {.threads = plan.threads,
                                    .tile_bytes = tuned_or(tuning.tile_bytes, wanted.tile_bytes),
                                    .chunk_bytes = tuned_or(tuning.tile_bytes, wanted.chunk_bytes)});
+  plan.copies_packs = plan.tiling.pack_size > 1;
   plan.group_batches = norm.samples * plan.tiling.tiles;
 
   const int64_t column_packs = ceil_div(norm.positions, plan.tiling.threads_y);

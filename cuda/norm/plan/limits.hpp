@@ -12,10 +12,6 @@ namespace norma::gpu {
 inline constexpr int kMaxThreads = 512;
 /// The rows that a persistent block may have on their way to shared memory.
 inline constexpr int kMaxStages = 8;
-/// The packs of a thread in the column kernels, which keep a bit of padding for each in one word.
-inline constexpr int kMaxColumnPacks = 32;
-/// The values that a group of columns has in shared memory: its statistics and weight, or its DxTerms.
-inline constexpr int kValuesPerColumnGroup = 8;
 /// The packs of a thread in the persistent kernel, and the registers that it has for their columns.
 inline constexpr int kMaxPersistentPacks = 4, kColumnRegisters = 80;
 

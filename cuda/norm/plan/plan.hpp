@@ -47,9 +47,14 @@ struct Tuning {
   int steps = 0;       // the rows that each thread of a persistent kernel works on
   int tile_bytes = 0;  // the width of a tile of columns
   bool two_pass = false;
-  bool plain_copies = false;   // as on a GPU without cp.async
-  bool shifts = false;         // shifted copies of the parameters, however small the call
-  bool force_timeout = false;  // as when the blocks of an exchange are not resident together
+  bool plain_copies = false;    // as on a GPU without cp.async
+  bool shifts = false;          // shifted copies of the parameters, however small the call
+  bool force_timeout = false;   // as when the blocks of an exchange are not resident together
+  bool no_bulk_copies = false;  // as on a GPU before sm_90
+  bool ring = false;            // columns go through the ring, however few they are
+  int lag = 0;                  // the stages of a ring between summing and writing
+  int stage_bytes = 0;          // of each input, in a ring of columns
+  int blocks = 0;               // the most in a ring of columns
 };
 /// The overrides of the calling thread's norms. Only a build with CUDA has them.
 NORMA_INTERNAL_API Tuning& tuning();
@@ -90,6 +95,7 @@ struct Plan {
   int64_t blocks = 0;
   int shared_bytes = 0;
   bool async_copies = true;
+  bool copies_packs = true;  // and not single elements
   Exchange exchange;
   ParameterPlan parameters;
 };
@@ -147,31 +153,6 @@ struct RowPlan : Plan {
   }
 };
 
-/// A tile is some neighbouring groups of one sample. Its slices are `bands` of positions, times `chunks` of columns if
-/// one group is wider than a block. A block's threads run along the columns in x, and along the positions in y.
-struct ColumnTiling {
-  int pack_size = 1;  // in elements
-  int threads_x = 0, threads_y = 0;
-  int groups_per_tile = 1;
-  int64_t tiles = 1, bands = 1, chunks = 1;
-  int64_t stride = 0;  // the elements from one of a thread's packs to the next
-  /// The lanes that add up one column's sums, and one group's.
-  int lanes_per_column = 1, lanes_per_group = 1;
-};
-
-/// A block has the scratch of a ThreadGroup, each thread's sums, a total for each column, some values for each group,
-/// and the inputs' packs. The partial sums of an exchange arrive where the threads' own sums were.
-struct ColumnSharedMemory {
-  int pitch = 0;  // of the threads' sums, from one y to the next
-  int totals_offset = 0, values_offset = 0, staging_offset = 0;
-  int packs_per_tensor = 0;
-};
-
-struct ColumnPlan : Plan {
-  ColumnTiling tiling;
-  ColumnSharedMemory shared_memory;
-};
-
 /// All that a planner is given.
 struct Problem {
   Norm norm;
@@ -181,10 +162,8 @@ struct Problem {
 };
 
 RowPlan plan_rows(const Problem& problem);
-ColumnPlan plan_columns(const Problem& problem);
 
-/// Each prints a few indented lines, with the names of the fields.
+/// Prints a few indented lines, with the names of the fields.
 std::ostream& operator<<(std::ostream& out, const RowPlan& plan);
-std::ostream& operator<<(std::ostream& out, const ColumnPlan& plan);
 
 }  // namespace norma::gpu

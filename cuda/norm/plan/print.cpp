@@ -1,17 +1,9 @@
-#include <array>
-#include <ostream>
+#include "cuda/norm/plan/print.hpp"
 
-#include "cuda/norm/plan/plan.hpp"
+#include <array>
 
 namespace norma::gpu {
-namespace {
 
-struct Field {
-  const char* name;
-  int64_t value;
-};
-
-/// Leaves out the fields that are zero or false, and a line that has no others.
 void print_line(std::ostream& out, const char* title, std::initializer_list<Field> fields) {
   bool is_open = false;
   for (const Field& field : fields) {
@@ -22,9 +14,6 @@ void print_line(std::ostream& out, const char* title, std::initializer_list<Fiel
   }
   if (is_open) out << '\n';
 }
-
-#define FIELD(of, name) \
-  Field { #name, (of).name }
 
 void print_common(std::ostream& out, const Plan& plan) {
   print_line(out, "launch",
@@ -42,9 +31,9 @@ void print_common(std::ostream& out, const Plan& plan) {
 const char* name_of(Strategy strategy) {
   return std::array{"single_block", "multi_block", "two_pass"}.at(static_cast<int>(strategy));
 }
-const char* name_of(Form form) { return std::array{"plain", "aligned", "scalar", "any"}.at(static_cast<int>(form)); }
-
-}  // namespace
+static const char* name_of(Form form) {
+  return std::array{"plain", "aligned", "scalar", "any"}.at(static_cast<int>(form));
+}
 
 std::ostream& operator<<(std::ostream& out, const RowPlan& plan) {
   out << "rows, strategy " << name_of(plan.strategy) << ", form " << name_of(plan.form()) << '\n';
@@ -65,18 +54,6 @@ std::ostream& operator<<(std::ostream& out, const RowPlan& plan) {
   print_line(out, "persistent",
              {FIELD(persistent, row_stride), FIELD(persistent, steps), FIELD(persistent, lag),
               FIELD(persistent, sums_in_block)});
-  return out;
-}
-
-std::ostream& operator<<(std::ostream& out, const ColumnPlan& plan) {
-  out << "columns, strategy " << name_of(plan.strategy) << '\n';
-  print_common(out, plan);
-  const ColumnTiling& tiling = plan.tiling;
-  print_line(out, "tiles",
-             {FIELD(tiling, tiles), FIELD(tiling, groups_per_tile), FIELD(tiling, bands), FIELD(tiling, chunks)});
-  print_line(out, "threads",
-             {FIELD(tiling, pack_size), FIELD(tiling, threads_x), FIELD(tiling, threads_y),
-              FIELD(tiling, lanes_per_column), FIELD(tiling, lanes_per_group)});
   return out;
 }
 
