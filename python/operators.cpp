@@ -15,6 +15,7 @@ namespace {
 
 using namespace kernels;
 using OptionalTensor = std::optional<TorchTensor>;
+using OptionalType = std::optional<ScalarType>;
 using TorchTensors = std::vector<TorchTensor>;
 
 enum class Kind { layer_norm, rms_norm, l2_norm, normalize, weight_norm, group_norm, batch_norm };
@@ -182,8 +183,11 @@ class Call {
     if (!tensor.sizes().equals(x_.sizes())) throw Error("norma::norm_backward: dy needs to have x's shape");
     return borrow(borrowed_.emplace_back(packed(tensor, layout_, kAlignment)), shape_);
   }
+  /// The CPU needs none for a pass that has its statistics.
   Tensor workspace() {
-    return borrow(borrowed_.emplace_back(allocate(x_, {buffers_.workspace}, ScalarType::Byte)), buffers_.workspace);
+    if (!x_.is_cuda() || buffers_.workspace == 0) return {};
+    workspace_ = gpu_scratch(buffers_.workspace);
+    return from_blob(workspace_.get(), buffers_.workspace, {DType::u8, device_of(x_)});
   }
 
   Tensor result(torch::headeronly::IntHeaderOnlyArrayRef sizes, ScalarType dtype) {
@@ -211,12 +215,14 @@ class Call {
   GroupNormOptions group_;
   BufferSizes buffers_ = {};
   TorchTensors borrowed_, results_;
+  Scratch workspace_ = {nullptr, nullptr};
 };
 
 TorchTensors norm_forward(const TorchTensor& x, const OptionalTensor& weight, const OptionalTensor& bias,
                           const OptionalTensor& residual, const OptionalTensor& padding_mask, const std::string& kind,
-                          const std::vector<int64_t>& sizes, double eps, ScalarType out_dtype, double weight_offset,
+                          const std::vector<int64_t>& sizes, double eps, OptionalType out_type, double weight_offset,
                           bool memory_efficient, bool channels_last, bool zero_padding, bool silu, bool moments) {
+  const ScalarType out_dtype = out_type.value_or(x.scalar_type());
   const Options options = {kind_named(kind), sizes,         eps,          out_dtype, weight_offset,
                            memory_efficient, channels_last, zero_padding, silu};
   return Call(options, x, x.scalar_type(), padding_mask).forward(weight, bias, residual, out_dtype, moments);
@@ -224,10 +230,11 @@ TorchTensors norm_forward(const TorchTensor& x, const OptionalTensor& weight, co
 
 TorchTensors norm_backward(const TorchTensor& dy, const OptionalTensor& dsum, const TorchTensor& saved,
                            const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& padding_mask,
-                           const TorchTensor& stats, ScalarType x_dtype, bool needs_dx, bool needs_dweight,
+                           const TorchTensor& stats, OptionalType x_type, bool needs_dx, bool needs_dweight,
                            bool needs_dbias, const std::string& kind, const std::vector<int64_t>& sizes, double eps,
-                           ScalarType out_dtype, double weight_offset, bool memory_efficient, bool channels_last,
+                           OptionalType out_type, double weight_offset, bool memory_efficient, bool channels_last,
                            bool zero_padding, bool silu, bool /*moments*/) {
+  const ScalarType x_dtype = x_type.value_or(saved.scalar_type()), out_dtype = out_type.value_or(x_dtype);
   const Options options = {kind_named(kind), sizes,         eps,          out_dtype, weight_offset,
                            memory_efficient, channels_last, zero_padding, silu};
   return Call(options, saved, x_dtype, padding_mask)
@@ -243,12 +250,12 @@ void implement(torch::stable::detail::StableLibrary& library) {
 
 STABLE_TORCH_LIBRARY(norma, library) {
   const std::string options_and_results =
-      "str kind, SymInt[] sizes, float eps, ScalarType out_dtype, float weight_offset, bool memory_efficient, "
+      "str kind, SymInt[] sizes, float eps, ScalarType? out_dtype, float weight_offset, bool memory_efficient, "
       "bool channels_last, bool zero_padding, bool silu, bool moments) -> Tensor[]";
   for (const char* start :
        {"norm_forward(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? padding_mask, ",
         "norm_backward(Tensor dy, Tensor? dsum, Tensor saved, Tensor? weight, Tensor? bias, Tensor? padding_mask, "
-        "Tensor stats, ScalarType x_dtype, bool needs_dx, bool needs_dweight, bool needs_dbias, "}) {
+        "Tensor stats, ScalarType? x_dtype, bool needs_dx, bool needs_dweight, bool needs_dbias, "}) {
     library.def((start + options_and_results).c_str());
   }
 }

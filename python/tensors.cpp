@@ -32,13 +32,17 @@ Strides dense_strides(IntHeaderOnlyArrayRef sizes, Layout layout) {
   return strides;
 }
 
-/// The stable ABI has this function only in PyTorch's CUDA library, which a build against the CPU's PyTorch cannot
+/// The stable ABI has some functions only in PyTorch's CUDA library, which a build against the CPU's PyTorch cannot
 /// link.
+template <class... Parameters>
+auto cuda_function(const std::string& name) {
+  void* found = dlsym(dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), name.c_str());
+  if (found == nullptr) throw Error("norma_torch: got a CUDA tensor, but needs " + name + " of libtorch_cuda.so");
+  return reinterpret_cast<AOTITorchError (*)(Parameters...)>(found);
+}
+
 void* current_torch_stream(int device) {
-  using Function = AOTITorchError (*)(int32_t, void**);
-  static const auto get = reinterpret_cast<Function>(
-      dlsym(dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), "aoti_torch_get_current_cuda_stream"));
-  if (get == nullptr) throw Error("norma_torch: got a CUDA tensor, but needs PyTorch's libtorch_cuda.so");
+  static const auto get = cuda_function<int32_t, void**>("aoti_torch_get_current_cuda_stream");
   void* stream = nullptr;
   TORCH_ERROR_CODE_CHECK(get(device, &stream));
   return stream;
@@ -106,6 +110,15 @@ TorchTensor packed(const TorchTensor& tensor, Layout layout, int alignment) {
 
 Tensor borrow(const TorchTensor& tensor, const Shape& shape) {
   return from_blob(tensor.const_data_ptr(), shape, {dtype_of(tensor.scalar_type()), device_of(tensor)});
+}
+
+// A tensor would cost more, and its making goes through the dispatcher.
+Scratch gpu_scratch(int64_t bytes) {
+  static const auto take = cuda_function<uint64_t, void**>("aoti_torch_cuda_caching_allocator_raw_alloc");
+  static const auto give_back = cuda_function<void*>("aoti_torch_cuda_caching_allocator_raw_delete");
+  void* data = nullptr;
+  TORCH_ERROR_CODE_CHECK(take(bytes, &data));
+  return {data, give_back};
 }
 
 DeviceScope::DeviceScope(Device device) {

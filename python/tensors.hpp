@@ -3,6 +3,7 @@
 
 #include <torch/csrc/stable/tensor.h>
 
+#include <memory>
 #include <norma/device.hpp>
 #include <norma/tensor.hpp>
 #include <optional>
@@ -30,6 +31,10 @@ TorchTensor packed(const TorchTensor& tensor, Layout layout, int alignment);
 
 /// Norma's view of a packed tensor's memory, which has as many elements as `shape`.
 Tensor borrow(const TorchTensor& tensor, const Shape& shape);
+
+using Scratch = std::unique_ptr<void, AOTITorchError (*)(void*)>;
+/// Memory from PyTorch's allocator, for work in the current stream of the current GPU.
+Scratch gpu_scratch(int64_t bytes);
 
 /// While it lives, Norma works as PyTorch would on that device: in its current stream, or with its count of threads.
 class DeviceScope {

@@ -16,7 +16,8 @@ class Options(NamedTuple):
     # The normalized shape; or [dim], which is empty for a weight norm of the whole tensor; or [groups].
     sizes: Sequence[int]
     eps: float
-    out_dtype: torch.dtype
+    # By default x's. The dispatcher takes None faster than a dtype.
+    out_dtype: torch.dtype | None = None
     weight_offset: float = 0.0
     memory_efficient: bool = False
     # Whether the kernels take x, and give y, with axis 1 innermost in memory.
@@ -37,7 +38,7 @@ def formula(
 ) -> Tensor:
     """The norm's result y."""
     kind, sizes, eps = options.kind, list(options.sizes), options.eps
-    wide = wide_dtype(x.dtype)
+    wide, out_dtype = wide_dtype(x.dtype), options.out_dtype or x.dtype
     x = x.to(wide)
     weight = None if weight is None else weight.to(wide) + options.weight_offset
     bias = None if bias is None else bias.to(wide)
@@ -56,7 +57,7 @@ def formula(
         y = x * (r * weight.reshape(r.shape))
     else:
         y = _grouped(x, weight, bias, padding_mask, options)
-    return y.to(options.out_dtype)
+    return y.to(out_dtype)
 
 
 def _rsqrt_or_zero(square: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 `norma::norm_forward` returns y; then x + residual if it got a residual, or the mean and the variance if it was asked
 for them; and last the statistics. `norma::norm_backward` returns those of dx, dweight and dbias that are needed.
-Neither is differentiable. `norma::norm` is the forward pass with its gradient.
+Neither is differentiable. `norma::norm` is the forward pass with its gradient, and without the statistics.
 """
 
 import math
@@ -19,8 +19,9 @@ from ._formulas import Options, formula, wide_dtype
 
 torch.ops.load_library(Path(__file__).with_name("libnorma_torch.so"))
 _Pass = Callable[..., list[Tensor]]
-_forward: _Pass = torch.ops.norma.norm_forward.default
-_backward: _Pass = torch.ops.norma.norm_backward.default
+# These are what the operators' `__call__` would call, which saves a Python frame.
+_forward: _Pass = torch.ops.norma.norm_forward.default._op
+_backward: _Pass = torch.ops.norma.norm_backward.default._op
 
 _MAX_RANK = 8
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -87,7 +88,7 @@ class Norm(torch.autograd.Function):
         options: Options,
     ) -> tuple[Tensor, ...]:
         results = _forward(x, weight, bias, residual, padding_mask, *options)
-        stats, saved, stand_in = results[-1], x if residual is None else results[1], None
+        stats, saved, stand_in = results.pop(), x if residual is None else results[1], None
         if options.moments:
             ctx.mark_non_differentiable(*results[1:])
         if options.memory_efficient:
@@ -95,8 +96,9 @@ class Norm(torch.autograd.Function):
             saved, stand_in = results[0], x.new_zeros(()).expand(x.shape)
             results.append(stand_in)
         ctx.save_for_backward(saved, weight, bias, padding_mask, stats, stand_in)
-        ctx.set_materialize_grads(False)
-        ctx.call = options, x.dtype, residual is not None
+        if len(results) > 1:
+            ctx.set_materialize_grads(False)
+        ctx.call = options, None if stand_in is None else x.dtype, residual is not None
         return tuple(results)
 
     @staticmethod
@@ -120,8 +122,9 @@ class Norm(torch.autograd.Function):
                 found[0] = found[0] + dsum
         else:
             found = _backward(dy, dsum, saved, weight, bias, mask, stats, x_dtype, *needs, *options)
-        each = iter(found)
-        dx, dweight, dbias = [next(each) if is_needed else None for is_needed in needs]
+        dbias = found.pop() if needs_bias else None
+        dweight = found.pop() if needs_weight else None
+        dx = found.pop() if found else None
         return dx if needs_x else None, dweight, dbias, dx if needs_residual else None, None, None
 
 
@@ -146,7 +149,7 @@ def _formula_gradients(
     x, weight, bias = (t if t is None else t.view_as(t) for t in tensors)
     assert x is not None
     inputs = [t for t, is_needed in zip((x, weight, bias), needs, strict=True) if is_needed and t is not None]
-    y = formula(x, weight, bias, padding_mask, options)
+    y = formula(x, weight, bias, padding_mask, options._replace(out_dtype=dy.dtype))
     return list(torch.autograd.grad(y, inputs, dy, create_graph=is_recorded))
 
 
@@ -207,7 +210,7 @@ def _fake_forward(
     for name, tensor in (("weight", weight), ("bias", bias), ("residual", residual), ("padding_mask", padding_mask)):
         if tensor is not None and tensor.device != x.device:
             raise RuntimeError(f"{options.kind}: {name} is on {tensor.device}, but needs to be on {x.device} with x")
-    results = [_empty_like(x, options.out_dtype, options)]
+    results = [_empty_like(x, options.out_dtype or x.dtype, options)]
     if residual is not None:
         results.append(_empty_like(x, x.dtype, options))
     samples, groups = _group_counts(x, options)
@@ -225,13 +228,13 @@ def _fake_backward(
     bias: Tensor | None,
     padding_mask: Tensor | None,
     stats: Tensor,
-    x_dtype: torch.dtype,
+    x_dtype: torch.dtype | None,
     needs_dx: bool,
     needs_dweight: bool,
     needs_dbias: bool,
     *fields: Any,
 ) -> list[Tensor]:
-    dx = [_empty_like(saved, x_dtype, Options(*fields))] if needs_dx else []
+    dx = [_empty_like(saved, x_dtype or saved.dtype, Options(*fields))] if needs_dx else []
     parameters = ((weight, needs_dweight), (bias, needs_dbias))
     return dx + [p.new_empty(p.shape) for p, is_needed in parameters if is_needed and p is not None]
 

@@ -71,9 +71,9 @@ def row_norm(
     sizes = (
         shape if isinstance(shape, (tuple, list)) else (shape,) if isinstance(shape, (int, torch.SymInt)) else [*shape]
     )
-    options = Options(kind, sizes, eps, out_dtype or dtype, weight_offset, memory_efficient)
-    if not steps and sum_dtype is dtype and options.out_dtype is dtype:
-        return norm(x, weight, bias, options, residual)
+    if not steps and sum_dtype is dtype and (out_dtype is None or out_dtype is dtype):
+        return norm(x, weight, bias, Options(kind, sizes, eps, None, weight_offset, memory_efficient), residual)
+    options = Options(kind, sizes, eps, out_dtype, weight_offset, memory_efficient)
     return _with_steps(x, residual, weight, bias, options, **steps)  # type: ignore[arg-type]
 
 
@@ -95,7 +95,7 @@ def _with_steps(
     sin: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The norm writes the statistics' dtype and the steps work in it, so that the result is rounded once."""
-    kind, out_dtype = options.kind, options.out_dtype
+    kind, out_dtype = options.kind, options.out_dtype or x.dtype
     for name, tensor in (("residual", residual), ("gate", gate)):
         if tensor is not None and tensor.shape != x.shape:
             raise RuntimeError(f"{kind}: {name} has shape {list(tensor.shape)}, but x's is {list(x.shape)}")

@@ -78,7 +78,7 @@ def add_rms_norm(
 def l2_norm(input: Tensor, dim: int = -1, eps: float = 1e-6, *, out_dtype: torch.dtype | None = None) -> Tensor:
     """x / sqrt(Σx² + eps), where the sum runs along `dim`."""
     if out_dtype is None:
-        return norm(input, None, None, Options("l2_norm", (dim,), eps, input.dtype))[0]
+        return norm(input, None, None, Options("l2_norm", (dim,), eps))[0]
     x, written = in_kernel_dtypes(input, out_dtype, narrows=dim in (-1, input.dim() - 1))
     return norm(x, None, None, Options("l2_norm", (dim,), eps, written))[0].to(out_dtype)
 
@@ -87,12 +87,12 @@ def normalize(input: Tensor, p: float = 2.0, dim: int | Sequence[int] = 1, eps: 
     """x / max(‖x‖, eps). The kernels take p = 2 along one axis of real numbers, and PyTorch the rest."""
     if p != 2 or not isinstance(dim, int) or input.dim() == 0 or input.is_complex():
         return F.normalize(input, p, dim, eps)  # type: ignore[arg-type]
-    return norm(input, None, None, Options("normalize", (dim,), eps, input.dtype))[0]
+    return norm(input, None, None, Options("normalize", (dim,), eps))[0]
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int | None = 0) -> Tensor:
     """g · v / ‖v‖, with one norm for each index of `dim`. As in PyTorch, -1 and None mean one for the whole tensor."""
-    return norm(v, g, None, Options("weight_norm", () if dim is None or dim == -1 else (dim,), 0.0, v.dtype))[0]
+    return norm(v, g, None, Options("weight_norm", () if dim is None or dim == -1 else (dim,), 0.0))[0]
 
 
 def group_norm(
@@ -198,7 +198,7 @@ def _grouped(
     layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
     is_last = x.dim() in (4, 5) and has_kernels(x, None, None) and x.is_contiguous(memory_format=layout)
     is_last = is_last and not x.is_contiguous()
-    return Options(kind, sizes, eps, x.dtype, 0.0, False, is_last, zero_padding, activation == "silu", moments)
+    return Options(kind, sizes, eps, None, 0.0, False, is_last, zero_padding, activation == "silu", moments)
 
 
 def _checked_count(
