@@ -65,7 +65,8 @@ MODULES = {
 @pytest.mark.parametrize("name", MODULES)
 def test_each_module_keeps_its_results_and_its_state(name, device):
     make, shape = MODULES[name]
-    theirs, ours = randomised(make(), device), make().to(device, torch.float64)
+    # On a GPU, PyTorch's weight norm takes its square root in f32 even for f64.
+    theirs, ours = randomised(make(), "cpu"), make().to(device, torch.float64)
     ours.load_state_dict(theirs.state_dict())
     parameters, old_class = list(ours.parameters()), type(ours)
     assert norma_torch.swap(ours) == ["parametrizations.weight.0" if "weight_norm" in name else ""]
@@ -78,7 +79,7 @@ def test_each_module_keeps_its_results_and_its_state(name, device):
         with Kernels() as calls:
             got = trained(ours.train(training), last(x) if step == 1 and x.dim() == 4 else x)
         assert calls.backward == 1 or not training
-        assert_near(got, trained(theirs.train(training), x), 1e-11)
+        assert_near(got, trained(theirs.train(training), x.cpu()), 1e-11)
 
 
 def test_an_evaluation_may_wait_for_its_backward_pass_while_the_statistics_change(device):
