@@ -1,25 +1,29 @@
 """Prints the host's time for a small RMSNorm in PyTorch, in µs: forward, and forward with backward.
 
 The kernel is so short that a GPU never falls behind. On the CPU its time is included, so take a tiny shape there.
+Liger is timed on a GPU if it can be imported.
 """
 
 import argparse
+import importlib.util
 import timeit
 from collections.abc import Callable
 
 import norma_torch
 import torch
 
-
-def microseconds(call: Callable[[], object]) -> float:
-    """The best of 20 laps of 500 calls."""
-    return min(timeit.repeat(call, number=500, repeat=20)) * 2000
+Call = Callable[[], object]
 
 
-def report(name: str, norm: torch.nn.Module, x: torch.Tensor, dy: torch.Tensor) -> None:
-    leaves = (x, *norm.parameters())
-    both = microseconds(lambda: torch.autograd.grad(norm(x), leaves, dy))
-    print(f"{name}: {microseconds(lambda: norm(x)):.1f}, with backward {both:.1f}")
+def microseconds(calls: list[Call]) -> list[float]:
+    """The best of 15 laps of 200 calls. The calls take turns, so that a busy spell of the host hits them all."""
+    laps = [[timeit.timeit(call, number=200) * 5000 for call in calls] for _ in range(15)]
+    return [min(times) for times in zip(*laps, strict=True)]
+
+
+def passes(norm: torch.nn.Module, x: torch.Tensor, dy: torch.Tensor) -> tuple[Call, Call]:
+    leaves = (x, *norm.to(x).parameters())
+    return lambda: norm(x), lambda: torch.autograd.grad(norm(x), leaves, dy)
 
 
 def main() -> None:
@@ -30,8 +34,14 @@ def main() -> None:
     shape = [int(size) for size in arguments.shape.split("x")]
     x, dy = (torch.randn(shape, device=arguments.device, dtype=torch.bfloat16) for _ in range(2))
     x.requires_grad_()
-    for name, module in (("torch", torch.nn.RMSNorm), ("norma_torch", norma_torch.RMSNorm)):
-        report(name, module(shape[-1], device=x.device, dtype=x.dtype), x, dy)
+    norms = {"torch": torch.nn.RMSNorm(shape[-1]), "norma_torch": norma_torch.RMSNorm(shape[-1])}
+    if x.is_cuda and importlib.util.find_spec("liger_kernel"):
+        from liger_kernel.transformers import LigerRMSNorm
+
+        norms["liger"] = LigerRMSNorm(shape[-1], in_place=False)
+    times = iter(microseconds([call for norm in norms.values() for call in passes(norm, x, dy)]))
+    for name in norms:
+        print(f"{name}: {next(times):.1f}, with backward {next(times):.1f}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """Times the peers on the cases of a CSV file, and prints one CSV row for each result.
 
 On a GPU each figure is the median over CUDA-graph replays. Calls rotate over enough inputs and outputs to exceed
-the caches. `stream` is an element-wise kernel that moves the fewest bytes the pass needs. Liger and cuDNN are timed
-where they can be imported. On the CPU the only peer is PyTorch itself. With --package, it times Norma's own package
-for PyTorch in the place of the peers.
+the caches. `stream` is an element-wise kernel that moves the fewest bytes the pass needs. Liger, quack and cuDNN are
+timed where they can be imported. On the CPU the only peer is PyTorch itself. With --package, it times Norma's own
+package for PyTorch in the place of the peers.
 """
 
 import argparse
@@ -142,6 +142,20 @@ def liger_peer(op: str, shape: list[int], arg: int) -> Function | None:
     return functions.get(op)
 
 
+def quack_peer(op: str) -> Function | None:
+    try:
+        from quack import rmsnorm
+    except ImportError as error:
+        print("no quack:", error, file=sys.stderr)
+        return None
+    # Its LayerNorm has no autograd function.
+    functions: dict[str, Function] = {
+        "rms_norm": lambda x, w: rmsnorm(x, w, eps=EPS),
+        "add_rms_norm": lambda r, x, w: rmsnorm(x, w, residual=r, eps=EPS, prenorm=True),
+    }
+    return functions.get(op)
+
+
 def package_function(op: str, shape: list[int], arg: int) -> Function:
     from norma_torch import functional as norma
 
@@ -169,6 +183,8 @@ def peers(op: str, shape: list[int], arg: int, fn: Function, on_gpu: bool) -> di
     found["compile"] = torch.compile(fn, dynamic=False)
     if liger := liger_peer(op, shape, arg):
         found["liger"] = liger
+    if quack := quack_peer(op):
+        found["quack"] = quack
     if op in ("layer_norm", "rms_norm") and importlib.util.find_spec("cudnn"):
         from cudnn_peer import row_norm
 

@@ -76,10 +76,15 @@ def wide_mlp() -> tuple[nn.Module, Loss]:
     return model, with_autocast(lambda: functional.cross_entropy(model(x), labels))
 
 
-def llama(folder: str) -> tuple[nn.Module, Loss]:
-    from transformers import AutoModelForCausalLM
+def llama(folder: str | None = None) -> tuple[nn.Module, Loss]:
+    """Without a folder, four layers with the shapes of Llama 3.2 1B's, and random weights."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
+    if folder is None:
+        config = LlamaConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=4, num_key_value_heads=8)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
     ids = torch.randint(model.config.vocab_size, (8, 1024))
     return model, lambda: model(ids, labels=ids, use_cache=False).loss
 
@@ -152,7 +157,7 @@ def save_losses(tokens: str, path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="gpt2", help="gpt2, unet, wide-mlp, or the folder of a Llama")
+    parser.add_argument("--model", default="gpt2", help="gpt2, unet, wide-mlp, llama, or the folder of a Llama")
     parser.add_argument("--follow", nargs=2, metavar=("TOKENS", "FILE"))
     parser.add_argument("--norms", choices=["torch", "norma", "liger"], default="torch", help="Liger's are for a Llama")
     arguments = parser.parse_args()
@@ -162,7 +167,8 @@ def main() -> None:
     if arguments.follow:
         save_losses(*arguments.follow)
         return
-    makers = {"gpt2": gpt2, "unet": unet, "wide-mlp": wide_mlp}
+    makers: dict[str, Callable[[], tuple[nn.Module, Loss]]]
+    makers = {"gpt2": gpt2, "unet": unet, "wide-mlp": wide_mlp, "llama": llama}
     model, loss = makers[arguments.model]() if arguments.model in makers else llama(arguments.model)
     torch.set_default_device(None)
     replace_norms(model, arguments.norms)
