@@ -64,7 +64,7 @@ DEVICE_TEST("kernels: what would need a copy or more memory is refused") {
   const BufferSizes sizes = rms_norm_sizes(x, 8);
   const Tensor stats = empty(sizes.stats, bytes), workspace = empty(sizes.workspace, bytes);
   const Tensor shifted = empty(65, floats).slice(0, 1, 65).reshape({8, 8});
-  CHECK_ERROR(rms_norm_forward(x.transpose(0, 1), 8, {}, y, stats, workspace), "rms_norm_forward: x is strided");
+  CHECK_ERROR(l2_norm_forward(x.transpose(0, 1), y, stats, workspace), "l2_norm_forward: x is strided");
   CHECK_ERROR(rms_norm_forward(x, 8, {}, shifted, stats, workspace), "needs a multiple of 16");
   CHECK_ERROR(rms_norm_forward(x, 8, {}, y.to(DType::f16), stats, workspace), "y is f16 [8, 8], but needs to be f32");
   CHECK_ERROR(rms_norm_forward(x, 8, {}, {}, stats, workspace), "y is undefined");

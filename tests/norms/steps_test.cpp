@@ -274,8 +274,6 @@ CPU_TEST("steps: misuse gets a message") {
   CHECK_ERROR(rms_norm(x, 6, {}, {.cos = table, .sin = x}),
               "sin has shape [2, 3, 6], but needs to broadcast to [2, 3, 3]");
   CHECK_ERROR(group_norm(x, 3, {}, {}, {.scale = table}), "scale has shape [3], but [samples, channels] is [2, 3]");
-  CHECK_ERROR(kernels::rms_norm_sizes(x, 6, {.activation = Activation::silu}), "an option that adds a step");
-  CHECK_ERROR(kernels::group_norm_sizes(x, 3, {.activation = Activation::relu}), "an option that adds a step");
   const Tape tape;
   CHECK_ERROR(rms_norm(x, 6, {}, {.cos = zeros(3).set_requires_grad(), .sin = table}), "cos needs a gradient");
 }

@@ -1,8 +1,7 @@
-// The five norms on buffers that the caller owns, for engines that manage their own memory.
+// The five norms, and BatchNorm, on buffers that the caller owns, for engines that manage their own memory.
 //
 // These functions record nothing on a tape and copy no argument. On a GPU they allocate nothing, and on the CPU they
-// take scratch memory from the caching allocator. The formulas and options are those of `<norma/norms.hpp>`, without
-// the steps: the row norms' options from `scale` on, and GroupNorm's scale, shift and ReLU.
+// take scratch memory from the caching allocator. The formulas and options are those of `<norma/norms.hpp>`.
 //
 // Every tensor is contiguous, and `stats`, `workspace` and the tensors of x's shape start at a multiple of 16 bytes. No
 // result overlaps another argument. y and dy have x's dtype, except that for rows of f32, `out_dtype` may be f16 or
@@ -12,6 +11,11 @@
 // A forward pass fills `stats` for its backward pass, and for inference `stats` may be undefined. A backward pass takes
 // the arguments and the `stats` of its forward pass, with y in the place of x under `memory_efficient`. It overwrites
 // the gradients and does not add to them. A workspace keeps nothing between calls.
+//
+// Two kinds of call take temporaries from the caching allocator on any device, and copy results from them. One is a
+// LayerNorm or RMSNorm in which a tensor of x's shape is strided. The other is BatchNorm, or a norm with a step: one of
+// the row norms' options from `scale` on, or GroupNorm's scale, shift or ReLU. That kind takes any strides and
+// addresses but not `memory_efficient`, and its backward pass repeats the forward pass.
 #pragma once
 
 #include <cstdint>
@@ -28,12 +32,18 @@ struct BufferSizes {
 
 /// The tensors that a backward pass writes. A gradient that is left undefined is not computed.
 struct RowNormGrads {
-  Tensor dx = {};       ///< The gradient of x.
-  Tensor dweight = {};  ///< The gradient of the weight.
-  Tensor dbias = {};    ///< The gradient of the bias, which RMSNorm does not have.
+  Tensor dx = {};             ///< The gradient of x.
+  Tensor dweight = {};        ///< The gradient of the weight.
+  Tensor dbias = {};          ///< The gradient of the bias, which RMSNorm does not have.
+  Tensor dscale = {};         ///< The gradient of the option `scale`.
+  Tensor dshift = {};         ///< The gradient of the option `shift`.
+  Tensor dgate = {};          ///< The gradient of the option `gate`.
+  Tensor dresidual = {};      ///< The gradient of the residual, in a call with `branch_scale`.
+  Tensor dbranch_scale = {};  ///< The gradient of the option `branch_scale`.
+  Tensor branch = {};         ///< The forward pass's x, which is read for `dbranch_scale` and not written.
 };
 
-/// The tensors that `group_norm_backward` writes.
+/// The tensors that `group_norm_backward` and `batch_norm_backward` write.
 using GroupNormGrads = RowNormGrads;
 
 /// The tensors that `weight_norm_backward` writes. A gradient that is left undefined is not computed.
@@ -62,8 +72,8 @@ NORMA_API void add_layer_norm_forward(const Tensor& x, const Tensor& residual, c
                                       const Tensor& weight, const Tensor& bias, Tensor y, Tensor sum, Tensor stats,
                                       Tensor workspace, const RowNormOptions& options = {});
 
-/// As `layer_norm_backward` of `sum`, but adds the sum's gradient `dsum`, which may be undefined, to dx. The residual's
-/// gradient is dx too.
+/// As `layer_norm_backward` of `sum`, but adds the sum's gradient `dsum`, which may be undefined, to dx. Without
+/// `branch_scale`, the residual's gradient is dx too. With it, dx is the rounded `dresidual` times that scale.
 NORMA_API void add_layer_norm_backward(const Tensor& dy, const Tensor& dsum, const Tensor& sum,
                                        const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
                                        const Tensor& stats, const RowNormGrads& grads, Tensor workspace,
@@ -137,8 +147,24 @@ NORMA_API void group_norm_backward(const Tensor& dy, const Tensor& x, std::int64
 
 /// Writes the mean and the biased variance that `group_norm_forward` has left in `stats`, as running statistics need
 /// them. Both are [N, groups], of any floating-point dtype. It does not read x's elements, and writes nothing if there
-/// are none.
+/// are none. The options may have no step.
 NORMA_API void group_norm_moments(const Tensor& x, std::int64_t groups, const Tensor& stats, Tensor mean,
                                   Tensor variance, const GroupNormOptions& options = {});
+
+/// The buffers that BatchNorm needs for x's shape, layout, dtype and device.
+NORMA_API BufferSizes batch_norm_sizes(const Tensor& x, const BatchNormOptions& options = {});
+
+/// Writes `ops::batch_norm(x, running_mean, running_var, weight, bias, options)` to y, and updates the running
+/// statistics as that does. x is [N, C, ...] in either layout.
+NORMA_API void batch_norm_forward(const Tensor& x, Tensor running_mean, Tensor running_var, const Tensor& weight,
+                                  const Tensor& bias, Tensor y, Tensor stats, Tensor workspace,
+                                  const BatchNormOptions& options = {});
+
+/// Writes the gradients of BatchNorm to `grads`, given the gradient dy of its result. It reads the running statistics
+/// only outside training.
+NORMA_API void batch_norm_backward(const Tensor& dy, const Tensor& x, const Tensor& running_mean,
+                                   const Tensor& running_var, const Tensor& weight, const Tensor& bias,
+                                   const Tensor& stats, const GroupNormGrads& grads, Tensor workspace,
+                                   const BatchNormOptions& options = {});
 
 }  // namespace norma::kernels

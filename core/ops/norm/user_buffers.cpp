@@ -1,9 +1,12 @@
-// norma::kernels. Where the recorded norms would copy an argument, these refuse it.
+// norma::kernels, as jobs that point to the caller's memory.
 #include <algorithm>
+#include <norma/create.hpp>
 #include <norma/kernels.hpp>
 
 #include "core/base/trace.hpp"
-#include "core/ops/norm/describe.hpp"
+#include "core/ops/norm/steps.hpp"
+#include "core/ops/norm/user_arguments.hpp"
+#include "core/ops/norm/user_steps.hpp"
 
 // NOLINTBEGIN(performance-unnecessary-value-param): the API takes the tensors that it writes to by value.
 namespace norma::kernels {
@@ -15,8 +18,6 @@ using backend::NormBackward;
 using backend::NormForward;
 
 namespace {
-
-constexpr int kAlignment = 16;
 
 /// The job's sizes and dtypes, which must be the call's own.
 backend::Norm direct_norm(const NormCall& call) {
@@ -34,90 +35,6 @@ int64_t stats_bytes(const NormCall& call, const backend::Norm& norm) {
 
 /// Inference keeps its statistics at the start of the workspace.
 int64_t room_for_stats(int64_t stats) { return backend::round_up(stats, 256); }
-
-/// Checks the tensors of one call, each on its own and against those before it.
-class Arguments {
- public:
-  explicit Arguments(const NormCall& call) : call_(call) {
-    if (call.weight.defined() && call.bias.defined() && call.bias.dtype() != call.weight.dtype()) {
-      fail("{}: bias is {}, but needs its weight's {}", call.name, call.bias.dtype(), call.weight.dtype());
-    }
-    add("x", call.x, kAlignment, false);
-    if (call.residual.defined()) like_x("residual", call.residual, call.x.dtype(), false);
-    add("weight", call.weight, 1, false);
-    add("bias", call.bias, 1, false);
-    add("padding_mask", call.padding_mask, 1, false);
-  }
-
-  void* like_x(std::string_view name, const Tensor& tensor, DType dtype, bool written) {
-    require_like(name, tensor, call_.x.shape(), dtype);
-    return add(name, tensor, kAlignment, written);
-  }
-
-  Array gradient(std::string_view name, const Tensor& grad, const Tensor& parameter) {
-    if (!grad.defined()) return {};
-    if (!parameter.defined()) fail("{}: got {}, but that needs its parameter, which is undefined", call_.name, name);
-    require_like(name, grad, parameter.shape(), parameter.dtype());
-    return {add(name, grad, 1, true), grad.dtype()};
-  }
-
-  Array for_each_group(std::string_view name, const Tensor& tensor) {
-    require_floating(call_.name, name, tensor);
-    require_like(name, tensor, {call_.norm.samples, call_.norm.groups}, tensor.dtype());
-    return {add(name, tensor, 1, true), tensor.dtype()};
-  }
-
-  std::span<std::byte> bytes(std::string_view name, const Tensor& tensor, int64_t needed, bool written) {
-    if (!tensor.defined() && needed == 0) return {};
-    if (!tensor.defined()) fail("{}: {} is undefined, but needs {} bytes", call_.name, name, needed);
-    if (tensor.dtype() != DType::u8 || tensor.numel() < needed) {
-      fail("{}: {} is {} {}, but needs {} or more of u8", call_.name, name, tensor.dtype(), tensor.shape(), needed);
-    }
-    return {static_cast<std::byte*>(add(name, tensor, kAlignment, written)), static_cast<std::size_t>(needed)};
-  }
-
-  void count_changes() const {
-    for (const Known& known : std::span(known_).first(count_)) {
-      if (known.written) ++known.tensor->impl().storage->version;
-    }
-  }
-
- private:
-  struct Known {
-    std::string_view name;
-    const Tensor* tensor;
-    bool written;
-  };
-
-  void require_like(std::string_view name, const Tensor& tensor, const Shape& shape, DType dtype) const {
-    require_defined(call_.name, name, tensor);
-    if (tensor.shape() != shape || tensor.dtype() != dtype) {
-      fail("{}: {} is {} {}, but needs to be {} {}", call_.name, name, tensor.dtype(), tensor.shape(), dtype, shape);
-    }
-  }
-
-  void* add(std::string_view name, const Tensor& tensor, int alignment, bool written) {
-    if (!tensor.defined()) return nullptr;
-    require_same_device(call_.name, name, tensor, call_.x);
-    if (tensor.numel() == 0) return nullptr;
-    if (!tensor.is_contiguous()) fail("{}: {} is strided, but needs to be contiguous", call_.name, name);
-    void* data = tensor.data_ptr();
-    if (reinterpret_cast<std::uintptr_t>(data) % alignment != 0) {
-      fail("{}: {} is at address {}, but needs a multiple of {}", call_.name, name, data, alignment);
-    }
-    for (const Known& other : std::span(known_).first(count_)) {
-      if ((written || other.written) && may_overlap(tensor.impl(), other.tensor->impl())) {
-        fail("{}: {} overlaps {}, but a result needs memory of its own", call_.name, name, other.name);
-      }
-    }
-    known_.at(count_++) = {name, &tensor, written};
-    return data;
-  }
-
-  const NormCall& call_;
-  std::array<Known, 10> known_ = {};
-  std::size_t count_ = 0;
-};
 
 void forward(const NormCall& call, const Tensor& y, const Tensor& stats, const Tensor& workspace,
              const Tensor& sum = {}) {
@@ -147,6 +64,7 @@ void forward(const NormCall& call, const Tensor& y, const Tensor& stats, const T
 void backward(const NormCall& call, const Tensor& dy, const Tensor& stats, const RowNormGrads& grads,
               const Tensor& workspace, const Tensor& dsum = {}) {
   const backend::Trace trace(call.name);
+  refuse_unused_gradients(call.name, grads, {});
   NormBackward job{direct_norm(call)};
   job.from_output = call.memory_efficient;
   if (job.from_output && grads.dx.defined() && grads.dx.dtype() == DType::f32 && size_of(job.y_dtype) == 2) {
@@ -232,75 +150,109 @@ BufferSizes sizes(const NormCall& call, Weight takes_weight, Residual takes_resi
   return result;
 }
 
+BufferSizes row_sizes(std::string_view op, Centre centre, const Tensor& x, const Shape& normalized_shape,
+                      const RowNormOptions& options) {
+  if (has_steps(options)) return {0, 0};
+  return sizes(describe_row_norm(op, centre, {.x = x}, normalized_shape, options), Weight::optional,
+               Residual::optional);
+}
+
+/// The kernels write a strided result to a temporary, which `scatter` then copies to its place.
+Tensor dense_for(const Tensor& result) {
+  return result.defined() && !result.is_contiguous() ? empty(result.shape(), result.options()) : result;
+}
+void scatter(const Tensor& dense, Tensor result) {
+  if (result.defined() && !result.is_contiguous()) result.copy_from(dense);
+}
+
+void row_forward(std::string_view op, Centre centre, const RowNormInputs& inputs, const Shape& normalized_shape,
+                 const AddNormResult& results, const Tensor& stats, const Tensor& workspace,
+                 const RowNormOptions& options) {
+  if (has_steps(options)) return row_steps_forward(op, centre, inputs, normalized_shape, results, options);
+  const Tensor y = dense_for(results.out), sum = dense_for(results.sum);
+  forward(describe_row_norm(op, centre, {packed(inputs.x), inputs.weight, inputs.bias, packed(inputs.residual)},
+                            normalized_shape, options),
+          y, stats, workspace, sum);
+  scatter(y, results.out);
+  scatter(sum, results.sum);
+}
+
+/// `given` has the gradients of the results.
+void row_backward(std::string_view op, Centre centre, const RowNormInputs& inputs, Residual residual,
+                  const Shape& normalized_shape, const AddNormResult& given, const Tensor& stats,
+                  const RowNormGrads& grads, const Tensor& workspace, const RowNormOptions& options) {
+  if (has_steps(options)) {
+    return row_steps_backward(op, centre, inputs, residual != Residual::never, normalized_shape, given, grads, options);
+  }
+  RowNormGrads dense = grads;
+  dense.dx = dense_for(grads.dx);
+  backward(describe_row_norm(op, centre, {packed(inputs.x), inputs.weight, inputs.bias}, normalized_shape, options),
+           packed(given.out), stats, dense, workspace, packed(given.sum));
+  scatter(dense.dx, grads.dx);
+}
+
 }  // namespace
 
 BufferSizes layer_norm_sizes(const Tensor& x, const Shape& normalized_shape, const RowNormOptions& options) {
-  return sizes(describe_row_norm("layer_norm_sizes", Centre::mean, {.x = x}, normalized_shape, options),
-               Weight::optional, Residual::optional);
+  return row_sizes("layer_norm_sizes", Centre::mean, x, normalized_shape, options);
 }
 
 void layer_norm_forward(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
                         Tensor y, Tensor stats, Tensor workspace, const RowNormOptions& options) {
-  forward(describe_row_norm("layer_norm_forward", Centre::mean, {.x = x, .weight = weight, .bias = bias},
-                            normalized_shape, options),
-          y, stats, workspace);
+  row_forward("layer_norm_forward", Centre::mean, {x, weight, bias}, normalized_shape, {y, {}}, stats, workspace,
+              options);
 }
 
 void layer_norm_backward(const Tensor& dy, const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
                          const Tensor& bias, const Tensor& stats, const RowNormGrads& grads, Tensor workspace,
                          const RowNormOptions& options) {
-  backward(describe_row_norm("layer_norm_backward", Centre::mean, {.x = x, .weight = weight, .bias = bias},
-                             normalized_shape, options),
-           dy, stats, grads, workspace);
+  row_backward("layer_norm_backward", Centre::mean, {x, weight, bias}, Residual::never, normalized_shape, {dy, {}},
+               stats, grads, workspace, options);
 }
 
 void add_layer_norm_forward(const Tensor& x, const Tensor& residual, const Shape& normalized_shape,
                             const Tensor& weight, const Tensor& bias, Tensor y, Tensor sum, Tensor stats,
                             Tensor workspace, const RowNormOptions& options) {
   require_defined("add_layer_norm_forward", "residual", residual);
-  forward(
-      describe_row_norm("add_layer_norm_forward", Centre::mean, {x, weight, bias, residual}, normalized_shape, options),
-      y, stats, workspace, sum);
+  row_forward("add_layer_norm_forward", Centre::mean, {x, weight, bias, residual}, normalized_shape, {y, sum}, stats,
+              workspace, options);
 }
 
 void add_layer_norm_backward(const Tensor& dy, const Tensor& dsum, const Tensor& sum, const Shape& normalized_shape,
                              const Tensor& weight, const Tensor& bias, const Tensor& stats, const RowNormGrads& grads,
                              Tensor workspace, const RowNormOptions& options) {
-  backward(describe_row_norm("add_layer_norm_backward", Centre::mean, {sum, weight, bias}, normalized_shape, options),
-           dy, stats, grads, workspace, dsum);
+  row_backward("add_layer_norm_backward", Centre::mean, {sum, weight, bias}, Residual::optional, normalized_shape,
+               {dy, dsum}, stats, grads, workspace, options);
 }
 
 BufferSizes rms_norm_sizes(const Tensor& x, const Shape& normalized_shape, const RowNormOptions& options) {
-  return sizes(describe_row_norm("rms_norm_sizes", Centre::zero, {.x = x}, normalized_shape, options), Weight::optional,
-               Residual::optional);
+  return row_sizes("rms_norm_sizes", Centre::zero, x, normalized_shape, options);
 }
 
 void rms_norm_forward(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, Tensor y, Tensor stats,
                       Tensor workspace, const RowNormOptions& options) {
-  forward(describe_row_norm("rms_norm_forward", Centre::zero, {.x = x, .weight = weight}, normalized_shape, options), y,
-          stats, workspace);
+  row_forward("rms_norm_forward", Centre::zero, {x, weight}, normalized_shape, {y, {}}, stats, workspace, options);
 }
 
 void rms_norm_backward(const Tensor& dy, const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
                        const Tensor& stats, const RowNormGrads& grads, Tensor workspace,
                        const RowNormOptions& options) {
-  backward(describe_row_norm("rms_norm_backward", Centre::zero, {.x = x, .weight = weight}, normalized_shape, options),
-           dy, stats, grads, workspace);
+  row_backward("rms_norm_backward", Centre::zero, {x, weight}, Residual::never, normalized_shape, {dy, {}}, stats,
+               grads, workspace, options);
 }
 
 void add_rms_norm_forward(const Tensor& x, const Tensor& residual, const Shape& normalized_shape, const Tensor& weight,
                           Tensor y, Tensor sum, Tensor stats, Tensor workspace, const RowNormOptions& options) {
   require_defined("add_rms_norm_forward", "residual", residual);
-  forward(describe_row_norm("add_rms_norm_forward", Centre::zero, {.x = x, .weight = weight, .residual = residual},
-                            normalized_shape, options),
-          y, stats, workspace, sum);
+  row_forward("add_rms_norm_forward", Centre::zero, {.x = x, .weight = weight, .residual = residual}, normalized_shape,
+              {y, sum}, stats, workspace, options);
 }
 
 void add_rms_norm_backward(const Tensor& dy, const Tensor& dsum, const Tensor& sum, const Shape& normalized_shape,
                            const Tensor& weight, const Tensor& stats, const RowNormGrads& grads, Tensor workspace,
                            const RowNormOptions& options) {
-  backward(describe_row_norm("add_rms_norm_backward", Centre::zero, {sum, weight}, normalized_shape, options), dy,
-           stats, grads, workspace, dsum);
+  row_backward("add_rms_norm_backward", Centre::zero, {sum, weight}, Residual::optional, normalized_shape, {dy, dsum},
+               stats, grads, workspace, options);
 }
 
 BufferSizes l2_norm_sizes(const Tensor& x, const L2NormOptions& options) {
@@ -343,18 +295,23 @@ void weight_norm_backward(const Tensor& dw, const Tensor& v, const Tensor& g, co
 }
 
 BufferSizes group_norm_sizes(const Tensor& x, int64_t groups, const GroupNormOptions& options) {
+  if (has_steps(options)) return {0, 0};
   return sizes(describe_group_norm("group_norm_sizes", x, groups, {}, {}, options), Weight::optional);
 }
 
 void group_norm_forward(const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias, Tensor y,
                         Tensor stats, Tensor workspace, const GroupNormOptions& options) {
-  forward(describe_group_norm("group_norm_forward", x, groups, weight, bias, options), y, stats, workspace);
+  constexpr std::string_view kName = "group_norm_forward";
+  if (has_steps(options)) return group_steps_forward(kName, x, groups, weight, bias, y, options);
+  forward(describe_group_norm(kName, x, groups, weight, bias, options), y, stats, workspace);
 }
 
 void group_norm_backward(const Tensor& dy, const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias,
                          const Tensor& stats, const GroupNormGrads& grads, Tensor workspace,
                          const GroupNormOptions& options) {
-  backward(describe_group_norm("group_norm_backward", x, groups, weight, bias, options), dy, stats, grads, workspace);
+  constexpr std::string_view kName = "group_norm_backward";
+  if (has_steps(options)) return group_steps_backward(kName, dy, x, groups, weight, bias, grads, options);
+  backward(describe_group_norm(kName, x, groups, weight, bias, options), dy, stats, grads, workspace);
 }
 
 void group_norm_moments(const Tensor& x, int64_t groups, const Tensor& stats, Tensor mean, Tensor variance,
@@ -362,8 +319,8 @@ void group_norm_moments(const Tensor& x, int64_t groups, const Tensor& stats, Te
   const NormCall call = describe_group_norm("group_norm_moments", x, groups, {}, {}, options);
   backend::NormMoments job{direct_norm(call)};
   Arguments arguments(call);
-  job.mean = arguments.for_each_group("mean", mean);
-  job.variance = arguments.for_each_group("variance", variance);
+  job.mean = arguments.floating_result("mean", mean, {call.norm.samples, groups});
+  job.variance = arguments.floating_result("variance", variance, {call.norm.samples, groups});
   if (x.numel() == 0) return;
   point_to(job, {}, {}, call.padding_mask);
   job.stats = arguments.bytes("stats", stats, stats_bytes(call, job), false).data();
