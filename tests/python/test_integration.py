@@ -163,9 +163,9 @@ def test_it_keeps_to_pytorchs_threads_and_needs_only_its_own_libraries():
 import os, threading, torch, norma_torch
 x, started = torch.randn(2048, 1024), []
 def work():
-    before = len(os.listdir("/proc/self/task"))
+    before = set(os.listdir("/proc/self/task"))  # which may still have the last thread, though it was joined
     norma_torch.functional.layer_norm(x, 1024)
-    started.append(len(os.listdir("/proc/self/task")) - before)
+    started.append(len(set(os.listdir("/proc/self/task")) - before))
 for count in (1, 5):
     torch.set_num_threads(count)
     thread = threading.Thread(target=work)
