@@ -61,6 +61,14 @@ class NormRun {
     if (!job.weight) params_.job.weight_offset = 0;
   }
 
+  void run(RowTensors tensors, Array dbranch_scale) {
+    params_.tensors = tensors;
+    params_.tensors.dbranch_scale = partial_of(dbranch_scale);
+    params_.tensors.pace_counter = queue_.scratch<unsigned>(plan_.persistent.lead > 0 ? 1 : 0);
+    run();
+    finish_parameter_grads({params_.tensors.dbranch_scale}, {dbranch_scale});
+  }
+
   void run() {
     prepare_scratch();
     if constexpr (kBackward) {
@@ -69,7 +77,7 @@ class NormRun {
     }
     if (plan_.strategy == Strategy::two_pass) run_first_pass();
     launch_main();
-    if constexpr (kBackward) finish_parameter_grads();
+    if constexpr (kBackward) finish_parameter_grads({params_.dweight, params_.dbias}, {job_.dweight, job_.dbias});
   }
 
  private:
@@ -96,24 +104,21 @@ class NormRun {
   }
 
   /// The kernels read parameters that are both of x's type or both of its wide type. Those of
-  /// a centred norm have no instructions to spare for an offset.
+  /// a centred norm have no instructions to spare for an offset, unless they stay in registers.
   void convert_parameters(Preparation& job) {
     const auto is_of = [](Array array, DType dtype) { return !array || array.dtype == dtype; };
     const bool narrow = is_of(job_.weight, job_.x_dtype) && is_of(job_.bias, job_.x_dtype);
-    const bool adds_offset = job_.centred && plan_.parameters.per_element && params_.job.weight_offset != 0;
+    const bool adds_offset = job_.centred && plan_.parameters.per_element && !plan_.parameters.in_registers && params_.job.weight_offset != 0;
     if (adds_offset) job.offset = std::exchange(params_.job.weight_offset, 0);
     const DType dtype = narrow && !adds_offset ? job_.x_dtype : dtype_of<Acc>();
     job.repeats = plan_.parameters.per_element && !job_.channels_last ? job_.positions : 1;
-    job.shifted_pitch = plan_.parameters.shifted_pitch;
-    job.shifts = plan_.parameters.shifted_pitch != 0 ? kPackBytes / sizeof(In) : 1;
-    const bool rearranged = job.repeats > 1 || job.shifts > 1 || adds_offset;
+    const bool rearranged = job.repeats > 1 || adds_offset;
     const auto converted = [&](Array& parameter) -> Array {
       const bool aligned =
           !plan_.parameters.per_element || reinterpret_cast<std::uintptr_t>(parameter.data) % kPackBytes == 0;
       if (!parameter || (!rearranged && parameter.dtype == dtype && aligned)) return {};
       job.parameters = sums().count * job.repeats;
-      const int64_t count = std::max(job.parameters, job.shifts * job.shifted_pitch);
-      return parameter = {queue_.scratch<char>(count * size_of(dtype)), dtype};
+      return parameter = {queue_.scratch<char>(job.parameters * size_of(dtype)), dtype};
     };
     job.weights = converted(params_.job.weight);
     job.biases = converted(params_.job.bias);
@@ -130,11 +135,11 @@ class NormRun {
     return {queue_.scratch<Acc>(sums().rows * sums().count * sums().inner), dtype_of<Acc>()};
   }
 
-  void finish_parameter_grads() {
-    if (!has_partials() || (!job_.dweight && !job_.dbias)) return;
+  void finish_parameter_grads(Affine<Array> partials, Affine<Array> grads) {
+    if (!has_partials() || (!grads.weight && !grads.bias)) return;
     const ParameterSums& sums = plan_.parameters.sums;
     launch(queue_, sum_partials<Acc>, {sums.blocks, dim3(sums.x * sums.y * sums.z), sums.shared_bytes, Start::early},
-           sums, params_.dweight.template as<Acc>(), params_.dbias.template as<Acc>(), job_.dweight, job_.dbias);
+           sums, partials.weight.as<Acc>(), partials.bias.as<Acc>(), grads.weight, grads.bias);
   }
 
   void run_first_pass() {
@@ -154,10 +159,6 @@ class NormRun {
            threads);
     params_.phase = Phase::apply;
     allow_early_copies();
-    if constexpr (!kBackward) {
-      if (job_.residual != nullptr) params_.job.x = job_.sum;
-      params_.job.residual = nullptr;
-    }
   }
 
   void launch_main() {

@@ -26,6 +26,7 @@ NORMA_DEVICE void start_copy(void* shared, const T* global, bool async) {
   *static_cast<Raw<T, V>*>(shared) = load_raw<T, V>(global);
 }
 
+NORMA_DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 NORMA_DEVICE void prefetch_line_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 /// Reads from L2, as a background copy of 16 bytes does.

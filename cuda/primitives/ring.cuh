@@ -76,6 +76,14 @@ class Ring {
   /// Returns when all of the stage's copies have arrived.
   NORMA_DEVICE void wait(RingCursor at) const { barrier(at).wait(at.parity); }
 
+  /// The whole block calls this after it has written to idle stages, and before it fills them again.
+  NORMA_DEVICE static void reclaim() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    __syncthreads();
+  }
+
  private:
   NORMA_DEVICE Barrier& barrier(RingCursor at) const {
     return reinterpret_cast<Barrier*>(shared_memory() + layout_.barriers_offset)[at.stage];

@@ -20,7 +20,7 @@ struct RingLayout {
   int barriers_offset = 0;  // of one for each stage
   int stages_offset = 0;
 
-  int end() const { return stages_offset + stages * stage_bytes; }
+  constexpr int end() const { return stages_offset + stages * stage_bytes; }
 };
 
 }  // namespace norma::gpu

@@ -16,15 +16,13 @@ struct RowPolicy {
   /// A call's scratch stays under this, or under the size of x divided by `scratch_divisor`.
   std::int64_t scratch_bytes = 32 << 20;
   int scratch_divisor = 20;
-  /// The share of that which partial gradients or copies of the parameters may take.
+  /// The share of that which partial gradients may take.
   std::int64_t parameter_scratch_bytes = scratch_bytes * 3 / 4;
 
   // A weight is repeated for each element of its channel if channels are short and enough samples share the copy.
   int short_channel_packs = 2, samples_for_short_channels = 8;
   // In backward, longer channels do so too, if partial gradients for each sample would not fit the scratch.
   int medium_channel_positions = 256, samples_for_medium_channels = 64;
-  /// The samples that pay for a copy of the parameters at each alignment.
-  int samples_for_shifted_parameters = 32;
 
   /// The shared memory of a block that is set aside for reductions and exchanges before its packs are chosen.
   int reserved_shared_bytes = 4 << 10;
@@ -50,31 +48,26 @@ struct ShortLivedPolicy {
 
   // A slice waits for the others, so it takes more packs to keep memory busy.
   int slice_threads = 256, forward_slice_packs = 12, backward_slice_packs = 8, slices_per_sm = 3;
-  /// Parameters of this size do not stay in L2 from row to row, and would cost as much to read as a second pass.
-  std::int64_t huge_parameter_bytes = 8 << 20;
-  int huge_parameter_threads = 128, huge_parameter_packs = 8;
   /// While blocks wait, L2 fetches for those that start this fraction of a wave later. More would not stay there.
   int lookahead_wave_divisor = 3;
 };
 
-/// The backward pass whose blocks loop over rows.
+/// Rows whose blocks loop over them.
 struct PersistentPolicy {
   int threads_to_fill_sm = 256;
   /// A small call takes smaller blocks if its segments have at most `small_call_segment` packs.
   int small_call_threads = 256, small_call_segment = 512;
-  /// The threads of a block whose rows are aligned and take a warp or less.
-  int short_row_threads = 256;
-  int centred_slice_threads = 128, uncentred_slice_threads = 256;
+  /// The threads of a block whose rows take a warp or less, and of one that has a slice.
+  int short_row_threads = 256, slice_threads = 256;
   /// The most rows whose gradients one thread adds up in f32.
   int max_steps = 512;
-  /// The loads in flight on each SM that hide the memory's latency.
-  int bytes_in_flight = 32 << 10;
+  /// The steps between a slice's sums and its results, if the ring has room for them.
+  int lag = 2;
+  /// A block may be `lead` steps ahead of the mean. With fewer steps than `min_paced_steps`, it cannot get far.
+  int lead = 1, min_paced_steps = 12;
 
   /// Up to this many counts of waves are tried, for one that leaves at most 1 / `idle_divisor` of the GPU idle.
   int wave_counts = 3, idle_divisor = 8;
-  // The GPU balances blocks that come in several waves. For short rows that are at least `min_width_for_waves` wide and
-  // would take `min_steps_for_waves` steps in one wave, that is worth more partial gradients.
-  int min_width_for_waves = 64, min_steps_for_waves = 48, steps_in_waves = 16;
   /// A small call with at most this many rows sums the parameters' gradients by column, which saves a launch.
   int max_rows_for_column_sums = 1024;
 };

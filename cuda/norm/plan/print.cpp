@@ -21,7 +21,7 @@ void print_common(std::ostream& out, const Plan& plan) {
               FIELD(plan, group_batches), FIELD(plan, slices)});
   const ParameterPlan& parameters = plan.parameters;
   print_line(out, "parameters",
-             {FIELD(parameters, per_element), FIELD(parameters, per_group), FIELD(parameters, shifted_pitch),
+             {FIELD(parameters, per_element), FIELD(parameters, per_group), FIELD(parameters, prefetched),
               FIELD(parameters, sums_by_column)});
   if (plan.strategy != Strategy::multi_block) return;
   const Exchange& exchange = plan.exchange;
@@ -45,15 +45,15 @@ std::ostream& operator<<(std::ostream& out, const RowPlan& plan) {
   print_line(out, "rows",
              {FIELD(tiling, threads_per_row), FIELD(tiling, rows_per_block), FIELD(tiling, rows_per_warp),
               FIELD(tiling, warp_steps)});
-  const RowSharedMemory& shared = plan.shared_memory;
-  print_line(
-      out, "shared memory",
-      {FIELD(shared, staging_offset), FIELD(shared, warp_bytes), FIELD(shared, stages), FIELD(shared, stage_bytes)});
+  if (!plan.persistent.enabled) {
+    const RowSharedMemory& shared = plan.shared_memory;
+    print_line(out, "shared memory", {FIELD(shared, staging_offset), FIELD(shared, warp_bytes)});
+    return out;
+  }
   const Persistent& persistent = plan.persistent;
-  if (!persistent.enabled) return out;
   print_line(out, "persistent",
-             {FIELD(persistent, row_stride), FIELD(persistent, steps), FIELD(persistent, lag),
-              FIELD(persistent, sums_in_block)});
+             {FIELD(persistent, row_stride), FIELD(persistent, steps), FIELD(persistent, lag), FIELD(persistent, lead)});
+  print_line(out, "ring", {FIELD(persistent.ring, stages), FIELD(persistent.ring, stage_bytes), {"bulk", persistent.ring.copies == Copies::bulk ? 1 : 0}});
   return out;
 }
 

@@ -1,0 +1,68 @@
+// The tensors of a row kernel, whose rows need not be neighbours.
+#pragma once
+
+#include <bit>
+
+#include "cuda/primitives/device.cuh"
+
+namespace norma::gpu {
+
+/// Divides numbers below 2³¹ with one multiplication (Granlund and Montgomery, 1994).
+class FastDivisor {
+ public:
+  FastDivisor() = default;
+  explicit FastDivisor(unsigned divisor)
+      : shift_(std::bit_width(divisor - 1)),
+        factor_(static_cast<unsigned>((((std::uint64_t{1} << shift_) - divisor) << 32) / divisor + 1)) {}
+
+  NORMA_DEVICE unsigned quotient_of(unsigned n) const { return (__umulhi(n, factor_) + n) >> shift_; }
+
+ private:
+  unsigned shift_ = 0, factor_ = 1;
+};
+
+/// If it is strided, each of its rows starts at a whole pack, and it has fewer than 2³¹.
+struct RowTensor {
+  void* data = nullptr;
+  bool strided = false;
+  /// The rows lie along up to three axes. From one row to the next is `jumps[0]` elements, and each time that an inner
+  /// axis ends, the next jump is added.
+  FastDivisor rows_within[2] = {};
+  int64_t jumps[3] = {};
+
+  NORMA_DEVICE explicit operator bool() const { return data != nullptr; }
+  template <class T>
+  NORMA_DEVICE T* strided_row(int64_t row) const {
+    const auto n = static_cast<unsigned>(row);
+    return static_cast<T*>(data) +
+           (n * jumps[0] + rows_within[0].quotient_of(n) * jumps[1] + rows_within[1].quotient_of(n) * jumps[2]);
+  }
+  template <class T>
+  NORMA_DEVICE T* row(int64_t row, int64_t width) const {
+    return strided ? strided_row<T>(row) : static_cast<T*>(data) + row * width;
+  }
+};
+
+/// The order of the inputs, here and in shared memory.
+enum StagedInput : int {
+  kStagedX = 0,
+  kStagedResidual = 1,
+  kStagedGate = 1,
+  kStagedDy = 1,
+  kStagedDsum = 2,
+  kStagedGateInBackward = 2,
+  kStagedBranch = 3,
+  kMaxInputs = 4,
+};
+
+struct RowTensors {
+  RowTensor inputs[kMaxInputs];
+  /// The first is y or dx. The second is the residual's sum, or the gradient of the gate or of the scaled branch.
+  RowTensor outputs[2];
+  RowTensor cos, sin;                     // of f32, and half as wide
+  Array branch_scale = {};                // a row for each run
+  Array dbranch_scale = {};               // its partial gradients
+  unsigned* pace_counter = nullptr;  // see Pacer
+};
+
+}  // namespace norma::gpu
