@@ -51,8 +51,7 @@ void clip(Queue& queue, const Clip& job);
 void update(Queue& queue, const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets);
 void norm_forward(Queue& queue, const NormForward& job);
 void norm_backward(Queue& queue, const NormBackward& job);
-bool has_row_steps(const DeviceProperties& device, const RowSteps& job);
-void row_steps(Queue& queue, const RowSteps& job);
+bool row_steps(Queue& queue, const RowSteps& job);
 void norm_moments(Queue& queue, const NormMoments& job);
 
 }  // namespace norma::gpu

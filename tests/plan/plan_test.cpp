@@ -21,29 +21,26 @@ bool is_resident(const Plan& plan, const DeviceProperties& properties) {
 bool covers(const RowPlan& plan, const Norm& norm) {
   const RowTiling& tiling = plan.tiling;
   const int pack = 16 / size_of(norm.x_dtype);
-  const int64_t head = pack - std::gcd<int64_t>(tiling.segment_size, pack);
+  const int64_t head = plan.persistent.enabled ? 0 : pack - std::gcd<int64_t>(tiling.segment_size, pack);
   const bool whole_warps = tiling.threads_per_row % 32 == 0 &&
                            (tiling.warp_steps == 1 || (tiling.threads_per_row == 32 && plan.slices == 1));
   return tiling.chunks_per_segment * tiling.chunk_size >= tiling.segment_size + head &&
          tiling.lanes_per_chunk * plan.packs_per_thread * pack >= tiling.chunk_size &&
          plan.slices * tiling.threads_per_row >= tiling.segments * tiling.chunks_per_segment * tiling.lanes_per_chunk &&
          (tiling.chunks_per_segment == 1 || tiling.lanes_per_chunk == 32) &&
-         plan.group_batches * tiling.rows_per_block * tiling.warp_steps >= plan.persistent.row_stride &&
-         plan.persistent.row_stride * plan.persistent.steps >= norm.rows() &&
+         plan.group_batches * tiling.rows_per_block * tiling.warp_steps * plan.persistent.steps >= norm.rows() &&
          (plan.slices == 1 ? whole_warps || 32 % tiling.threads_per_row == 0
                            : whole_warps && tiling.rows_per_block == 1);
 }
 
 bool can_persist(const RowPlan& plan, const Norm& norm, const Pass& pass, const DeviceProperties& properties) {
-  const int element = size_of(norm.x_dtype);
-  const bool repeats =
-      plan.persistent.row_stride * norm.width() * element % 16 == 0 && plan.persistent.row_stride % norm.groups == 0;
-  return plan.packs_per_thread <= packs_in_registers(element, norm.centred ? Centre::mean : Centre::zero,
-                                                     norm.has_mask_or_silu() ? Extras::mask_or_silu : Extras::none,
-                                                     pass.saves) &&
-         plan.threads <= kMaxThreads && (plan.persistent.row_stride == norm.rows() || repeats) &&
-         plan.shared_memory.stages > plan.persistent.lag && plan.shared_memory.stages <= 8 &&
-         (plan.strategy != Strategy::multi_block || is_resident(plan, properties));
+  const Persistent& persistent = plan.persistent;
+  const int in_registers = packs_in_registers({size_of(norm.x_dtype), norm.centred, norm.silu, pass.saves == Saves::output, pass.step, pass.backward});
+  const bool exchanges = plan.strategy == Strategy::multi_block;
+  return plan.packs_per_thread <= in_registers && plan.threads <= kMaxThreads && persistent.row_stride % norm.groups == 0 &&
+         persistent.row_stride * persistent.steps >= persistent.run_length &&
+         persistent.ring.stages >= std::min(persistent.lag + 1, persistent.steps) && persistent.ring.stages <= kMaxStages &&
+         exchanges == (persistent.lag > 0) && (!exchanges || is_resident(plan, properties));
 }
 
 /// A pass of a norm with parameters and no residual.
@@ -96,7 +93,7 @@ CPU_TEST("plans: on an H100, the scratch of a row norm is under 32 MiB or a twen
       const bool has_partials = backward && !plan.parameters.sums_by_column && plan.parameters.sums.rows > 1;
       const int64_t parts = plan.slices > 1 ? norm.rows() * plan.slices * (backward ? 2 : 5) * wide : 0;
       const int64_t partials = has_partials ? plan.parameters.sums.rows * plan.parameters.sums.count * wide : 0;
-      const int64_t scratch = parts + parameters * (partials + plan.parameters.shifted_pitch * 16 / element * wide);
+      const int64_t scratch = parts + parameters * partials;
       INFO("trial ", trial, ": ", norm.samples, " by ", norm.channels, ", backward: ", backward);
       REQUIRE(scratch <= std::max<int64_t>(32 << 20, bytes / 20));
     }

@@ -79,6 +79,8 @@ RowPlan with_ring(const Rows& rows, RowPlan plan, int stages, bool exchanges) {
   const int exchanged = exchanges ? 2 * static_cast<int>(plan.slices) * partial_bytes(rows) : 0;
   persistent.ring = ring_at(kThreadGroupSharedBytes + exchanged, choose_copies(rows, rows.pass.strided ? persistent.slice_size : tile),
                             stages, persistent.values_offset + values * wide_bytes(rows.norm));
+  persistent.inputs = rows.pass.input_count;
+  persistent.warp_per_input = persistent.ring.copies == Copies::bulk && !rows.pass.strided;
   plan.shared_bytes = persistent.ring.end() + staged_results(rows) * persistent.tensor_bytes;
   return plan;
 }

@@ -148,7 +148,8 @@ struct Persistent {
   /// A block has the scratch of a ThreadGroup, the partial sums of an exchange, the ring, and the staged results of
   /// unaligned rows. A stage has each input's tile, and from `values_offset` on, the rows' statistics.
   RingLayout ring;
-  int tensor_bytes = 0, values_offset = 0;
+  int inputs = 1, tensor_bytes = 0, values_offset = 0;
+  bool warp_per_input = false;  // one bulk copy brings an input's tile
 };
 
 struct RowPlan : Plan {

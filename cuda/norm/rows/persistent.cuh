@@ -102,10 +102,11 @@ class PersistentWorker {
   /// Starts the copies of a step's rows.
   NORMA_DEVICE void fill(Ring& ring, RingCursor at, int step) const {
     const Tile tile = tile_at(step, ring.stage(at));
-    start_loads<typename Config::Saved>(ring, at, tile, kStagedX);
-    start_loads<std::conditional_t<kBackward, Out, In>>(ring, at, tile, kStagedDy);
-    if (kBackward) start_loads<In>(ring, at, tile, kStagedDsum);
-    if (kBackward && Config::kStep == Step::scaled_add) start_loads<In>(ring, at, tile, kStagedBranch);
+    const bool alone = plan.persistent.warp_per_input;
+#pragma unroll 1
+    for (int input = alone ? threadIdx.x / kWarpSize : 0; input < plan.persistent.inputs; input += alone ? blockDim.x / kWarpSize : 1) {
+      start_loads(ring, at, tile, input, alone ? threadIdx.x % kWarpSize : threadIdx.x);
+    }
     if ((kBackward || is(Phase::apply)) && leads(tile)) {
       const Acc* stats = static_cast<const Acc*>(job.stats) + row_in(tile) * kStatFields;
       each_element<kStatFields>([&](int i) { ring.copy_own(staged_values(tile) + i, stats + i); });
@@ -251,28 +252,31 @@ class PersistentWorker {
     return values;
   }
 
-  template <class T>
-  NORMA_DEVICE void start_loads(Ring& ring, RingCursor at, const Tile& tile, int input) const {
+  /// `rank` is this thread's among those that copy a contiguous tile.
+  NORMA_DEVICE void start_loads(Ring& ring, RingCursor at, const Tile& tile, int input, int rank) const {
     const RowTensor& tensor = tensors.inputs[input];
     if (!tensor) return;
-    constexpr int kSize = sizeof(T);
-    const int offset = input * plan.persistent.tensor_bytes;
+    const bool is_out = kBackward && (input == kStagedDy || (input == kStagedX && Config::kFromOutput));
+    const int size = is_out ? sizeof(Out) : sizeof(In);
+    const char* const data = static_cast<const char*>(tensor.data);
+    int offset = input * plan.persistent.tensor_bytes, bytes = length * size, threads = blockDim.x;
+    int64_t start = start_of(tile) * size;
     if (tensor.strided) {
       if (!is_present(tile)) return;
-      return ring.copy(at, offset + row_threads.index() * length * kSize, tensor.strided_row<T>(row_in(tile)) + slice_start,
-                       length * kSize, row_threads.rank(), row_threads.size());
+      start = (tensor.strided_start(row_in(tile)) + slice_start) * size;
+      offset += row_threads.index() * bytes;
+      rank = row_threads.rank(), threads = row_threads.size();
+    } else if (bytes *= tile.rows; !Config::kAligned) {
+      // The packs that hang over the tile's ends are read whole, except at the end of the tensor.
+      const int needed = bytes + static_cast<int>(start % kPackBytes);
+      start &= -kPackBytes;
+      bytes = round_up(needed, kPackBytes);
+      if (start + bytes > plan.tiling.elements * size) {
+        bytes -= kPackBytes;
+        if (bytes + rank < needed) tile.stage[offset + bytes + rank] = data[start + bytes + rank];
+      }
     }
-    const int64_t start = start_of(tile) - head<T>(tile);
-    const T* source = static_cast<const T*>(tensor.data) + start;
-    const int count = head<T>(tile) + tile.rows * length;
-    int whole = Config::kAligned ? count : round_up(count, kInPack<T>);
-    // The packs that hang over the tile's ends are read whole, except at the end of the tensor.
-    if (!Config::kAligned && start + whole > plan.tiling.elements) {
-      whole -= kInPack<T>;
-      const int own = whole + static_cast<int>(threadIdx.x);
-      if (own < count) reinterpret_cast<T*>(tile.stage + offset)[own] = source[own];
-    }
-    ring.copy(at, offset, source, whole * kSize, threadIdx.x, blockDim.x);
+    ring.copy(at, offset, data + start, bytes, rank, threads);
   }
 
   template <class T>
@@ -317,12 +321,11 @@ NORMA_DEVICE void run_steps(Worker& worker, Pipeline& pipeline) {
   for (int step = 0;; ++step) {
     const int behind = step - lag;
     if (lag > 0 && behind >= 0 && behind < steps) exchange.collect(worker.tile_at(behind).first_row, behind);
+    const int ahead = min(max(behind, 0) + stages, steps);
+    if (threadIdx.x == 0 && behind > 0 && next < ahead) pipeline.pacer.step();
     if (step > 0) __syncthreads();
 #pragma unroll 1
-    for (; next < min(max(behind, 0) + stages, steps); ++next) {
-      if (threadIdx.x == 0 && next >= stages) pipeline.pacer.step();
-      fill(next);
-    }
+    for (; next < ahead; ++next) fill(next);
     if (behind > 0) worker.store_staged(behind - 1);
     if (behind == steps) break;
 

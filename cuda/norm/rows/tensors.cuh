@@ -23,19 +23,23 @@ class FastDivisor {
 
 /// If it is strided, each of its rows starts at a whole pack, and it has fewer than 2³¹.
 struct RowTensor {
+  static constexpr int kAxes = 3;
+
   void* data = nullptr;
   bool strided = false;
   /// The rows lie along up to three axes. From one row to the next is `jumps[0]` elements, and each time that an inner
   /// axis ends, the next jump is added.
-  FastDivisor rows_within[2] = {};
-  int64_t jumps[3] = {};
+  FastDivisor rows_within[kAxes - 1] = {};
+  int64_t jumps[kAxes] = {};
 
   NORMA_DEVICE explicit operator bool() const { return data != nullptr; }
+  NORMA_DEVICE int64_t strided_start(int64_t row) const {
+    const auto n = static_cast<unsigned>(row);
+    return n * jumps[0] + rows_within[0].quotient_of(n) * jumps[1] + rows_within[1].quotient_of(n) * jumps[2];
+  }
   template <class T>
   NORMA_DEVICE T* strided_row(int64_t row) const {
-    const auto n = static_cast<unsigned>(row);
-    return static_cast<T*>(data) +
-           (n * jumps[0] + rows_within[0].quotient_of(n) * jumps[1] + rows_within[1].quotient_of(n) * jumps[2]);
+    return static_cast<T*>(data) + strided_start(row);
   }
   template <class T>
   NORMA_DEVICE T* row(int64_t row, int64_t width) const {
