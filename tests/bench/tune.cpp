@@ -31,6 +31,7 @@ std::vector<Tuning> persistent_candidates(std::int64_t row_bytes) {
     for (const int threads : {128, 256, 512}) {
       for (const int stages : {1, 2, 3, 4, 6}) all.push_back({.packs = packs, .threads = threads, .stages = stages});
       for (const int steps : {2, 16, 48}) all.push_back({.packs = packs, .threads = threads, .steps = steps});
+      for (const int lead : {-1, 2, 4}) all.push_back({.packs = packs, .threads = threads, .lead = lead});
       if (row_bytes > 1 << 20) all.push_back({.packs = packs, .threads = threads, .two_pass = true});
     }
   }
@@ -74,8 +75,8 @@ void tune(const std::string& key, const checks::NormCase& c, Passes& passes) {
     std::stable_sort(results.begin(), results.end(), [](const auto& a, const auto& b) { return a.first > b.first; });
     results.insert(results.begin(), {ratio_with({}), {}});
     for (const auto& [ratio, t] : results) {
-      fmt::print("{},{},{:.3f},{},{},{},{},{},{},{:d}\n", key, backward ? "bwd" : "fwd", ratio, t.packs, t.threads,
-                 t.lanes_per_chunk, t.stages, t.steps, t.tile_bytes, t.two_pass);
+      fmt::print("{},{},{:.3f},{},{},{},{},{},{},{:d},{}\n", key, backward ? "bwd" : "fwd", ratio, t.packs, t.threads,
+                 t.lanes_per_chunk, t.stages, t.steps, t.tile_bytes, t.two_pass, t.lead);
     }
   }
 }

@@ -34,11 +34,11 @@ Tensor as_factor(const Tensor& factor, const Tensor& sum) {
   return packed_for_gpu(factor, factor.dtype() == sum.dtype() ? sum.dtype() : backend::wide_dtype(sum.dtype()));
 }
 
-using Operands = std::vector<std::pair<RowSteps::Role, Tensor>>;
+using TensorsByRole = std::vector<std::pair<RowSteps::Role, Tensor>>;
 
 /// Points the job to tensors that broadcast to x's shape, and joins the axes of rows that all of them walk as one.
 void point_to_rows(RowSteps& job, const Shape& shape, int norm_axis,
-                   const Operands& tensors) {
+                   const TensorsByRole& tensors) {
   std::array<Strides, RowSteps::roles> strides = {};
   for (const auto& [role, tensor] : tensors) {
     if (!tensor.defined()) continue;
@@ -138,7 +138,7 @@ struct StepsGradient {
     RowSteps job = job_for(call, weight.get(), bias.get(), stats, run);
     job.dweight = array_of(grads[2]), job.dbias = array_of(grads[3]);
     job.dscale = array_of(grads[4]), job.dshift = array_of(grads[5]), job.dbranch_scale = array_of(grads[6]);
-    const Operands operands = {{RowSteps::x, as_rows(x.get())},
+    const TensorsByRole operands = {{RowSteps::x, as_rows(x.get())},
                    {RowSteps::branch_scale, as_factor(branch_scale.get(), total)},
                    {RowSteps::sum, as_rows(total)},
                    {RowSteps::gate, as_rows(gate.get())},
@@ -194,7 +194,7 @@ std::optional<AddNormResult> run_steps_job(const StepsCall& call, int64_t run, L
   const Tensor sum = adds ? empty_in(layout, shape, in.residual.options()) : in.x;
   const Tensor stats = empty({call.norm.norm.rows(), backend::kMaxStatFields}, {call.wide, in.x.device()});
   RowSteps job = job_for(call, weight, bias, stats, run);
-  const Operands operands = {{RowSteps::x, adds ? as_rows(in.x) : Tensor()},
+  const TensorsByRole operands = {{RowSteps::x, adds ? as_rows(in.x) : Tensor()},
                  {RowSteps::residual, as_rows(in.residual)},
                  {RowSteps::branch_scale, as_factor(in.branch_scale, sum)},
                  {RowSteps::sum, as_rows(sum)},
