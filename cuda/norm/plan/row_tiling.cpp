@@ -88,7 +88,9 @@ int threads_for_whole_row(const RowTiling& tiling) {
 
 int block_threads(const Rows& rows, int wanted) {
   const int most = rows.parameters.in_registers ? kMaxThreads : resident_row_threads(element_bytes(rows.norm));
-  return std::min(most, round_up(tuned_or(rows.tuning.threads, wanted), kWarpSize));
+  // Each needs room for two packs of each input and of the result.
+  const int fitting = rows.device.shared_per_block / (2 * kPackBytes * (rows.pass.input_count + 1)) / kWarpSize * kWarpSize;
+  return std::min({most, std::max(fitting, kMaxThreads), round_up(tuned_or(rows.tuning.threads, wanted), kWarpSize)});
 }
 
 int packs_that_fit(const Rows& rows, int tensors, int threads, int blocks) {

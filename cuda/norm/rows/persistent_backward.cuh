@@ -65,9 +65,15 @@ class PersistentBackward : public PersistentWorker<Config, NormBackward> {
 
   NORMA_DEVICE void finish() const {
     if (this->is(Phase::apply)) return;
-    if (params.dweight) write_partials(dweights_, params.dweight);
-    if (Config::kCentred && params.dbias) write_partials(dbiases_, params.dbias);
-    if (kStep == Step::scaled_add && tensors.dbranch_scale) write_partials(dbranch_scales_, tensors.dbranch_scale);
+#pragma unroll 1
+    for (int which = 0; which < (kStep == Step::scaled_add ? 3 : (Config::kCentred ? 2 : 1)); ++which) {
+      const Array partials = which == 0 ? params.dweight : (which == 1 ? params.dbias : tensors.dbranch_scale);
+      if (!partials) continue;
+      which == 0 ? stage_sums(dweights_) : (which == 1 ? stage_sums(dbiases_) : stage_sums(dbranch_scales_));
+      __syncthreads();
+      write_partials(partials);
+      __syncthreads();
+    }
   }
 
  private:
@@ -145,43 +151,43 @@ class PersistentBackward : public PersistentWorker<Config, NormBackward> {
   }
 
   /// The sums go through the idle stages as [row, column], so that neighbouring threads write neighbouring columns.
-  /// A block adds up its rows there, unless they have different parameters.
-  NORMA_DEVICE void write_partials(const Columns& sums, Array partials) const {
-    Acc* all = reinterpret_cast<Acc*>(shared_memory() + plan.persistent.ring.stages_offset);
+  NORMA_DEVICE Acc* staged_sums() const { return reinterpret_cast<Acc*>(shared_memory() + plan.persistent.ring.stages_offset); }
+  NORMA_DEVICE void stage_sums(const Columns& sums) const {
     this->each_pack(true, [&](int pack, unsigned valid) {
-      Acc* own = all + row_threads.index() * this->length + this->column_of(pack);
+      Acc* own = staged_sums() + row_threads.index() * this->length + this->column_of(pack);
       if constexpr (Config::kAligned) return void(*reinterpret_cast<Values*>(own) = sums[pack]);
       each_element<V>([&](int e) {
         if ((valid >> e & 1) != 0) own[e * this->spacing()] = sums[pack][e];
       });
     });
-    __syncthreads();
+  }
+
+  /// A block adds up its rows, unless they have different parameters.
+  NORMA_DEVICE void write_partials(Array partials) const {
     const bool adds_rows = job.groups == 1;
     const int64_t row = adds_rows ? int64_t{this->batch} * plan.persistent.runs + this->run : this->first_row;
     const int64_t first = row * plan.tiling.width + this->slice_start;
     const int count = adds_rows ? this->length : this->block_rows * this->length;
     const int depth = adds_rows ? this->block_rows : 1;
     if (Config::kAligned && plan.parameters.sums.rows > 1) {
-      sum_rows<kPackBytes / sizeof(Acc)>(all, count, depth, partials.as<Acc>() + first);
+      sum_rows<kPackBytes / sizeof(Acc)>(count, depth, [&](int at, const auto& total) { store_pack(partials.as<Acc>() + first + at, total); });
     } else {
-      with_float_type(partials.dtype,
-                      [&](auto type) { sum_rows<1>(all, count, depth, partials.as<decltype(type)>() + first); });
+      sum_rows<1>(count, depth, [&](int at, const auto& total) { partials.store_float(first + at, total[0]); });
     }
-    __syncthreads();
   }
 
-  /// Adds up `depth` rows of `count` values.
-  template <int Width, class T>
-  NORMA_DEVICE static void sum_rows(const Acc* rows, int count, int depth, T* out) {
+  /// Adds up `depth` rows of `count` staged sums.
+  template <int Width, class Write>
+  NORMA_DEVICE void sum_rows(int count, int depth, Write write) const {
 #pragma unroll 1
     for (int at = threadIdx.x * Width; at < count; at += blockDim.x * Width) {
-      Pack<Acc, Width> total = load_raw<Acc, Width>(rows + at);
+      Pack<Acc, Width> total = load_raw<Acc, Width>(staged_sums() + at);
 #pragma unroll 2
       for (int row = 1; row < depth; ++row) {
-        const Pack<Acc, Width> next = load_raw<Acc, Width>(rows + row * count + at);
+        const Pack<Acc, Width> next = load_raw<Acc, Width>(staged_sums() + row * count + at);
         each_element<Width>([&](int e) { total[e] += next[e]; });
       }
-      store_pack(out + at, total);
+      write(at, total);
     }
   }
 
