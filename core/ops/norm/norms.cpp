@@ -1,3 +1,4 @@
+#include "core/ops/norm/over_axis.hpp"
 #include "core/ops/norm/steps.hpp"
 #include "core/ops/views.hpp"
 
@@ -19,6 +20,7 @@ AddNormResult row_norm(std::string_view op, Centre centre, const RowNormInputs& 
 
 Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
                   const RowNormOptions& options) {
+  if (const std::optional<Tensor> y = layer_norm_over_axis({x, weight, bias}, normalized_shape, options)) return *y;
   return row_norm("layer_norm", Centre::mean, {x, weight, bias}, normalized_shape, options).out;
 }
 
