@@ -11,20 +11,25 @@ namespace {
 
 constexpr std::string_view kBatchNorm = "batch_norm";
 
-void update_running_statistics(const NormCall& call, const Tensor& stats, Tensor& running_mean, Tensor& running_var,
-                               double momentum) {
+void update_running_statistics(const NormCall& call, const Tensor& stats, const Tensor& running_mean,
+                               const Tensor& running_var, double momentum) {
   const NoGrad constant;
   const Tensor mean = packed(running_mean), variance = packed(running_var);
   backend::NormMoments job{
       plan_norm(call, call.x.dtype()), stats.data_ptr(), array_of(mean), array_of(variance), true, momentum};
   job.derive();
   backend_of(stats).norm_moments(job);
-  running_mean.is_contiguous() ? note_write(running_mean, 0) : running_mean.copy_from(mean);
-  running_var.is_contiguous() ? note_write(running_var, 0) : running_var.copy_from(variance);
+  for (auto [target, written] : {std::pair(running_mean, mean), std::pair(running_var, variance)}) {
+    if (target.is_contiguous()) {
+      ++target.impl().storage->version;
+    } else {
+      target.copy_from(written);
+    }
+  }
 }
 
-Tensor with_batch_statistics(const Tensor& x, Tensor& running_mean, Tensor& running_var, const Tensor& weight,
-                             const Tensor& bias, const BatchNormOptions& options) {
+Tensor with_batch_statistics(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
+                             const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
   const int64_t count = x.shape().with(1, 1).numel();
   if (count == 1)
     fail("{}: x has shape {}, but training needs more than one value in a channel", kBatchNorm, x.shape());

@@ -21,7 +21,6 @@ class PartialExchange {
   static constexpr int kFields = sizeof(Partial) / sizeof(Acc);
   static constexpr int kSent = Centred ? kFields : (std::is_same_v<Partial, Moments<Acc>> ? 2 : 1);
   static constexpr int kUnsent = kFields - kSent;
-  static constexpr int kBatch = 4;  // loads in flight for each thread
   static constexpr int kPollNanoseconds = 200;
 
  public:
@@ -43,34 +42,48 @@ class PartialExchange {
   /// The whole block copies `count` partials to shared memory. False if one has not come after `max_polls` polls.
   /// With zero, it waits for ever.
   NORMA_DEVICE bool collect(int64_t first, int count, Partial* shared, int max_polls) const {
-    bool missing = false;
     __syncthreads();
+    const bool complete = fetch<4>(first, count, shared, threadIdx.x, blockDim.x, max_polls);
+    return __syncthreads_or(!complete) == 0;
+  }
+
+  /// The same for one warp, which waits for ever.
+  NORMA_DEVICE void collect_as_warp(int64_t first, int count, Partial* shared) const {
+    __syncwarp();
+    fetch<(kSent > 2 ? 10 : 4)>(first, count, shared, threadIdx.x % kWarpSize, kWarpSize, 0);
+    __syncwarp();
+  }
+
+ private:
+  /// This thread's share, with Batch loads in flight.
+  template <int Batch>
+  NORMA_DEVICE bool fetch(int64_t first, int count, Partial* shared, int rank, int threads, int max_polls) const {
+    bool missing = false;
     // Many blocks read the same few lines, so each asks for a word only until it has it, and neighbours ask together.
 #pragma unroll 1
-    for (int own = threadIdx.x; own < count * kSent && !missing; own += kBatch * blockDim.x) {
-      const auto index = [&](int i) { return own + i * static_cast<int>(blockDim.x); };
-      auto words = make_pack<kBatch>([&](int i) { return index(i) < count * kSent ? kEmpty : 0; });
+    for (int own = rank; own < count * kSent && !missing; own += Batch * threads) {
+      const auto index = [&](int i) { return own + i * threads; };
+      auto words = make_pack<Batch>([&](int i) { return index(i) < count * kSent ? kEmpty : 0; });
 #pragma unroll 1
       for (int polls = 1;; ++polls) {
-        each_element<kBatch>([&](int i) {
+        each_element<Batch>([&](int i) {
           if (words[i] == kEmpty) words[i] = at(first * kSent + index(i)).load(cuda::memory_order_relaxed);
         });
         missing = false;
-        each_element<kBatch>([&](int i) { missing |= words[i] == kEmpty; });
+        each_element<Batch>([&](int i) { missing |= words[i] == kEmpty; });
         if (!missing || polls == max_polls) break;
         __nanosleep(kPollNanoseconds);
       }
-      each_element<kBatch>([&](int i) {
+      each_element<Batch>([&](int i) {
         if (index(i) >= count * kSent) return;
         Acc* partial = reinterpret_cast<Acc*>(shared + index(i) / kSent);
         memcpy(partial + kUnsent + index(i) % kSent, &words[i], sizeof(Word));
         if (index(i) % kSent == 0) each_element<kUnsent>([&](int field) { partial[field] = 0; });
       });
     }
-    return __syncthreads_or(missing) == 0;
+    return !missing;
   }
 
- private:
   using Atomic = cuda::atomic_ref<Word, cuda::thread_scope_device>;
   NORMA_DEVICE Atomic at(int64_t word) const { return Atomic(all_[word]); }
 

@@ -1,28 +1,43 @@
 // The numbers that the launch rules for columns read. What policy.hpp says holds for them too.
 #pragma once
 
-#include <array>
-
 namespace norma::gpu {
 
-/// Groups that are columns.
-struct ColumnPolicy {
-  /// The packs of all inputs that a thread should read. Its sums cost as much as several.
-  int packs = 16;
-  /// A thread of a small block may have 1 / `extra_packs_divisor` more than that.
-  int extra_packs_divisor = 4;
-  /// The fewest packs for each thread, when a small tensor is spread over the SMs.
-  int min_packs = 4;
-  // Sizes of a block. Small ones overlap best.
-  std::array<int, 2> small_threads = {64, 128};
-  int threads = 256, tall_slice_threads = 128;
-  /// A GPU that gives a block no more shared memory than this has no blocks above `threads`.
-  int little_shared_bytes = 64 << 10;
-  int min_shared_bytes_per_block = 32 << 10;
+/// Blocks that take one slice and end. Sizes count all inputs.
+struct SlicePolicy {
+  /// The bytes that a block should read, and one of its threads.
+  int bytes = 32 << 10, thread_bytes = 256;
+  int min_threads = 64;
+  int min_tile_bytes = 64, max_tile_bytes = 2048;
+  /// A larger tile goes to a ring, if it can.
+  int max_bytes = 96 << 10;
 
-  // Widths of a tile.
-  int min_tile_bytes = 64, max_tile_bytes = 2048, min_chunk_bytes = 256;
-  int max_threads_x = 128;
+  // With two passes.
+  int two_pass_bytes = 48 << 10, two_pass_tile_bytes = 256, two_pass_threads = 256;
+};
+
+/// Persistent blocks.
+struct ColumnRingPolicy {
+  /// The threads that sum, and as many that write.
+  int threads = 320;
+  /// The widths of a tile that are tried are this and its halves.
+  int tile_bytes = 256, min_tile_bytes = 64;
+  /// The size of a stage, and the fewest stages that a large tile may leave.
+  int stage_bytes = 36 << 10, min_stages = 3;
+  /// A step takes as long as if its stage were larger by this.
+  int step_cost_bytes = 4 << 10;
+  int min_stage_bytes = 4 << 10;
+  /// The loads in flight on each SM that hide the memory's latency. More would delay the exchange.
+  int bytes_in_flight = 64 << 10;
+  /// A narrower slice is copied with cp.async, unless it is contiguous.
+  int min_bulk_bytes = 16;
+};
+
+struct ColumnPolicy {
+  SlicePolicy slices;
+  ColumnRingPolicy ring;
+  /// The most terms that a thread adds up in f32.
+  int max_thread_positions = 128;
 };
 
 inline constexpr ColumnPolicy kColumnPolicy;

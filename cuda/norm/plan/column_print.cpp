@@ -7,11 +7,22 @@ std::ostream& operator<<(std::ostream& out, const ColumnPlan& plan) {
   out << "columns, strategy " << name_of(plan.strategy) << '\n';
   print_common(out, plan);
   const ColumnTiling& tiling = plan.tiling;
-  print_line(out, "tiles",
-             {FIELD(tiling, tiles), FIELD(tiling, groups_per_tile), FIELD(tiling, bands), FIELD(tiling, chunks)});
+  print_line(out, "tiles", {FIELD(tiling, tiles), FIELD(tiling, bands), FIELD(tiling, chunks)});
+  print_line(out, "slice",
+             {FIELD(tiling, groups), FIELD(tiling, columns), FIELD(tiling, positions), FIELD(tiling, unaligned)});
   print_line(out, "threads",
-             {FIELD(tiling, pack_size), FIELD(tiling, threads_x), FIELD(tiling, threads_y),
-              FIELD(tiling, lanes_per_column), FIELD(tiling, lanes_per_group)});
+             {FIELD(tiling, threads_x), FIELD(tiling, threads_y), FIELD(tiling, lanes_per_column),
+              FIELD(tiling, lanes_per_group)});
+  if (plan.strategy != Strategy::multi_block) return out;
+  const ColumnRing& ring = plan.ring;
+  print_line(out, "ring",
+             {FIELD(plan.stages, stages),
+              FIELD(plan.stages, stage_bytes),
+              {"bulk_copies", plan.stages.copies == Copies::bulk ? 1 : 0},
+              FIELD(ring, ahead),
+              FIELD(ring, tile_stride),
+              FIELD(ring, steps),
+              FIELD(ring, merged_groups)});
   return out;
 }
 
