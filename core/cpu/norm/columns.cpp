@@ -178,6 +178,23 @@ class Coefficients {
   bool empty_sample_ = false;
 };
 
+/// Whether a tile is part of one long channel of a BatchNorm. Its coefficients then stay in registers.
+template <bool Centred>
+bool is_uniform(const ColumnTile& tile) {
+  return Centred && tile.norm.weight_per_group && tile.panel.groups == 1;
+}
+
+template <class T, bool Plain, class A = Wide<T>>
+RowStrip<T, true, Plain, A, A> uniform_strip(const ColumnTile& tile, const void* stats,
+                                             const ColumnParameters<A>& parameters) {
+  const int64_t group = tile.panel.first_group;
+  return {tile.columns,
+          normaliser_of(Stats<A, true>::load(stats, tile.panel.sample * tile.norm.groups + group, tile.norm)),
+          parameters.weight(tile.panel.sample)[group],
+          parameters.bias(tile.panel.sample)[group],
+          {.silu = tile.norm.silu, .relu = tile.norm.relu}};
+}
+
 /// The first pass of the forward kernels. A block's workspace holds its partial moments as [group, tile].
 template <class T, bool Centred>
 class Statistics : TwoPasses {
@@ -271,8 +288,20 @@ class Backward final : TwoPasses {
  private:
   HWY_FLATTEN void reduce(BlockTask block, int64_t index) const override {
     const ColumnTile tile = layout_.tile(block, index);
-    const Coefficients<A, Centred> coefficients(layout_, tile, job_.stats, parameters_);
     Elements<T> x(job_.x, job_.x_dtype), dy(job_.dy, job_.y_dtype);
+    if (is_uniform<Centred>(tile)) {
+      const auto strip = uniform_strip<T, Plain>(tile, job_.stats, parameters_);
+      GradSums<A> sums{0, 0};
+      for (int64_t position = tile.first_position; position < tile.last_position; ++position) {
+        const int64_t offset = tile.offset(position);
+        sums = add_fields(sums, strip.sums(x.read(offset, tile.columns), dy.read(offset, tile.columns), nullptr,
+                                           nullptr, upcoming({offset + tile.ahead}, x, dy)));
+      }
+      *partials_.weighted(tile) = sums.g_x_hat;
+      *partials_.plain(tile) = sums.g;
+      return;
+    }
+    const Coefficients<A, Centred> coefficients(layout_, tile, job_.stats, parameters_);
     Buffer<A> weighted, plain;
     std::fill_n(weighted.data(), tile.columns, 0);
     if constexpr (Centred) std::fill_n(plain.data(), tile.columns, 0);
@@ -298,20 +327,29 @@ class Backward final : TwoPasses {
   HWY_FLATTEN void apply(BlockTask block, int64_t index) const override {
     if (job_.dx == nullptr) return;
     const ColumnTile tile = layout_.tile(block, index);
+    const auto* terms = static_cast<const DxTerms<A>*>(block.workspace);
+    if (is_uniform<Centred>(tile)) {
+      const auto strip = uniform_strip<T, Plain>(tile, job_.stats, parameters_);
+      return write_dx(tile, *terms, [&](int64_t /*position*/) { return strip; });
+    }
     const Coefficients<A, Centred> coefficients(layout_, tile, job_.stats, parameters_);
     DxTerms<Buffer<A>> negated;
     for (int64_t member = 0; member < tile.panel.groups; ++member) {
-      const DxTerms<A> terms = static_cast<DxTerms<A>*>(block.workspace)[member];
-      std::fill_n(&negated.offset[member * tile.group_columns], tile.group_columns, terms.offset);
-      std::fill_n(&negated.slope[member * tile.group_columns], tile.group_columns, terms.slope);
+      std::fill_n(&negated.offset[member * tile.group_columns], tile.group_columns, terms[member].offset);
+      std::fill_n(&negated.slope[member * tile.group_columns], tile.group_columns, terms[member].slope);
     }
+    write_dx(tile, DxTerms<const A*>{negated.offset.data(), negated.slope.data()},
+             [&](int64_t position) { return coefficients.template strip<T, Plain>(position); });
+  }
+
+  template <class Terms, class StripAt>
+  void write_dx(const ColumnTile& tile, Terms negated, StripAt strip_at) const {
     Elements<T> x(job_.x, job_.x_dtype), dy(job_.dy, job_.y_dtype), dx(job_.dx, job_.x_dtype, bypasses_cache(job_));
     for (int64_t position = tile.first_position; position < tile.last_position; ++position) {
       const int64_t offset = tile.offset(position);
       dx.write(offset, tile.columns, tile.columns, [&](Target<T> target) HWY_ATTR {
-        coefficients.template strip<T, Plain>(position).backward(
-            x.read(offset, tile.columns), dy.read(offset, tile.columns), {negated.offset.data(), negated.slope.data()},
-            nullptr, target, upcoming({offset + tile.ahead}, x, dy));
+        strip_at(position).backward(x.read(offset, tile.columns), dy.read(offset, tile.columns), negated, nullptr,
+                                    target, upcoming({offset + tile.ahead}, x, dy));
       });
     }
   }
