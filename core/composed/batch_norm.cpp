@@ -28,8 +28,8 @@ void update_running_statistics(const NormCall& call, const Tensor& stats, const 
   }
 }
 
-Tensor with_batch_statistics(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
-                             const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
+Tensor with_batch_statistics(const Tensor& x, Tensor& running_mean, Tensor& running_var, const Tensor& weight,
+                             const Tensor& bias, const BatchNormOptions& options) {
   const int64_t count = x.shape().with(1, 1).numel();
   if (count == 1)
     fail("{}: x has shape {}, but training needs more than one value in a channel", kBatchNorm, x.shape());

@@ -20,7 +20,7 @@ void choose_width(ColumnTiling& tiling, const Norm& norm, int wanted, int most, 
   const int pack = pack_size(norm), sector = kSectorBytes / element_bytes(norm);
   if (norm.channels > std::min(2 * wanted - 1, most)) {
     const int step = most >= sector ? sector : (most >= pack ? pack : 1);
-    tiling.columns = even_part(norm.channels, std::clamp(wanted / step, 1, most / step) * step, step);
+    tiling.columns = even_part(norm.channels, int64_t{std::clamp(wanted / step, 1, most / step)} * step, step);
     return;
   }
   const auto channels = static_cast<int>(norm.channels);
@@ -70,12 +70,12 @@ ColumnTiling cut_columns(const Norm& norm, int tile_bytes, int threads) {
   tiling.packs = ceil_div(tiling.columns + overhang, pack);
   if (norm.weight_per_position) tiling.packs = pow2_ceil(tiling.packs);
   tiling.threads_x = tiling.packs * threads_per_pack;
-  tiling.threads_y = static_cast<int>(std::min<int64_t>(norm.positions, threads / tiling.threads_x / period * period));
+  tiling.threads_y = static_cast<int>(std::min(norm.positions, int64_t{threads / tiling.threads_x / period} * period));
   tiling.threads = round_up(std::max(tiling.threads_x * tiling.threads_y, tiling.groups), kWarpSize);
   tiling.lanes_per_column =
       std::clamp(pow2_floor(std::min(tiling.threads_y, tiling.threads / tiling.columns)), 1, kWarpSize);
-  tiling.lanes_per_group = std::min({kWarpSize, pow2_floor(tiling.threads / tiling.groups),
-                                     pow2_ceil(norm.channels > kWarpSize ? kWarpSize : norm.channels)});
+  tiling.lanes_per_group =
+      std::min({kWarpSize, pow2_floor(tiling.threads / tiling.groups), pow2_ceil(tiling.columns / tiling.groups)});
   return tiling;
 }
 
@@ -108,7 +108,7 @@ ColumnPlan lay_out(const Problem& problem, const ColumnTiling& tiling, int64_t b
   // Each stage of a ring has two sets of tables, so that the next is loaded while the last is still in use.
   int collected = 0;
   if (stages > 0) {
-    plan.ring.merged_groups = static_cast<int>(ceil_div(tiling.groups, plan.slices));
+    plan.ring.merged_groups = ceil_div(tiling.groups, static_cast<int>(plan.slices));
     plan.ring.lanes_per_merge = std::max(1, pow2_floor(kWarpSize / plan.ring.merged_groups));
     collected = plan.ring.merged_groups * static_cast<int>(plan.slices) * partial_bytes(problem);
   }
