@@ -30,15 +30,6 @@ void launch_main(Queue& queue, const ColumnParams<Job>& params) {
   const ColumnPlan& plan = params.plan;
   const ColumnKernel<Job> kernel = with_float_type(
       params.job.x_dtype, [&](auto type) { return ColumnKernels<decltype(type), Job>::find(params.job, plan); });
-  if (plan.exchange.cooperative && tuning().lanes_per_chunk == 99) {  // EXPERIMENT
-    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, queue.properties().shared_per_block);
-    cudaLaunchAttribute a[2] = {};
-    a[0].id = cudaLaunchAttributeCooperative, a[0].val.cooperative = 1;
-    a[1].id = cudaLaunchAttributeProgrammaticStreamSerialization, a[1].val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t c{
-        dim3(unsigned(plan.blocks)), dim3(plan.threads), size_t(plan.shared_bytes), queue.stream(), a, 2};
-    return check(cudaLaunchKernelEx(&c, kernel, params), "experiment");
-  }  // EXPERIMENT END
   launch(queue, kernel,
          {plan.blocks, dim3(plan.threads), plan.shared_bytes,
           plan.exchange.cooperative ? Start::cooperative : Start::early},

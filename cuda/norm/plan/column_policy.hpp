@@ -30,7 +30,7 @@ struct ColumnRingPolicy {
   /// The loads in flight on each SM that hide the memory's latency. More would delay the exchange.
   int bytes_in_flight = 64 << 10;
   /// A narrower slice is copied with cp.async, unless it is contiguous.
-  int min_bulk_bytes = 16;
+  int min_bulk_bytes = 512;
 };
 
 struct ColumnPolicy {
