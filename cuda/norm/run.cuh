@@ -126,7 +126,7 @@ class NormRun {
 
   /// Only copies of 16 bytes pass by the L1 cache, which may be out of date until the kernel has waited.
   void allow_early_copies() {
-    params_.inputs_ready = plan_.async_copies && plan_.copies_packs && job_.x_dtype == job_.y_dtype;
+    params_.inputs_ready = plan_.async_copies && job_.x_dtype == job_.y_dtype;
   }
 
   Array partial_of(Array grad) {

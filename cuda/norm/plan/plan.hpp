@@ -99,7 +99,6 @@ struct Plan {
   int64_t blocks = 0;
   int shared_bytes = 0;
   bool async_copies = true;
-  bool copies_packs = true;  // and not single elements
   Exchange exchange;
   ParameterPlan parameters;
 };

@@ -335,7 +335,7 @@ NORMA_DEVICE void run_steps(Worker& worker, Pipeline& pipeline) {
       const auto tile = worker.tile_at(step, ring.stage(summed));
       if (!worker.is(Phase::apply)) {
         sums = worker.reduce(tile);
-        if (worker.is_sliced()) send<Config>(params, {tile.first_row, 1, 0, threadIdx.x == 0}, worker.task.slice, sums);
+        if (worker.is_sliced()) send<Config>(params, tile.first_row, worker.task.slice, sums);
       }
       if (lag == 0) written = summed;
       ring.advance(summed);

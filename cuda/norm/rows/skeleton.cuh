@@ -27,7 +27,6 @@ class RowWorker {
   NORMA_DEVICE bool is(Phase phase) const { return params.template is<Config>(phase); }
   NORMA_DEVICE bool is_present() const { return chunk.row < plan.tiling.rows; }
   NORMA_DEVICE bool leads() const { return row_threads.rank() == 0 && is_present(); }
-  NORMA_DEVICE PartialSlot slot() const { return {chunk.row, 1, 0, leads()}; }  // a slice's block has one row
 
   /// Starts the copy of an input, if there is one. The lanes of a strided row's chunks copy those.
   template <class T>
@@ -141,7 +140,7 @@ NORMA_DEVICE void run_short_lived(const NormParams<Job, RowPlan>& params) {
       typename Worker::Partial partial = {};
       if (!worker.is(Phase::apply)) {
         partial = worker.reduce();
-        if (!fallback.complete(worker.slot(), ThreadGroup(kWarpSize), partial)) return false;
+        if (!fallback.complete(worker.chunk.row, partial)) return false;
       }
       worker.apply(partial);
     }
