@@ -118,7 +118,10 @@ int resident_threads(const Rows& rows, const RowTiling& tiling) {
 }
 
 int block_threads(const Rows& rows, const RowTiling& tiling, int wanted) {
-  return std::min(resident_threads(rows, tiling), round_up(tuned_or(rows.tuning.threads, wanted), kWarpSize));
+  // Each needs room for two packs of each input and of the result.
+  const int fitting = rows.device.shared_per_block / (2 * kPackBytes * (rows.pass.input_count + 1));
+  return std::min({resident_threads(rows, tiling), std::max(fitting / kWarpSize * kWarpSize, kMaxThreads),
+                   round_up(tuned_or(rows.tuning.threads, wanted), kWarpSize)});
 }
 
 int packs_that_fit(const Rows& rows, const RowTiling& tiling, int threads, int blocks) {
