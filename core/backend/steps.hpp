@@ -21,7 +21,7 @@ struct RowSteps : Norm {
   int rank = 2;
   std::array<int64_t, kMaxRank> sizes = {};  // innermost first, so the width comes first; cos and sin have half of it
 
-  void* stats = nullptr;  // which the forward pass writes for the backward pass
+  void* stats = nullptr;    // which the forward pass writes for the backward pass
   double scale_offset = 0;  // on a GPU alone
   bool gate_first = false;
   Activation activation = Activation::none;

@@ -97,15 +97,16 @@ AddNormResult row_norm_with_steps(std::string_view op, backend::Centre centre, c
   const DType sum_dtype = residual.defined() ? residual.dtype() : x.dtype();
   const DType wide = backend::wide_dtype(promote(promote(x.dtype(), sum_dtype), call.out_dtype));
   call.norm.eps = options.eps.value_or(default_eps(centre, sum_dtype));
-  const StepsCall steps = {call,
-                           axis,
-                           wide,
-                           {x, residual, inputs.weight, inputs.bias, options.scale, options.shift, options.branch_scale, options.gate},
-                           options.cos,
-                           options.sin,
-                           options.gate_first,
-                           options.round_before_weight,
-                           options.activation};
+  const StepsCall steps = {
+      call,
+      axis,
+      wide,
+      {x, residual, inputs.weight, inputs.bias, options.scale, options.shift, options.branch_scale, options.gate},
+      options.cos,
+      options.sin,
+      options.gate_first,
+      options.round_before_weight,
+      options.activation};
   const std::optional<AddNormResult> fused = fused_steps(steps);
   return fused ? *fused : composed_steps(steps);
 }

@@ -41,7 +41,9 @@ class PartialExchange {
   }
 
   /// Word `index` of the partials from `first` on, or kEmpty.
-  NORMA_DEVICE Word peek(int64_t first, int index) const { return at(first * kSent + index).load(cuda::memory_order_relaxed); }
+  NORMA_DEVICE Word peek(int64_t first, int index) const {
+    return at(first * kSent + index).load(cuda::memory_order_relaxed);
+  }
   /// Puts such a word in its place among partials in shared memory.
   NORMA_DEVICE static void unpack(Word word, int index, Partial* shared) {
     Acc* partial = reinterpret_cast<Acc*>(shared + index / kSent);
@@ -157,8 +159,7 @@ class SliceFallback {
   NORMA_DEVICE bool complete(int64_t row, Partial& partial) const {
     if (!params_.template is_sliced<Config>()) return true;
     send<Config>(params_, row, task_.slice, partial);
-    return params_.phase != Phase::reduce && at_own_ &&
-           receive<Config>(params_, row, partial);
+    return params_.phase != Phase::reduce && at_own_ && receive<Config>(params_, row, partial);
   }
 
  private:

@@ -9,7 +9,11 @@ Tuning& tuning() {
   return overrides;
 }
 
-void norm_forward(Queue& queue, const NormForward& job) { job.channels_last ? run_columns(queue, job) : run_rows(queue, job); }
-void norm_backward(Queue& queue, const NormBackward& job) { job.channels_last ? run_columns(queue, job) : run_rows(queue, job); }
+void norm_forward(Queue& queue, const NormForward& job) {
+  job.channels_last ? run_columns(queue, job) : run_rows(queue, job);
+}
+void norm_backward(Queue& queue, const NormBackward& job) {
+  job.channels_last ? run_columns(queue, job) : run_rows(queue, job);
+}
 
 }  // namespace norma::gpu

@@ -70,7 +70,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 /// For blocks that go along with those of a backward pass of plain rows, and read its x and dy once more.
 template <class Config>
-NORMA_DEVICE void sum_columns(const ParameterSums& plan, unsigned block, const NormBackward& job, const RowTensors& tensors) {
+NORMA_DEVICE void sum_columns(const ParameterSums& plan, unsigned block, const NormBackward& job,
+                              const RowTensors& tensors) {
   using Acc = typename Config::Acc;
   wait_for_earlier_kernels();
   sum_parameter_grads<Acc>(plan, block, job.dweight, job.dbias, [&](int64_t column) {

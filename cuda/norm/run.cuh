@@ -1,14 +1,11 @@
-// Runs a plan: its scratch memory and its launches.
+// What the launches of rows and of columns share.
 #pragma once
 
 #include <norma/error.hpp>
 #include <string>
-#include <utility>
 
-#include "core/backend/map.hpp"
 #include "cuda/norm/exchange.cuh"
 #include "cuda/norm/parameter_grads.cuh"
-#include "cuda/norm/prepare.cuh"
 #include "cuda/primitives/launch.cuh"
 
 namespace norma::gpu {
@@ -41,140 +38,75 @@ __global__ void __launch_bounds__(kMaxThreads)
   });
 }
 
-/// The launches of one call: the preparation, one or two passes of the main kernel, and the parameters' gradients.
-template <class In, class Job, class AnyPlan>
-class NormRun {
-  using Acc = Wide<In>;
-  using Partial = PartialOf<Job, Acc>;
-  static constexpr bool kBackward = std::is_same_v<Job, NormBackward>;
-
- public:
-  using FindKernel = NormKernel<Job, AnyPlan> (*)(const Job&, const AnyPlan&);
-
-  NormRun(Queue& queue, const Job& job, const AnyPlan& plan, FindKernel find_kernel)
-      : queue_(queue), job_(job), plan_(plan), find_kernel_(find_kernel) {
-    if (plan.blocks > kMaxBlocks) {
-      throw Error("norm: got " + std::to_string(job.samples) + " samples, which take " + std::to_string(plan.blocks) +
-                  " blocks on a GPU, but needs at most 2^30 blocks: split the batch");
-    }
-    params_.fault = queue.context().fault();
-    if (!job.weight) params_.job.weight_offset = 0;
+/// The argument of the main kernel, before it has any scratch memory.
+template <class Params, class Job, class AnyPlan>
+Params params_for(Queue& queue, const Job& job, const AnyPlan& plan) {
+  if (const int64_t blocks = plan.group_batches * plan.slices; blocks > kMaxBlocks) {
+    throw Error("norm: got " + std::to_string(job.samples) + " samples, which take " + std::to_string(blocks) +
+                " blocks on a GPU, but needs at most 2^30 blocks: split the batch");
   }
+  Params params{};
+  params.job = job;
+  params.plan = plan;
+  params.fault = queue.context().fault();
+  if (!job.weight) params.job.weight_offset = 0;
+  return params;
+}
 
-  void run(RowTensors tensors, Array dbranch_scale) {
-    params_.tensors = tensors;
-    params_.tensors.dbranch_scale = partial_of(dbranch_scale);
-    params_.tensors.pace_counter = queue_.scratch<unsigned>(plan_.persistent.lead > 0 ? 1 : 0);
-    run();
-    finish_parameter_grads({params_.tensors.dbranch_scale}, {dbranch_scale});
-  }
+inline Grid main_grid(const Plan& plan, int64_t more_blocks = 0) {
+  return {plan.blocks + more_blocks, dim3(plan.threads), plan.shared_bytes,
+          plan.exchange.cooperative ? Start::cooperative : Start::early};
+}
 
-  void run() {
-    prepare_scratch();
-    if constexpr (kBackward) {
-      params_.dweight = partial_of(job_.dweight);
-      params_.dbias = partial_of(job_.dbias);
-    }
-    if (plan_.strategy == Strategy::two_pass) run_first_pass();
-    launch_main();
-    if constexpr (kBackward) finish_parameter_grads({params_.dweight, params_.dbias}, {job_.dweight, job_.dbias});
-  }
+/// How many kEmptyWord it takes to empty the places of so many partials in an exchange.
+template <class Acc, class Job>
+int64_t exchange_words(const Job& job, int64_t partials) {
+  return job.centred ? PartialExchange<Acc, PartialOf<Job, Acc>, true>::words(partials)
+                     : PartialExchange<Acc, PartialOf<Job, Acc>, false>::words(partials);
+}
 
- private:
-  const ParameterSums& sums() const { return plan_.parameters.sums; }
-  /// A gradient with one partial for each parameter is written in place.
-  bool has_partials() const { return !plan_.parameters.sums_by_column && sums().rows * sums().inner > 1; }
+/// The first of two passes, which `launch_main` starts, and the merge after it. It leaves `params` set for the second.
+template <class Acc, class Params, class LaunchMain>
+void run_first_pass(Queue& queue, Params& params, LaunchMain launch_main) {
+  using Job = decltype(params.job);
+  const Job& job = params.job;
+  params.partials = queue.scratch<PartialOf<Job, Acc>>(job.rows() * params.plan.slices);
+  params.dx_terms = queue.scratch<DxTerms<Acc>>(std::is_same_v<Job, NormBackward> ? job.rows() : 0);
+  params.phase = Phase::reduce;
+  launch_main();
+  const int threads = threads_for(params.plan.slices, kMaxThreads);
+  launch(queue, job.centred ? merge_partials<Acc, true, Job> : merge_partials<Acc, false, Job>,
+         starting_early(grid_of_thread_groups(job.rows(), threads)),
+         {.job = job,
+          .plan = params.plan,
+          .partials = params.partials,
+          .dx_terms = params.dx_terms,
+          .dweight = params.dweight,
+          .dbias = params.dbias},
+         threads);
+  params.phase = Phase::apply;
+}
 
-  void prepare_scratch() {
-    Preparation job{job_};
-    if (plan_.strategy == Strategy::multi_block) {
-      const int64_t partials = job_.rows() * plan_.slices;
-      job.exchange_words = (job_.centred ? PartialExchange<Acc, Partial, true>::words(partials)
-                                         : PartialExchange<Acc, Partial, false>::words(partials));
-      params_.partials = job.exchange = queue_.scratch<unsigned>(job.exchange_words);
-    }
-    if (job_.padding != nullptr && !job_.channels_last) {
-      job.padding_words = job_.samples * padding_pitch(job_);
-      params_.padding_bits = job.padding_bits = queue_.scratch<std::uint16_t>(job.padding_words);
-    }
-    convert_parameters(job);
-    if (job.threads() == 0) return;
-    launch(queue_, prepare, starting_early(grid_for(job.threads())), job);
-    allow_early_copies();
-  }
+/// A gradient with one partial for each parameter is written in place.
+inline bool has_partial_grads(const ParameterPlan& plan) {
+  return !plan.sums_by_column && plan.sums.rows * plan.sums.inner > 1;
+}
 
-  /// The kernels read parameters that are both of x's type or both of its wide type. Those of
-  /// a centred norm have no instructions to spare for an offset, unless they stay in registers.
-  void convert_parameters(Preparation& job) {
-    const auto is_of = [](Array array, DType dtype) { return !array || array.dtype == dtype; };
-    const bool narrow = is_of(job_.weight, job_.x_dtype) && is_of(job_.bias, job_.x_dtype);
-    const bool adds_offset = job_.centred && plan_.parameters.per_element && !plan_.parameters.in_registers && params_.job.weight_offset != 0;
-    if (adds_offset) job.offset = std::exchange(params_.job.weight_offset, 0);
-    const DType dtype = narrow && !adds_offset ? job_.x_dtype : dtype_of<Acc>();
-    job.repeats = plan_.parameters.per_element && !job_.channels_last ? job_.positions : 1;
-    const bool rearranged = job.repeats > 1 || adds_offset;
-    const auto converted = [&](Array& parameter) -> Array {
-      const bool aligned =
-          !plan_.parameters.per_element || reinterpret_cast<std::uintptr_t>(parameter.data) % kPackBytes == 0;
-      if (!parameter || (!rearranged && parameter.dtype == dtype && aligned)) return {};
-      job.parameters = sums().count * job.repeats;
-      return parameter = {queue_.scratch<char>(job.parameters * size_of(dtype)), dtype};
-    };
-    job.weights = converted(params_.job.weight);
-    job.biases = converted(params_.job.bias);
-  }
+/// Where the main kernel writes its share of a parameter's gradient.
+template <class Acc>
+Array partial_grad_of(Queue& queue, const ParameterPlan& plan, Array grad) {
+  if (!grad || plan.sums_by_column) return {};
+  if (!has_partial_grads(plan)) return grad;
+  return {queue.scratch<Acc>(plan.sums.rows * plan.sums.count * plan.sums.inner), dtype_of<Acc>()};
+}
 
-  /// Only copies of 16 bytes pass by the L1 cache, which may be out of date until the kernel has waited.
-  void allow_early_copies() {
-    params_.inputs_ready = plan_.async_copies && job_.x_dtype == job_.y_dtype;
-  }
-
-  Array partial_of(Array grad) {
-    if (!grad || plan_.parameters.sums_by_column) return {};
-    if (!has_partials()) return grad;
-    return {queue_.scratch<Acc>(sums().rows * sums().count * sums().inner), dtype_of<Acc>()};
-  }
-
-  void finish_parameter_grads(Affine<Array> partials, Affine<Array> grads) {
-    if (!has_partials() || (!grads.weight && !grads.bias)) return;
-    const ParameterSums& sums = plan_.parameters.sums;
-    launch(queue_, sum_partials<Acc>, {sums.blocks, dim3(sums.x * sums.y * sums.z), sums.shared_bytes, Start::early},
-           sums, partials.weight.as<Acc>(), partials.bias.as<Acc>(), grads.weight, grads.bias);
-  }
-
-  void run_first_pass() {
-    params_.partials = queue_.scratch<Partial>(job_.rows() * plan_.slices);
-    params_.dx_terms = queue_.scratch<DxTerms<Acc>>(kBackward ? job_.rows() : 0);
-    params_.phase = Phase::reduce;
-    launch_main();
-    const int threads = threads_for(plan_.slices, kMaxThreads);
-    launch(queue_, job_.centred ? merge_partials<Acc, true, Job> : merge_partials<Acc, false, Job>,
-           starting_early(grid_of_thread_groups(job_.rows(), threads)),
-           {.job = params_.job,
-            .plan = plan_,
-            .partials = params_.partials,
-            .dx_terms = params_.dx_terms,
-            .dweight = params_.dweight,
-            .dbias = params_.dbias},
-           threads);
-    params_.phase = Phase::apply;
-    allow_early_copies();
-  }
-
-  void launch_main() {
-    const int64_t more_blocks = plan_.parameters.sums_by_column && params_.phase != Phase::apply ? sums().blocks : 0;
-    launch(queue_, find_kernel_(params_.job, plan_),
-           {plan_.blocks + more_blocks, dim3(plan_.threads), plan_.shared_bytes,
-            plan_.exchange.cooperative ? Start::cooperative : Start::early},
-           params_);
-  }
-
-  Queue& queue_;
-  const Job& job_;
-  const AnyPlan& plan_;
-  FindKernel find_kernel_;
-  NormParams<Job, AnyPlan> params_{job_, plan_};
-};
+template <class Acc>
+void sum_partial_grads(Queue& queue, const ParameterPlan& plan, Affine<Array> partials, Affine<Array> grads) {
+  if (!has_partial_grads(plan) || (!grads.weight && !grads.bias)) return;
+  const ParameterSums& sums = plan.sums;
+  launch(queue, sum_partials<Acc>, {sums.blocks, dim3(sums.x * sums.y * sums.z), sums.shared_bytes, Start::early}, sums,
+         partials.weight.as<Acc>(), partials.bias.as<Acc>(), grads.weight, grads.bias);
+}
 
 template <class Job>
 Problem problem_of(Queue& queue, const Job& job) {

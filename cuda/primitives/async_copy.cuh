@@ -46,20 +46,11 @@ NORMA_DEVICE void commit_copies() {
 #endif
 }
 
-/// Waits for all batches but the last `pending`, which is below Last. The instruction needs it as a constant.
-template <int Last, int First = 0>
-NORMA_DEVICE void wait_for_copies(int pending) {
+/// Waits for all of this thread's batches.
+NORMA_DEVICE void wait_for_all_copies() {
 #if __CUDA_ARCH__ >= 800
-  if constexpr (First + 1 == Last) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(First) : "memory");
-  } else if (pending < (First + Last) / 2) {
-    wait_for_copies<(First + Last) / 2, First>(pending);
-  } else {
-    wait_for_copies<Last, (First + Last) / 2>(pending);
-  }
+  asm volatile("cp.async.wait_group 0;" ::: "memory");
 #endif
 }
-
-NORMA_DEVICE void wait_for_all_copies() { wait_for_copies<1>(0); }
 
 }  // namespace norma::gpu

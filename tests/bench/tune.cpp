@@ -74,8 +74,8 @@ void tune(const std::string& key, const checks::NormCase& c, Passes& passes) {
     std::stable_sort(results.begin(), results.end(), [](const auto& a, const auto& b) { return a.first > b.first; });
     results.insert(results.begin(), {ratio_with({}), {}});
     for (const auto& [ratio, t] : results) {
-      fmt::print("{},{},{:.3f},{},{},{},{},{},{},{:d},{},{}\n", key, backward ? "bwd" : "fwd", ratio, t.packs, t.threads,
-                 t.lanes_per_chunk, t.stages, t.steps, t.tile_bytes, t.two_pass, t.stage_bytes, t.lead);
+      fmt::print("{},{},{:.3f},{},{},{},{},{},{},{:d},{},{}\n", key, backward ? "bwd" : "fwd", ratio, t.packs,
+                 t.threads, t.lanes_per_chunk, t.stages, t.steps, t.tile_bytes, t.two_pass, t.stage_bytes, t.lead);
     }
   }
 }

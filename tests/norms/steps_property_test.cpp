@@ -8,7 +8,8 @@ namespace {
 /// shift, the branch's scale and the gate.
 class RowForm {
  public:
-  /// A `usual` form is one that a GPU fuses: it has at most one step beside the scale and shift, and rows of whole packs.
+  /// A `usual` form is one that a GPU fuses: it has at most one step beside the scale and shift, and rows of whole
+  /// packs.
   RowForm(Draw& draw, DType dtype, bool usual) : centred_(draw.one_in(2)), gate_first_(draw.one_in(2)) {
     Shape shape;
     const int rank = 2 + draw.below(3), long_axis = draw.below(rank);
@@ -89,8 +90,14 @@ class RowForm {
     centred_ = step == scaled_add || (step == none && centred_);
     activation_ = step == silu ? Activation::silu : Activation::none;
     rotates_ = step == rotary;
-    has_ = {true, step == scaled_add || (step == none && has_[1]), has_[2], centred_ && has_[3],
-            has_[4], centred_ && has_[5], step == scaled_add, step == gate};
+    has_ = {true,
+            step == scaled_add || (step == none && has_[1]),
+            has_[2],
+            centred_ && has_[3],
+            has_[4],
+            centred_ && has_[5],
+            step == scaled_add,
+            step == gate};
   }
 
   std::array<Tensor, 8> in_place(const Tensors& given) const {

@@ -35,12 +35,15 @@ bool covers(const RowPlan& plan, const Norm& norm) {
 
 bool can_persist(const RowPlan& plan, const Norm& norm, const Pass& pass, const DeviceProperties& properties) {
   const Persistent& persistent = plan.persistent;
-  const int in_registers = packs_in_registers({size_of(norm.x_dtype), norm.centred, norm.silu, pass.saves == Saves::output, pass.step, pass.backward});
+  const int in_registers = packs_in_registers(
+      {size_of(norm.x_dtype), norm.centred, norm.silu, pass.saves == Saves::output, pass.step, pass.backward});
   const bool exchanges = plan.strategy == Strategy::multi_block;
-  return plan.packs_per_thread <= in_registers && plan.threads <= kMaxThreads && persistent.row_stride % norm.groups == 0 &&
+  return plan.packs_per_thread <= in_registers && plan.threads <= kMaxThreads &&
+         persistent.row_stride % norm.groups == 0 &&
          persistent.row_stride * persistent.steps >= persistent.run_length &&
-         persistent.ring.stages >= std::min(persistent.lag + 1, persistent.steps) && persistent.ring.stages <= kMaxStages &&
-         exchanges == (persistent.lag > 0) && (!exchanges || is_resident(plan, properties));
+         persistent.ring.stages >= std::min(persistent.lag + 1, persistent.steps) &&
+         persistent.ring.stages <= kMaxStages && exchanges == (persistent.lag > 0) &&
+         (!exchanges || is_resident(plan, properties));
 }
 
 /// A pass of a norm with parameters and no residual.

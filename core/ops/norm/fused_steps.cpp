@@ -37,8 +37,7 @@ Tensor as_factor(const Tensor& factor, const Tensor& sum) {
 using TensorsByRole = std::vector<std::pair<RowSteps::Role, Tensor>>;
 
 /// Points the job to tensors that broadcast to x's shape, and joins the axes of rows that all of them walk as one.
-void point_to_rows(RowSteps& job, const Shape& shape, int norm_axis,
-                   const TensorsByRole& tensors) {
+void point_to_rows(RowSteps& job, const Shape& shape, int norm_axis, const TensorsByRole& tensors) {
   std::array<Strides, RowSteps::roles> strides = {};
   for (const auto& [role, tensor] : tensors) {
     if (!tensor.defined()) continue;
@@ -87,7 +86,8 @@ struct StepsGradient {
     if (context.grads[0].defined()) return context.is_recorded ? composed(context) : fused(context, dsum);
     const Tensor factor = branch_scale.get();
     if (!factor.defined()) return {dsum, dsum, {}, {}, {}, {}, {}, {}};
-    return {dsum * factor.to(call.wide), dsum, {}, {}, {}, {}, sum_to(dsum.to(call.wide) * x.get(), factor.shape()), {}};
+    return {
+        dsum * factor.to(call.wide), dsum, {}, {}, {}, {}, sum_to(dsum.to(call.wide) * x.get(), factor.shape()), {}};
   }
 
   std::vector<Tensor> composed(const BackwardContext& context) const {
@@ -126,7 +126,8 @@ struct StepsGradient {
       const Tensor factor = saved.get();
       return with_axis_moved(empty(with_axis_moved(factor, call.axis, -1).shape(), factor.options()), -1, call.axis);
     };
-    const bool shares_dx = context.needs(0) && context.needs(1) && !branch_scale.get().defined() && x_dtype == total.dtype();
+    const bool shares_dx =
+        context.needs(0) && context.needs(1) && !branch_scale.get().defined() && x_dtype == total.dtype();
     std::vector grads = {shares_dx ? Tensor() : like_x(0, x_dtype),
                          like_x(1, total.dtype()),
                          like(2, weight),
@@ -139,20 +140,21 @@ struct StepsGradient {
     job.dweight = array_of(grads[2]), job.dbias = array_of(grads[3]);
     job.dscale = array_of(grads[4]), job.dshift = array_of(grads[5]), job.dbranch_scale = array_of(grads[6]);
     const TensorsByRole operands = {{RowSteps::x, as_rows(x.get())},
-                   {RowSteps::branch_scale, as_factor(branch_scale.get(), total)},
-                   {RowSteps::sum, as_rows(total)},
-                   {RowSteps::gate, as_rows(gate.get())},
-                   {RowSteps::scale, as_factor(scale.get(), total)},
-                   {RowSteps::shift, as_factor(shift.get(), total)},
-                   {RowSteps::cos, cos.get()},
-                   {RowSteps::sin, sin.get()},
-                   {RowSteps::dy, as_rows(context.grads[0], call.norm.out_dtype)},
-                   {RowSteps::dsum, as_rows(dsum, total.dtype())},
-                   {RowSteps::dx, grads[0]},
-                   {RowSteps::dresidual, grads[1]},
-                   {RowSteps::dgate, grads[7]}};
+                                    {RowSteps::branch_scale, as_factor(branch_scale.get(), total)},
+                                    {RowSteps::sum, as_rows(total)},
+                                    {RowSteps::gate, as_rows(gate.get())},
+                                    {RowSteps::scale, as_factor(scale.get(), total)},
+                                    {RowSteps::shift, as_factor(shift.get(), total)},
+                                    {RowSteps::cos, cos.get()},
+                                    {RowSteps::sin, sin.get()},
+                                    {RowSteps::dy, as_rows(context.grads[0], call.norm.out_dtype)},
+                                    {RowSteps::dsum, as_rows(dsum, total.dtype())},
+                                    {RowSteps::dx, grads[0]},
+                                    {RowSteps::dresidual, grads[1]},
+                                    {RowSteps::dgate, grads[7]}};
     point_to_rows(job, shape, call.axis, operands);
-    if (!backend_of(total).row_steps(job)) fail("{}: the device has fused the steps forward, but not backward", call.norm.name);
+    if (!backend_of(total).row_steps(job))
+      fail("{}: the device has fused the steps forward, but not backward", call.norm.name);
     if (shares_dx) grads[0] = grads[1];
     return grads;
   }
@@ -182,7 +184,8 @@ std::optional<AddNormResult> fused_steps(const StepsCall& call) {
   if (is_rare || shape.numel() == 0) return {};
   const int64_t run = common_run(call);
   if (run == 0) return {};
-  return in.x.device().is_cuda() ? fused_steps_on_gpu(call, run) : run_steps_job(with_wide_factors(call), run, layout_of(in.x));
+  return in.x.device().is_cuda() ? fused_steps_on_gpu(call, run)
+                                 : run_steps_job(with_wide_factors(call), run, layout_of(in.x));
 }
 
 std::optional<AddNormResult> run_steps_job(const StepsCall& call, int64_t run, Layout layout) {
@@ -195,15 +198,15 @@ std::optional<AddNormResult> run_steps_job(const StepsCall& call, int64_t run, L
   const Tensor stats = empty({call.norm.norm.rows(), backend::kMaxStatFields}, {call.wide, in.x.device()});
   RowSteps job = job_for(call, weight, bias, stats, run);
   const TensorsByRole operands = {{RowSteps::x, adds ? as_rows(in.x) : Tensor()},
-                 {RowSteps::residual, as_rows(in.residual)},
-                 {RowSteps::branch_scale, as_factor(in.branch_scale, sum)},
-                 {RowSteps::sum, as_rows(sum)},
-                 {RowSteps::gate, as_rows(in.gate)},
-                 {RowSteps::scale, as_factor(in.scale, sum)},
-                 {RowSteps::shift, as_factor(in.shift, sum)},
-                 {RowSteps::cos, call.cos},
-                 {RowSteps::sin, call.sin},
-                 {RowSteps::y, y}};
+                                  {RowSteps::residual, as_rows(in.residual)},
+                                  {RowSteps::branch_scale, as_factor(in.branch_scale, sum)},
+                                  {RowSteps::sum, as_rows(sum)},
+                                  {RowSteps::gate, as_rows(in.gate)},
+                                  {RowSteps::scale, as_factor(in.scale, sum)},
+                                  {RowSteps::shift, as_factor(in.shift, sum)},
+                                  {RowSteps::cos, call.cos},
+                                  {RowSteps::sin, call.sin},
+                                  {RowSteps::y, y}};
   point_to_rows(job, shape, call.axis, operands);
   if (!backend_of(y).row_steps(job)) return {};
 

@@ -10,7 +10,9 @@ namespace {
 
 constexpr int kPackBytes = 16, kMostStridedAxes = 4;
 
-bool starts_at_pack(const Tensor& tensor) { return reinterpret_cast<std::uintptr_t>(array_of(tensor).data) % kPackBytes == 0; }
+bool starts_at_pack(const Tensor& tensor) {
+  return reinterpret_cast<std::uintptr_t>(array_of(tensor).data) % kPackBytes == 0;
+}
 
 bool has_rows_of_packs(const Tensor& tensor) {
   const int rank = tensor.rank(), in_pack = kPackBytes / size_of(tensor.dtype());
@@ -42,7 +44,8 @@ Tensor packed_for_gpu(const Tensor& tensor, DType dtype) {
 }
 
 Tensor rows_for_gpu(const Tensor& tensor, DType dtype) {
-  return tensor.defined() && tensor.dtype() == dtype && has_rows_of_packs(tensor) ? tensor : packed_for_gpu(tensor, dtype);
+  return tensor.defined() && tensor.dtype() == dtype && has_rows_of_packs(tensor) ? tensor
+                                                                                  : packed_for_gpu(tensor, dtype);
 }
 
 bool is_read_as_view(const RowNormInputs& inputs, const Shape& normalized_shape, const RowNormOptions& options) {

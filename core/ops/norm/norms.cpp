@@ -12,7 +12,8 @@ namespace {
 
 AddNormResult row_norm(std::string_view op, Centre centre, const RowNormInputs& inputs, const Shape& normalized_shape,
                        const RowNormOptions& options) {
-  if (has_steps(options) || is_read_as_view(inputs, normalized_shape, options)) return row_norm_with_steps(op, centre, inputs, normalized_shape, options);
+  if (has_steps(options) || is_read_as_view(inputs, normalized_shape, options))
+    return row_norm_with_steps(op, centre, inputs, normalized_shape, options);
   return run_norm(describe_row_norm(op, centre, inputs, normalized_shape, options));
 }
 

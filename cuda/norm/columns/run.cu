@@ -30,73 +30,30 @@ void launch_main(Queue& queue, const ColumnParams<Job>& params) {
   const ColumnPlan& plan = params.plan;
   const ColumnKernel<Job> kernel = with_float_type(
       params.job.x_dtype, [&](auto type) { return ColumnKernels<decltype(type), Job>::find(params.job, plan); });
-  launch(queue, kernel,
-         {plan.blocks, dim3(plan.threads), plan.shared_bytes,
-          plan.exchange.cooperative ? Start::cooperative : Start::early},
-         params);
+  launch(queue, kernel, main_grid(plan), params);
 }
 
-/// The first of two passes, and the merge after it.
-template <class Acc, class Job>
-void run_first_pass(Queue& queue, ColumnParams<Job>& params) {
-  const Job& job = params.job;
-  params.partials = queue.scratch<ColumnPartial<Job, Acc>>(job.rows() * params.plan.slices);
-  params.dx_terms = queue.scratch<DxTerms<Acc>>(kIsBackward<Job> ? job.rows() : 0);
-  params.phase = Phase::reduce;
-  launch_main(queue, params);
-  const int threads = threads_for(params.plan.slices, kMaxThreads);
-  launch(queue, job.centred ? merge_partials<Acc, true, Job> : merge_partials<Acc, false, Job>,
-         starting_early(grid_of_thread_groups(job.rows(), threads)),
-         {.job = job,
-          .plan = params.plan,
-          .partials = params.partials,
-          .dx_terms = params.dx_terms,
-          .dweight = params.dweight,
-          .dbias = params.dbias},
-         threads);
-  params.phase = Phase::apply;
-  // Only cp.async passes by the L1 cache, which may be out of date until the kernel has waited.
-  params.inputs_ready = params.plan.stages.copies != Copies::plain;
-}
-
-/// Gives the gradients of the weight and the bias partial ones, unless each has only one, which is written in place.
 template <class Acc, class Job>
 void run_plan(Queue& queue, const Job& job) {
-  ColumnParams<Job> params{{job, plan_columns(problem_of(queue, job))}};
+  auto params = params_for<ColumnParams<Job>>(queue, job, plan_columns(problem_of(queue, job)));
   const ColumnPlan& plan = params.plan;
-  if (plan.group_batches * plan.slices > kMaxBlocks) {
-    throw Error("norm: got " + std::to_string(job.samples) + " samples, which take " +
-                std::to_string(plan.group_batches * plan.slices) +
-                " blocks on a GPU, but needs at most 2^30 blocks: split the batch");
-  }
-  if (!job.weight) params.job.weight_offset = 0;
-  const ParameterSums& sums = plan.parameters.sums;
-  const bool has_partials = sums.rows * sums.inner > 1;
   if constexpr (kIsBackward<Job>) {
-    const auto partial_of = [&](Array grad) {
-      return grad && has_partials ? Array{queue.scratch<Acc>(sums.rows * sums.count * sums.inner), dtype_of<Acc>()}
-                                  : grad;
-    };
-    params.dweight = partial_of(job.dweight);
-    params.dbias = partial_of(job.dbias);
+    params.dweight = partial_grad_of<Acc>(queue, plan.parameters, job.dweight);
+    params.dbias = partial_grad_of<Acc>(queue, plan.parameters, job.dbias);
   }
-
   if (plan.strategy == Strategy::multi_block) {
-    using Partial = ColumnPartial<Job, Acc>;
-    const int64_t partials = job.rows() * (plan.slices + 1);
-    const int64_t words = job.centred ? PartialExchange<Acc, Partial, true>::words(partials)
-                                      : PartialExchange<Acc, Partial, false>::words(partials);
+    const int64_t words = exchange_words<Acc>(job, job.rows() * (plan.slices + 1));
     params.exchange_words = round_up(words, kPackBytes / int64_t{sizeof kEmptyWord});
     params.partials = queue.scratch<unsigned>(params.exchange_words);
   }
-  if (plan.strategy == Strategy::two_pass) run_first_pass<Acc>(queue, params);
-  launch_main(queue, params);
-
-  if constexpr (kIsBackward<Job>) {
-    if (!has_partials || (!job.dweight && !job.dbias)) return;
-    launch(queue, sum_partials<Acc>, {sums.blocks, dim3(sums.x * sums.y * sums.z), sums.shared_bytes, Start::early},
-           sums, params.dweight.template as<Acc>(), params.dbias.template as<Acc>(), job.dweight, job.dbias);
+  if (plan.strategy == Strategy::two_pass) {
+    run_first_pass<Acc>(queue, params, [&] { launch_main(queue, params); });
+    // Only cp.async passes by the L1 cache, which may be out of date until the kernel has waited.
+    params.inputs_ready = plan.stages.copies != Copies::plain;
   }
+  launch_main(queue, params);
+  if constexpr (kIsBackward<Job>)
+    sum_partial_grads<Acc>(queue, plan.parameters, {params.dweight, params.dbias}, {job.dweight, job.dbias});
 }
 
 }  // namespace

@@ -10,7 +10,8 @@ constexpr int kStagedResults = 2;  // for each output of unaligned rows
 
 int register_packs(const Rows& rows) {
   const auto& [norm, pass, device, tuning] = static_cast<const Problem&>(rows);
-  return packs_in_registers({element_bytes(norm), norm.centred, norm.silu, pass.saves == Saves::output, pass.step, pass.backward});
+  return packs_in_registers(
+      {element_bytes(norm), norm.centred, norm.silu, pass.saves == Saves::output, pass.step, pass.backward});
 }
 
 /// The kernels for aligned rows are compiled for the usual variants alone.
@@ -36,9 +37,11 @@ RowTiling choose_tiling(const Rows& rows) {
   if (rows.pass.step == Step::rotary) {
     RowTiling tiling = rows.segments;
     tiling.lanes_per_chunk = pow2_ceil(rows.packs_per_segment / 2);
-    return with_threads(with_chunks(rows, tiling, 1, 2), tiling.lanes_per_chunk, block_threads(rows, policy.short_row_threads));
+    return with_threads(with_chunks(rows, tiling, 1, 2), tiling.lanes_per_chunk,
+                        block_threads(rows, policy.short_row_threads));
   }
-  const bool is_small_call = rows.pass.backward && rows.is_small() && rows.packs_per_segment <= policy.small_call_segment;
+  const bool is_small_call =
+      rows.pass.backward && rows.is_small() && rows.packs_per_segment <= policy.small_call_segment;
   const int threads = block_threads(rows, is_small_call ? policy.small_call_threads : kMaxThreads);
   const int packs = choose_packs(rows, threads);
   const auto cut_into = [&](int64_t chunks) { return with_chunks(rows, choose_lanes(rows, packs), chunks, packs); };
@@ -56,7 +59,8 @@ RowTiling choose_tiling(const Rows& rows) {
   }
   // A block takes no more rows than a run has, or than leaves some for each SM.
   const int threads_per_row = threads_for_whole_row(tiling);
-  const int64_t enough_rows = std::min(ceil_div(tiling.rows, rows.device.sm_count), rows.pass.run_length != 0 ? rows.pass.run_length : tiling.rows);
+  const int64_t enough_rows = std::min(ceil_div(tiling.rows, rows.device.sm_count),
+                                       rows.pass.run_length != 0 ? rows.pass.run_length : tiling.rows);
   const int64_t enough = round_up<int64_t>(enough_rows * threads_per_row, kWarpSize);
   const int usual = chunks == 1 ? block_threads(rows, policy.short_row_threads) : threads;
   const bool may_shrink = !rows.pass.backward || rows.pass.run_length != 0;  // else the sums by column need the threads
@@ -72,13 +76,15 @@ RowPlan with_ring(const Rows& rows, RowPlan plan, int stages, bool exchanges) {
   const RowTiling& tiling = plan.tiling;
   Persistent& persistent = plan.persistent;
   const int tile = persistent.slice_size * tiling.rows_per_block;
-  persistent.tensor_bytes = round_up(tile * element_bytes(rows.norm) + (tiling.unaligned ? 2 * kPackBytes : 0), kLineBytes);
+  persistent.tensor_bytes =
+      round_up(tile * element_bytes(rows.norm) + (tiling.unaligned ? 2 * kPackBytes : 0), kLineBytes);
   persistent.values_offset = persistent.tensor_bytes * rows.pass.input_count;
   const bool has_values = rows.pass.backward || plan.slices > 1;
   const int values = has_values ? tiling.rows_per_block * (rows.norm.centred ? 3 : 1) + 2 : 0;
   const int exchanged = exchanges ? 2 * static_cast<int>(plan.slices) * partial_bytes(rows) : 0;
-  persistent.ring = ring_at(kThreadGroupSharedBytes + exchanged, choose_copies(rows, rows.pass.strided ? persistent.slice_size : tile),
-                            stages, persistent.values_offset + values * wide_bytes(rows.norm));
+  persistent.ring = ring_at(kThreadGroupSharedBytes + exchanged,
+                            choose_copies(rows, rows.pass.strided ? persistent.slice_size : tile), stages,
+                            persistent.values_offset + values * wide_bytes(rows.norm));
   persistent.inputs = rows.pass.input_count;
   persistent.warp_per_input = persistent.ring.copies == Copies::bulk && !rows.pass.strided;
   plan.shared_bytes = persistent.ring.end() + staged_results(rows) * persistent.tensor_bytes;
@@ -94,7 +100,8 @@ RowPlan with_stages(const Rows& rows, const RowPlan& plan, bool exchanges) {
   int stages = std::min(kMaxStages, tuned_or(rows.tuning.stages, loading + 1 + lag));
   while (stages > 1 && with(stages).shared_bytes > shared_bytes_for_each(rows.device, blocks)) --stages;
   RowPlan result = with(stages);
-  if (exchanges) result.persistent.lag = std::min(tuned_or(rows.tuning.lag, std::clamp(stages - 1 - loading, 1, lag)), stages - 1);
+  if (exchanges)
+    result.persistent.lag = std::min(tuned_or(rows.tuning.lag, std::clamp(stages - 1 - loading, 1, lag)), stages - 1);
   return result;
 }
 
@@ -121,7 +128,8 @@ RowPlan with_steps(const Rows& rows, RowPlan plan, int64_t resident) {
   const int64_t runs = rows.norm.rows() / length;
   const int64_t resident_rows = std::max<int64_t>(1, resident / plan.slices / runs) * plan.tiling.rows_per_block;
   const int64_t most_steps = rows.pass.backward ? policy.max_steps : std::numeric_limits<int>::max() / 2;
-  const int64_t one_wave = ceil_div(length, fill_waves(rows, resident_rows, ceil_div(length, resident_rows * most_steps)));
+  const int64_t one_wave =
+      ceil_div(length, fill_waves(rows, resident_rows, ceil_div(length, resident_rows * most_steps)));
   const int steps = tuned_or(rows.tuning.steps, std::min(one_wave, most_steps));
   persistent.run_length = length;
   persistent.runs = static_cast<unsigned>(runs);
@@ -136,9 +144,11 @@ RowPlan with_steps(const Rows& rows, RowPlan plan, int64_t resident) {
 /// A small call saves a launch by it, and a few huge rows save their partial gradients.
 bool pays_to_sum_by_column(const Rows& rows, const RowPlan& plan, int64_t partial_rows) {
   const Norm& norm = rows.norm;
-  const bool is_plain = norm.groups == 1 && norm.positions == 1 && !norm.silu && rows.pass.step == Step::none && rows.pass.run_length == 0;
+  const bool is_plain = norm.groups == 1 && norm.positions == 1 && !norm.silu && rows.pass.step == Step::none &&
+                        rows.pass.run_length == 0;
   if (!rows.pass.backward || !is_plain || partial_rows == 1) return false;
-  if (plan.slices == 1) return rows.is_small() && norm.rows() <= policy.max_rows_for_column_sums && rows.tuning.steps == 0;
+  if (plan.slices == 1)
+    return rows.is_small() && norm.rows() <= policy.max_rows_for_column_sums && rows.tuning.steps == 0;
   const int64_t scratch_limit = std::max(kPolicy.rows.scratch_bytes, rows.bytes() / kPolicy.rows.scratch_divisor);
   const int64_t exchanged_bytes = norm.rows() * plan.slices * partial_bytes(rows);
   return partial_grad_bytes(rows, partial_rows) + exchanged_bytes > scratch_limit;
@@ -146,7 +156,8 @@ bool pays_to_sum_by_column(const Rows& rows, const RowPlan& plan, int64_t partia
 
 ParameterPlan with_parameter_sums(const Rows& rows, const RowPlan& plan) {
   const Persistent& persistent = plan.persistent;
-  const int64_t partial_rows = rows.norm.groups == 1 ? persistent.batches_per_run : persistent.row_stride / rows.norm.groups;
+  const int64_t partial_rows =
+      rows.norm.groups == 1 ? persistent.batches_per_run : persistent.row_stride / rows.norm.groups;
   ParameterPlan parameters = plan.parameters;
   parameters.sums_by_column = pays_to_sum_by_column(rows, plan, partial_rows);
   Problem all_runs = rows;
@@ -181,7 +192,8 @@ RowPlan plan_persistent_rows(Rows rows) {
   // The slices of a row wait for each other, so they must be resident together, and each must have a stage to wait in.
   const auto resident_with = [&](const RowPlan& staged) { return resident_blocks(rows.device, kMaxThreads, staged); };
   bool exchanges = can_exchange(rows, plan) && rows.device.cooperative;
-  if (const RowPlan staged = with_stages(rows, plan, exchanges); staged.persistent.lag == 0 || plan.slices > resident_with(staged)) {
+  if (const RowPlan staged = with_stages(rows, plan, exchanges);
+      staged.persistent.lag == 0 || plan.slices > resident_with(staged)) {
     exchanges = false;
   }
   plan = with_stages(rows, plan, exchanges);
@@ -199,7 +211,8 @@ RowPlan plan_persistent_rows(Rows rows) {
   if (exchanges) plan.blocks = std::min(plan.blocks, resident / plan.slices * plan.slices);
   persistent.lag = exchanges ? std::min(persistent.lag, persistent.steps) : 0;
   plan = with_ring(rows, plan, std::min(persistent.ring.stages, persistent.steps), exchanges);
-  if (plan.parameters.sums_by_column) plan.shared_bytes = std::max(plan.shared_bytes, plan.parameters.sums.shared_bytes);
+  if (plan.parameters.sums_by_column)
+    plan.shared_bytes = std::max(plan.shared_bytes, plan.parameters.sums.shared_bytes);
   return plan;
 }
 

@@ -32,7 +32,9 @@ struct Pass {
   bool strided = false;    // this decides how rows are copied, and nothing that would change a bit
 
   static Pass of(const NormForward& job) {
-    return {.has_parameters = job.weight || job.bias, .input_count = job.residual != nullptr ? 2 : 1, .output_count = job.residual != nullptr ? 2 : 1};
+    return {.has_parameters = job.weight || job.bias,
+            .input_count = job.residual != nullptr ? 2 : 1,
+            .output_count = job.residual != nullptr ? 2 : 1};
   }
   static Pass of(const NormBackward& job) {
     return {.backward = true,
@@ -59,7 +61,7 @@ struct Tuning {
   int lag = 0;                  // the stages of a ring between summing and writing
   int stage_bytes = 0;          // of each input, in a ring of columns
   int blocks = 0;               // the most in a ring of columns
-  int lead = 0;  // see Persistent; -1 turns pacing off
+  int lead = 0;                 // see Persistent; -1 turns pacing off
 };
 /// The overrides of the calling thread's norms. Only a build with CUDA has them.
 NORMA_INTERNAL_API Tuning& tuning();
@@ -80,8 +82,8 @@ struct ParameterPlan {
   bool per_group = false;    // one weight serves a whole group, so the group's sums are its gradients
   ParameterSums sums;
   bool sums_by_column = false;  // the terms are not partial gradients: more blocks read x and dy column by column
-  bool in_registers = false;  // a thread reads its parameters once, for many rows
-  bool prefetched = false;    // a thread has L1 fetch all of them while it waits for x
+  bool in_registers = false;    // a thread reads its parameters once, for many rows
+  bool prefetched = false;      // a thread has L1 fetch all of them while it waits for x
 };
 
 /// How the blocks of Strategy::multi_block wait for each other.

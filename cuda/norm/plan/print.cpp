@@ -51,9 +51,13 @@ std::ostream& operator<<(std::ostream& out, const RowPlan& plan) {
     return out;
   }
   const Persistent& persistent = plan.persistent;
-  print_line(out, "persistent",
-             {FIELD(persistent, row_stride), FIELD(persistent, steps), FIELD(persistent, lag), FIELD(persistent, lead)});
-  print_line(out, "ring", {FIELD(persistent.ring, stages), FIELD(persistent.ring, stage_bytes), {"bulk", persistent.ring.copies == Copies::bulk ? 1 : 0}});
+  print_line(
+      out, "persistent",
+      {FIELD(persistent, row_stride), FIELD(persistent, steps), FIELD(persistent, lag), FIELD(persistent, lead)});
+  print_line(out, "ring",
+             {FIELD(persistent.ring, stages),
+              FIELD(persistent.ring, stage_bytes),
+              {"bulk", persistent.ring.copies == Copies::bulk ? 1 : 0}});
   return out;
 }
 

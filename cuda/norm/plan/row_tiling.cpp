@@ -38,15 +38,16 @@ Rows cut_into_segments(const Problem& problem) {
   const int64_t size = per_element || (per_group && !masked) ? norm.width() : norm.positions;
   const int64_t pack = pack_size(norm);
   return {problem,
-            {.per_element = per_element, .per_group = per_group},
-            {.rows = norm.rows(), .width = norm.width(),
-             .elements = norm.rows() * norm.width(),
-             .segment_size = size,
-             .segments = norm.width() / size,
-             .unaligned = size % pack != 0,
-             .stages_output = size % pack != 0},  // until the lanes are known
-            // A segment that starts inside a pack is covered by the aligned packs around it.
-            ceil_div(size + pack - std::gcd(size, pack), pack)};
+          {.per_element = per_element, .per_group = per_group},
+          {.rows = norm.rows(),
+           .width = norm.width(),
+           .elements = norm.rows() * norm.width(),
+           .segment_size = size,
+           .segments = norm.width() / size,
+           .unaligned = size % pack != 0,
+           .stages_output = size % pack != 0},  // until the lanes are known
+          // A segment that starts inside a pack is covered by the aligned packs around it.
+          ceil_div(size + pack - std::gcd(size, pack), pack)};
 }
 
 }  // namespace
@@ -89,7 +90,8 @@ int threads_for_whole_row(const RowTiling& tiling) {
 int block_threads(const Rows& rows, int wanted) {
   const int most = rows.parameters.in_registers ? kMaxThreads : resident_row_threads(element_bytes(rows.norm));
   // Each needs room for two packs of each input and of the result.
-  const int fitting = rows.device.shared_per_block / (2 * kPackBytes * (rows.pass.input_count + 1)) / kWarpSize * kWarpSize;
+  const int fitting =
+      rows.device.shared_per_block / (2 * kPackBytes * (rows.pass.input_count + 1)) / kWarpSize * kWarpSize;
   return std::min({most, std::max(fitting, kMaxThreads), round_up(tuned_or(rows.tuning.threads, wanted), kWarpSize)});
 }
 

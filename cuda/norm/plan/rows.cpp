@@ -80,7 +80,8 @@ RowTiling with_whole_rows(const Rows& rows, RowTiling tiling, int packs) {
   const int short_row_threads = tiling.unaligned ? policy.unaligned_row_threads : policy.threads;
   const int wanted = threads_per_row > kWarpSize ? policy.multi_warp_row_threads : short_row_threads;
   const int64_t to_fill = round_up<int64_t>(ceil_div(tiling.rows * threads_per_row, rows.device.sm_count), kWarpSize);
-  const int most = static_cast<int>(std::min<int64_t>(tiling.scalar ? policy.max_scalar_threads : policy.threads, to_fill));
+  const int most =
+      static_cast<int>(std::min<int64_t>(tiling.scalar ? policy.max_scalar_threads : policy.threads, to_fill));
   tiling = with_threads(tiling, threads_per_row, std::min(block_threads(rows, wanted), most));
   if (threads_per_row > kWarpSize) return tiling;
   const int fitting = fitting_packs(rows, tiling, tiling.rows_per_block * threads_per_row, 1);
@@ -93,8 +94,7 @@ RowTiling cut_into_slices(const Rows& rows, int packs) {
   const int threads = block_threads(rows, policy.slice_threads);
   if (rows.tuning.packs == 0 && packs == usual_packs(rows) && tiling.lanes_per_chunk == kWarpSize) {
     const int usual = rows.pass.backward ? policy.backward_slice_packs : policy.forward_slice_packs;
-    packs = std::min(usual,
-                     fitting_packs(rows, tiling, threads, policy.slices_per_sm));
+    packs = std::min(usual, fitting_packs(rows, tiling, threads, policy.slices_per_sm));
   }
   packs = std::min(packs, fitting_packs(rows, tiling, threads, 1));
   tiling = choose_lanes(rows, packs);
@@ -112,8 +112,8 @@ RowTiling cut_into_slices(const Rows& rows, int packs) {
 bool needs_persistent_kernel(const Rows& rows) {
   const auto& [norm, pass, device, tuning] = static_cast<const Problem&>(rows);
   if (rows.is_batch_invariant() && (rows.segments.unaligned || tuning.ring)) return true;
-  return rows.parameters.per_element && (pass.backward || pass.step != Step::none || pass.run_length != 0 || norm.silu ||
-                                         norm.x_dtype == DType::f64 || tuning.plain_copies);
+  return rows.parameters.per_element && (pass.backward || pass.step != Step::none || pass.run_length != 0 ||
+                                         norm.silu || norm.x_dtype == DType::f64 || tuning.plain_copies);
 }
 
 std::optional<RowTiling> choose_tiling(const Rows& rows) {
@@ -159,7 +159,8 @@ std::optional<RowPlan> plan_short_lived_rows(const Rows& rows) {
 
   const bool may_exchange = can_exchange(rows, plan);
   plan = with_shared_memory(rows, plan, may_exchange);
-  const int64_t resident = may_exchange ? resident_blocks(rows.device, resident_row_threads(element_bytes(rows.norm)), plan) : 0;
+  const int64_t resident =
+      may_exchange ? resident_blocks(rows.device, resident_row_threads(element_bytes(rows.norm)), plan) : 0;
   plan = with_strategy(plan, resident, rows.tuning);
   if (plan.strategy == Strategy::two_pass) plan = with_shared_memory(rows, plan, false);
   if (plan.strategy == Strategy::multi_block) {

@@ -6,8 +6,8 @@
 
 namespace norma::gpu {
 
-/// The steps of run_short_lived() for the forward pass. P is the type of the parameters if there is one for each element, which
-/// needs the form `plain`, and else void.
+/// The steps of run_short_lived() for the forward pass. P is the type of the parameters if there is one for each
+/// element, which needs the form `plain`, and else void.
 template <class Config, class P>
 class RowForward : public RowWorker<Config, NormForward> {
   using Base = RowWorker<Config, NormForward>;
@@ -40,7 +40,8 @@ class RowForward : public RowWorker<Config, NormForward> {
     if constexpr (kPerElement) {
       request(chunk.begin + chunk.lanes.rank() * V);
       if (plan.parameters.prefetched) {
-        chunk.each_whole(tile, false, [&](int at, unsigned /*valid*/) { parameters_.template prefetch<Config::kCentred>(job, at); });
+        chunk.each_whole(tile, false,
+                         [&](int at, unsigned /*valid*/) { parameters_.template prefetch<Config::kCentred>(job, at); });
       }
     } else {
       this->load_channel();
@@ -102,7 +103,8 @@ class RowForward : public RowWorker<Config, NormForward> {
   NORMA_DEVICE DeviationSums<Acc> deviations(Acc scale, Acc centre) const {
     DeviationSums<Acc> sums{0, 0};
     chunk.each_pack(tile, [&](int at, unsigned valid) {
-      add_deviations<Config>(sums, tile.template staged<Acc, In>(kStagedX, at), scale, centre, (valid ^ kAll<V>) | padded(at));
+      add_deviations<Config>(sums, tile.template staged<Acc, In>(kStagedX, at), scale, centre,
+                             (valid ^ kAll<V>) | padded(at));
     });
     return sum_over<Config>(row_threads, sums);
   }

@@ -23,7 +23,9 @@ NormKernel<Job, RowPlan> row_kernel(const Job& job, const RowPlan& plan) {
 /// Rare variants have fewer forms, to keep the build short.
 template <class Job, class In, class Out, Centre Around>
 NormKernel<Job, RowPlan> row_kernel_in_form(const Job& job, const RowPlan& plan) {
-  const auto in_form = [&]<Form Rows>() { return row_kernel<Job, Variant<In, Out, Around, Extras::none, Saves::input, Rows>>(job, plan); };
+  const auto in_form = [&]<Form Rows>() {
+    return row_kernel<Job, Variant<In, Out, Around, Extras::none, Saves::input, Rows>>(job, plan);
+  };
   if constexpr (!std::is_same_v<In, double>) {
     if (plan.form() == Form::plain) return in_form.template operator()<Form::plain>();
     if constexpr (std::is_same_v<In, Out>) {

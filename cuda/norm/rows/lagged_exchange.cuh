@@ -12,8 +12,7 @@ class LaggedExchange {
   using Exchange = PartialExchange<Acc, Partial, Config::kCentred>;
 
  public:
-  NORMA_DEVICE LaggedExchange(void* all, const Plan& plan)
-      : exchange_(all), slices_(static_cast<int>(plan.slices)) {}
+  NORMA_DEVICE LaggedExchange(void* all, const Plan& plan) : exchange_(all), slices_(static_cast<int>(plan.slices)) {}
 
   /// Each thread asks for one word of a row's partials, and goes on.
   NORMA_DEVICE void request(int64_t row) {

@@ -14,7 +14,8 @@ template <class Plain, Step Fused = Step::none>
 struct PersistentVariant : Plain {
   static constexpr Step kStep = Fused;
   static constexpr int packs(bool backward) {
-    return packs_in_registers({sizeof(typename Plain::In), Plain::kCentred, Plain::kMaskOrSilu, Plain::kFromOutput, Fused, backward});
+    return packs_in_registers(
+        {sizeof(typename Plain::In), Plain::kCentred, Plain::kMaskOrSilu, Plain::kFromOutput, Fused, backward});
   }
 };
 
@@ -49,7 +50,12 @@ class PersistentWorker {
   };
 
   NORMA_DEVICE PersistentWorker(const NormParams<Job, RowPlan>& params, ThreadGroup& row_threads, BlockTask task)
-      : params(params), job(params.job), plan(params.plan), tensors(params.tensors), row_threads(row_threads), task(task) {
+      : params(params),
+        job(params.job),
+        plan(params.plan),
+        tensors(params.tensors),
+        row_threads(row_threads),
+        task(task) {
     const Persistent& rows = plan.persistent;
     run = rows.runs == 1 ? 0 : task.group_batch / rows.batches_per_run;
     batch = task.group_batch - run * rows.batches_per_run;
@@ -104,7 +110,8 @@ class PersistentWorker {
     const Tile tile = tile_at(step, ring.stage(at));
     const bool alone = plan.persistent.warp_per_input;
 #pragma unroll 1
-    for (int input = alone ? threadIdx.x / kWarpSize : 0; input < plan.persistent.inputs; input += alone ? blockDim.x / kWarpSize : 1) {
+    for (int input = alone ? threadIdx.x / kWarpSize : 0; input < plan.persistent.inputs;
+         input += alone ? blockDim.x / kWarpSize : 1) {
       start_loads(ring, at, tile, input, alone ? threadIdx.x % kWarpSize : threadIdx.x);
     }
     if ((kBackward || is(Phase::apply)) && leads(tile)) {
@@ -120,7 +127,8 @@ class PersistentWorker {
 
   template <class T>
   NORMA_DEVICE Values staged(const Tile& tile, int input, int pack, unsigned valid) const {
-    const T* first = reinterpret_cast<const T*>(tile.stage + input * plan.persistent.tensor_bytes) + place<T>(tile, pack);
+    const T* first =
+        reinterpret_cast<const T*>(tile.stage + input * plan.persistent.tensor_bytes) + place<T>(tile, pack);
     return read<T>(first, valid);
   }
   NORMA_DEVICE StatsOf<Config> staged_stats(const Tile& tile) const {
@@ -162,11 +170,13 @@ class PersistentWorker {
       RawParameters<decltype(type), V> raw[kPacks];
       each_pack(true, [&](int pack, unsigned valid) {
         raw[pack].start_at(job, first + column_of(pack));
-        Config::kAligned ? raw[pack].template load<WithBias>(job) : raw[pack].template gather<WithBias>(job, lanes(), valid);
+        Config::kAligned ? raw[pack].template load<WithBias>(job)
+                         : raw[pack].template gather<WithBias>(job, lanes(), valid);
       });
       each_element<kPacks>([&](int pack) { raw[pack].widen_into(weights[pack], biases[pack]); });
     });
-    each_element<kPacks>([&](int pack) { each_element<V>([&](int e) { weights[pack][e] += Acc(job.weight_offset); }); });
+    each_element<kPacks>(
+        [&](int pack) { each_element<V>([&](int e) { weights[pack][e] += Acc(job.weight_offset); }); });
   }
 
   NORMA_DEVICE void load_branch_scales(Columns& scales) const {
@@ -285,7 +295,9 @@ class PersistentWorker {
     constexpr int kWidth = kInPack<T>;
     const T* source = results<T>(tile, output);
     T* const target = static_cast<T*>(tensors.outputs[output].data) + start_of(tile) - head<T>(tile);
-    const auto write = [&](int at, unsigned valid) { store_raw<T, kWidth>(target + at, load_raw<T, kWidth>(source + at), valid); };
+    const auto write = [&](int at, unsigned valid) {
+      store_raw<T, kWidth>(target + at, load_raw<T, kWidth>(source + at), valid);
+    };
     const int begin = head<T>(tile), end = begin + tile.rows * length;
     each_whole_pack<kWidth>(begin, end, threadIdx.x, blockDim.x, false, write);
     each_edge_pack<kWidth>(begin, end, threadIdx.x, blockDim.x, write);
@@ -295,8 +307,8 @@ class PersistentWorker {
   unsigned valid_ = 0;  // a bit for each element
 };
 
-/// One task of a persistent kernel. Each step refills the stage that the last one has freed, sums a tile, and writes the
-/// tile that is `lag` steps behind, whose other slices have sent their sums meanwhile. The Worker has these parts:
+/// One task of a persistent kernel. Each step refills the stage that the last one has freed, sums a tile, and writes
+/// the tile that is `lag` steps behind, whose other slices have sent their sums meanwhile. The Worker has these parts:
 ///   load_columns()     reads the parameters
 ///   reduce(tile)       returns the sums over the block's slice of the thread's row
 ///   apply(tile, sums)  writes the results, from the sums over the whole row

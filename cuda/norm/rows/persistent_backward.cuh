@@ -22,7 +22,8 @@ class PersistentBackward : public PersistentWorker<Config, NormBackward> {
 
   NORMA_DEVICE void load_columns() {
     this->template load_parameters<Config::kCentred && (Config::kMaskOrSilu || Config::kFromOutput)>(weights_, biases_);
-    if constexpr (Config::kFromOutput) this->each_pack(true, [&](int pack, unsigned valid) { invert_weights(pack, valid); });
+    if constexpr (Config::kFromOutput)
+      this->each_pack(true, [&](int pack, unsigned valid) { invert_weights(pack, valid); });
     if constexpr (kStep == Step::scaled_add) this->load_branch_scales(branch_scales_);
     if constexpr (kStep == Step::rotary) this->request_rotation(rotation_, 0);
   }
@@ -50,7 +51,8 @@ class PersistentBackward : public PersistentWorker<Config, NormBackward> {
     In* const first = this->template target<In>(tile, 0);
     this->each_pack(this->is_present(tile), [&](int pack, unsigned valid) {
       const auto of_element = [&](int) { return dx_terms; };
-      Values dx = input_grad_of<Config>(inputs_at(tile, stats, pack, valid), coefficients(stats, pack), of_element, 0, job);
+      Values dx =
+          input_grad_of<Config>(inputs_at(tile, stats, pack, valid), coefficients(stats, pack), of_element, 0, job);
       if ((kStep == Step::none || kStep == Step::scaled_add) && tensors.inputs[kStagedDsum]) {
         const Values dsum = this->template staged<In>(tile, kStagedDsum, pack, valid);
         each_element<V>([&](int e) { dx[e] += dsum[e]; });
@@ -118,7 +120,8 @@ class PersistentBackward : public PersistentWorker<Config, NormBackward> {
     } else if constexpr (kKeeps) {
       return {normalised<Config>(x, coefficients(stats, pack), 0, job), kept_[pack]};
     }
-    return grad_inputs_of<Config>(x, this->template staged<Out>(tile, kStagedDy, pack, valid), coefficients(stats, pack), 0, job);
+    return grad_inputs_of<Config>(x, this->template staged<Out>(tile, kStagedDy, pack, valid),
+                                  coefficients(stats, pack), 0, job);
   }
 
   /// From the gradient of factor·silu(gate), this writes the gate's and returns the factor's.
@@ -147,11 +150,14 @@ class PersistentBackward : public PersistentWorker<Config, NormBackward> {
       if (weights_[pack][e] == 0 && (valid >> e & 1) != 0) zero = e;
     });
     if (zero < 0) return;
-    note_fault(params.fault, Fault::Kind::zero_weight, this->slice_start + this->column_of(pack) + zero * this->spacing(), 0);
+    note_fault(params.fault, Fault::Kind::zero_weight,
+               this->slice_start + this->column_of(pack) + zero * this->spacing(), 0);
   }
 
   /// The sums go through the idle stages as [row, column], so that neighbouring threads write neighbouring columns.
-  NORMA_DEVICE Acc* staged_sums() const { return reinterpret_cast<Acc*>(shared_memory() + plan.persistent.ring.stages_offset); }
+  NORMA_DEVICE Acc* staged_sums() const {
+    return reinterpret_cast<Acc*>(shared_memory() + plan.persistent.ring.stages_offset);
+  }
   NORMA_DEVICE void stage_sums(const Columns& sums) const {
     this->each_pack(true, [&](int pack, unsigned valid) {
       Acc* own = staged_sums() + row_threads.index() * this->length + this->column_of(pack);
@@ -170,7 +176,8 @@ class PersistentBackward : public PersistentWorker<Config, NormBackward> {
     const int count = adds_rows ? this->length : this->block_rows * this->length;
     const int depth = adds_rows ? this->block_rows : 1;
     if (Config::kAligned && plan.parameters.sums.rows > 1) {
-      sum_rows<kPackBytes / sizeof(Acc)>(count, depth, [&](int at, const auto& total) { store_pack(partials.as<Acc>() + first + at, total); });
+      sum_rows<kPackBytes / sizeof(Acc)>(
+          count, depth, [&](int at, const auto& total) { store_pack(partials.as<Acc>() + first + at, total); });
     } else {
       sum_rows<1>(count, depth, [&](int at, const auto& total) { partials.store_float(first + at, total[0]); });
     }

@@ -27,14 +27,16 @@ class PersistentForward : public PersistentWorker<Config, NormForward> {
 
   NORMA_DEVICE Partial reduce(const Tile& tile) {
     if constexpr (kKeepsInput) {
-      this->each_pack(this->is_present(tile), [&](int pack, unsigned valid) { kept_[pack] = input_of(tile, pack, valid); });
+      this->each_pack(this->is_present(tile),
+                      [&](int pack, unsigned valid) { kept_[pack] = input_of(tile, pack, valid); });
     }
     return compute_moments<Acc, Config::kCentred>(Source{*this, tile}, job);
   }
 
   NORMA_DEVICE void apply(const Tile& tile, const Partial& moments) {
     const auto stats = this->is(Phase::apply) ? this->staged_stats(tile) : StatsOf<Config>::of(moments, job);
-    if (this->is(Phase::both) && this->leads(tile) && this->task.slice == 0) stats.save(job.stats, this->row_in(tile), job);
+    if (this->is(Phase::both) && this->leads(tile) && this->task.slice == 0)
+      stats.save(job.stats, this->row_in(tile), job);
     Out* const y = this->template target<Out>(tile, 0);
     Values first_half;
     this->each_pack(this->is_present(tile), [&](int pack, unsigned valid) {

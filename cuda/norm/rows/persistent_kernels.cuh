@@ -20,10 +20,12 @@ template <class Job, class In, class Out, Centre Around, Saves Saving>
 NormKernel<Job, RowPlan> persistent_kernel_in(Form form) {
   if constexpr (!std::is_same_v<In, double>) {
     if constexpr (std::is_same_v<Job, NormBackward>) {
-      if (form == Form::plain) return persistent_kernel<Job, Variant<In, Out, Around, Extras::none, Saving, Form::plain>>();
+      if (form == Form::plain)
+        return persistent_kernel<Job, Variant<In, Out, Around, Extras::none, Saving, Form::plain>>();
     }
     if constexpr (std::is_same_v<In, Out> && Saving == Saves::input) {
-      if (form != Form::any) return persistent_kernel<Job, Variant<In, In, Around, Extras::none, Saving, Form::aligned>>();
+      if (form != Form::any)
+        return persistent_kernel<Job, Variant<In, In, Around, Extras::none, Saving, Form::aligned>>();
     }
   }
   return persistent_kernel<Job, Variant<In, Out, Around, Extras::none, Saving>>();

@@ -33,7 +33,8 @@ class RowWorker {
   NORMA_DEVICE void start_loads(int input) const {
     const RowTensor& tensor = params.tensors.inputs[input];
     if (!tensor) return;
-    if (Config::kScalar || Config::kMaskOrSilu || !tensor.strided) return tile.template start_loads<T>(tensor.data, input);
+    if (Config::kScalar || Config::kMaskOrSilu || !tensor.strided)
+      return tile.template start_loads<T>(tensor.data, input);
     Chunk<Config> next = chunk;
 #pragma unroll 1
     for (int step = 0; step < plan.tiling.warp_steps; ++step, next.advance(plan)) {

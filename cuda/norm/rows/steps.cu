@@ -54,10 +54,10 @@ class StepTensors {
 /// Nothing, unless the kernels know the job's combination of steps and dtypes.
 std::optional<Step> step_of(const RowSteps& job, const Norm& norm) {
   Step step = Step::none;
-  for (const auto& [has, one] : {std::pair(job.activation == Activation::silu, Step::silu),
-                                 std::pair(job.has(Role::gate), job.gate_first ? Step::gate_first : Step::gate),
-                                 std::pair(job.has(Role::cos), Step::rotary),
-                                 std::pair(job.has(Role::branch_scale), Step::scaled_add)}) {
+  for (const auto& [has, one] :
+       {std::pair(job.activation == Activation::silu, Step::silu),
+        std::pair(job.has(Role::gate), job.gate_first ? Step::gate_first : Step::gate),
+        std::pair(job.has(Role::cos), Step::rotary), std::pair(job.has(Role::branch_scale), Step::scaled_add)}) {
     if (has && std::exchange(step, one) != Step::none) return {};
   }
   if (job.activation == Activation::relu || (job.has(Role::shift) && !job.centred)) return {};
@@ -65,11 +65,14 @@ std::optional<Step> step_of(const RowSteps& job, const Norm& norm) {
   for (const Role role : {Role::x, Role::gate}) {
     if (job.has(role) && job.tensors[role].array.dtype != norm.x_dtype) return {};
   }
-  if (norm.y_dtype != norm.x_dtype && (step != Step::none || norm.x_dtype != DType::f32 || size_of(norm.y_dtype) > 2)) return {};
+  if (norm.y_dtype != norm.x_dtype && (step != Step::none || norm.x_dtype != DType::f32 || size_of(norm.y_dtype) > 2))
+    return {};
   return step;
 }
 
-bool has_runs(const RowSteps& job) { return job.has(Role::scale) || job.has(Role::shift) || job.has(Role::branch_scale); }
+bool has_runs(const RowSteps& job) {
+  return job.has(Role::scale) || job.has(Role::shift) || job.has(Role::branch_scale);
+}
 
 Norm plain_norm_of(const RowSteps& job) {
   Norm norm = job;
@@ -121,11 +124,19 @@ bool backward(Queue& queue, const RowSteps& steps, const Norm& norm, Step step) 
   const bool scales = step == Step::scaled_add;
   const RowTensor x = tensors(Role::sum), dy = tensors(Role::dy), dsum = tensors(Role::dsum);
   const RowTensor dx = tensors(scales || steps.has(Role::dresidual) ? Role::dresidual : Role::dx);
-  const NormBackward job{norm, x.data, false, dy.data, steps.stats, dsum.data, dx.data,
-                         has_runs(steps) ? steps.dscale : steps.dweight, has_runs(steps) ? steps.dshift : steps.dbias};
+  const NormBackward job{norm,
+                         x.data,
+                         false,
+                         dy.data,
+                         steps.stats,
+                         dsum.data,
+                         dx.data,
+                         has_runs(steps) ? steps.dscale : steps.dweight,
+                         has_runs(steps) ? steps.dshift : steps.dbias};
   return run_with(queue, steps, job,
                   {pass_of(steps, norm, step, true),
-                   {{x, dy, steps.has(Role::gate) ? tensors(Role::gate) : dsum, steps.dbranch_scale ? tensors(Role::x) : RowTensor()},
+                   {{x, dy, steps.has(Role::gate) ? tensors(Role::gate) : dsum,
+                     steps.dbranch_scale ? tensors(Role::x) : RowTensor()},
                     {dx, tensors(scales ? Role::dx : Role::dgate)}},
                    steps.dbranch_scale},
                   tensors);

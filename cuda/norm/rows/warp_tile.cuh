@@ -221,7 +221,7 @@ struct Chunk {
 
   ThreadGroup lanes;
   int64_t row;
-  Index index, segment;    // among the row's chunks and segments
+  Index index, segment;  // among the row's chunks and segments
   int64_t base;
   Index origin;  // where the tile's offset 0 is in the segment
   int begin, end;

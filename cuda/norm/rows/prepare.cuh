@@ -1,4 +1,4 @@
-// The small kernel that goes before a norm's main one, if there is anything for it to do.
+// The small kernel that goes before the main one of rows, if there is anything for it to do.
 #pragma once
 
 #include "cuda/norm/exchange.cuh"
