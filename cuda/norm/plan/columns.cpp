@@ -142,8 +142,8 @@ ColumnPlan choose_strategy(const Problem& problem) {
 Copies choose_copies(const Problem& problem, const ColumnPlan& plan) {
   const auto& [norm, pass, device, tuning] = problem;
   if (tuning.plain_copies || device.code_version < 80) return Copies::plain;
-  const bool is_wide = plan.tiling.columns == norm.all_channels() ||
-                       plan.tiling.packs * kPackBytes >= (tuning.lead != 0 ? 16 : kRingPolicy.min_bulk_bytes);
+  const bool is_wide =
+      plan.tiling.columns == norm.all_channels() || plan.tiling.packs * kPackBytes >= kRingPolicy.min_bulk_bytes;
   const bool is_bulk = plan.strategy == Strategy::multi_block && !plan.tiling.unaligned && is_wide;
   return is_bulk && device.code_version >= 90 && !tuning.no_bulk_copies ? Copies::bulk : Copies::async;
 }

@@ -220,7 +220,7 @@ bool can_fuse_step(const Rows& rows) {
   const Step step = rows.pass.step;
   if (step == Step::none) return true;
   if (rows.norm.centred != (step == Step::scaled_add) || !has_aligned_kernel(rows)) return false;
-  if (step == Step::rotary) return rows.packs_per_segment % 2 == 0 && rows.packs_per_segment <= 2 * kWarpSize;
+  if (step == Step::rotary) return rows.packs_per_segment % 2 == 0 && rows.packs_per_segment / 2 <= kWarpSize;
   return plan_persistent_rows(rows).slices == 1;
 }
 

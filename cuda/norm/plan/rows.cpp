@@ -167,7 +167,7 @@ std::optional<RowPlan> plan_short_lived_rows(const Rows& rows) {
     plan.exchange.lookahead = (resident + plan.slices) / (policy.lookahead_wave_divisor * plan.slices) * tiling->width;
   }
 
-  plan.parameters.prefetched = plan.parameters.per_element && rows.is_small() && rows.tuning.lead == 0;
+  plan.parameters.prefetched = plan.parameters.per_element && rows.is_small();
   plan.parameters.sums =
       plan_parameter_sums(rows, rows.norm.samples, plan.parameters.per_group ? 1 : tiling->chunks_per_segment);
   return plan;
