@@ -53,11 +53,8 @@ GPU_TEST("strategies: two passes") {
 }
 GPU_TEST("strategies: without cp.async") { check_with({.plain_copies = true}, {7, 1000, 33001, 129}, 3); }
 
-GPU_TEST("strategies: a few huge unaligned rows keep no partial gradients") {
+GPU_TEST("strategies: a few huge unaligned rows") {
   const NormCase c{Kind::layer, {9, 600001}, 1, DType::bf16};
-  const backend::Norm norm{.samples = 9, .channels = 600001, .centred = true, .x_dtype = DType::bf16};
-  const gpu::Pass pass{.backward = true, .has_parameters = true, .input_count = 2};
-  CHECK(gpu::plan_rows({norm, pass, gpu::Context::of(0).properties()}).parameters.sums_by_column);
   CHECK(verify(c, draw_inputs(c, Device::cuda())));
 }
 

@@ -141,17 +141,13 @@ RowPlan with_steps(const Rows& rows, RowPlan plan, int64_t resident) {
   return plan;
 }
 
-/// A small call saves a launch by it, and a few huge rows save their partial gradients.
+/// A small call saves a launch by it.
 bool pays_to_sum_by_column(const Rows& rows, const RowPlan& plan, int64_t partial_rows) {
   const Norm& norm = rows.norm;
   const bool is_plain = norm.groups == 1 && norm.positions == 1 && !norm.silu && rows.pass.step == Step::none &&
                         rows.pass.run_length == 0;
-  if (!rows.pass.backward || !is_plain || partial_rows == 1) return false;
-  if (plan.slices == 1)
-    return rows.is_small() && norm.rows() <= policy.max_rows_for_column_sums && rows.tuning.steps == 0;
-  const int64_t scratch_limit = std::max(kPolicy.rows.scratch_bytes, rows.bytes() / kPolicy.rows.scratch_divisor);
-  const int64_t exchanged_bytes = norm.rows() * plan.slices * partial_bytes(rows);
-  return partial_grad_bytes(rows, partial_rows) + exchanged_bytes > scratch_limit;
+  return rows.pass.backward && is_plain && partial_rows > 1 && plan.slices == 1 && rows.is_small() &&
+         norm.rows() <= policy.max_rows_for_column_sums && rows.tuning.steps == 0;
 }
 
 ParameterPlan with_parameter_sums(const Rows& rows, const RowPlan& plan) {
@@ -200,7 +196,6 @@ RowPlan plan_persistent_rows(Rows rows) {
   const int64_t resident = resident_with(plan);
   plan = with_steps(rows, plan, resident);
   plan.parameters = with_parameter_sums(rows, plan);
-  exchanges = exchanges && !plan.parameters.sums_by_column;
   plan = with_strategy(plan, exchanges ? resident : 0, rows.tuning);
 
   Persistent& persistent = plan.persistent;

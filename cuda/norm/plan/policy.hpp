@@ -13,9 +13,8 @@ namespace norma::gpu {
 struct RowPolicy {
   /// Below this size of x, launches take longer than moving it.
   std::int64_t small_bytes = 2 << 20;
-  /// A call's scratch stays under this, or under the size of x divided by `scratch_divisor`.
+  /// A call's scratch stays under this, or under a twentieth of x.
   std::int64_t scratch_bytes = 32 << 20;
-  int scratch_divisor = 20;
   /// The share of that which partial gradients may take.
   std::int64_t parameter_scratch_bytes = scratch_bytes * 3 / 4;
 

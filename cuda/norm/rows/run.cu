@@ -82,8 +82,7 @@ void run_launches(Queue& queue, RowParams<Job>& params, Array dbranch_scale) {
 
   const auto kernel = with_float_type(job.x_dtype, [&]<class In>(In /*type*/) { return find_kernel<In>(job, plan); });
   const auto launch_main = [&] {
-    const bool sums_columns = parameters.sums_by_column && params.phase != Phase::apply;
-    launch(queue, kernel, main_grid(plan, sums_columns ? parameters.sums.blocks : 0), params);
+    launch(queue, kernel, main_grid(plan, parameters.sums_by_column ? parameters.sums.blocks : 0), params);
   };
   if (plan.strategy == Strategy::two_pass) {
     run_first_pass<Acc>(queue, params, launch_main);
