@@ -1,4 +1,4 @@
-// The numbers that the launch rules for columns read. What policy.hpp says holds for them too.
+// The numbers that the launch rules for columns read. They are estimates, which `norma-bench --tune` can check.
 #pragma once
 
 namespace norma::gpu {

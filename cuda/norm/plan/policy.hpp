@@ -1,5 +1,5 @@
-// The numbers that the launch rules read. They were tuned on an H100 with `norma-bench --tune`, and other GPUs use the
-// same ones. A change here changes the speed and the order of sums, and every plan stays valid.
+// The numbers that the launch rules read. Those of short-lived blocks were tuned on an H100 with `norma-bench --tune`,
+// and other GPUs use the same ones. A change here changes the speed and the order of sums, and every plan stays valid.
 #pragma once
 
 #include <array>

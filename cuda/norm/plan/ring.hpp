@@ -14,8 +14,8 @@ struct RingPolicy {
   struct InFlight {
     int compute_capability, bytes;
   };
-  /// Only sm_90's is measured. The others scale it by the bandwidth for each SM of a T4, an A100, a B200 and an RTX
-  /// 5090.
+  /// sm_90's comes from an experiment on an H100. The others scale it by the bandwidth for each SM of a T4, an A100, a
+  /// B200 and an RTX 5090.
   std::array<InFlight, 5> in_flight = {
       {{0, 24 << 10}, {80, 48 << 10}, {90, 64 << 10}, {100, 128 << 10}, {120, 32 << 10}}};
   /// Shorter stretches of memory come sooner with cp.async.
