@@ -16,15 +16,15 @@ inline constexpr unsigned kEmptyWord = 0xffffffffU;
 /// partial: Σg·x̂, or the squares and the scale.
 template <class Acc, class Partial, bool Centred>
 class PartialExchange {
+  using Word = std::conditional_t<sizeof(Acc) == 4, std::uint32_t, std::uint64_t>;
+  static constexpr Word kEmpty = ~Word{0};
   static constexpr int kFields = sizeof(Partial) / sizeof(Acc);
+  static constexpr int kSent = Centred ? kFields : (std::is_same_v<Partial, Moments<Acc>> ? 2 : 1);
+  static constexpr int kUnsent = kFields - kSent;
+  static constexpr int kBatch = 4;  // loads in flight for each thread
   static constexpr int kPollNanoseconds = 200;
 
  public:
-  using Word = std::conditional_t<sizeof(Acc) == 4, std::uint32_t, std::uint64_t>;
-  static constexpr Word kEmpty = ~Word{0};
-  static constexpr int kSent = Centred ? kFields : (std::is_same_v<Partial, Moments<Acc>> ? 2 : 1);
-  static constexpr int kUnsent = kFields - kSent;
-
   /// How many kEmptyWord it takes to empty the places of so many partials.
   static int64_t words(int64_t partials) { return partials * kSent * int64_t{sizeof(Word) / sizeof(kEmptyWord)}; }
 
@@ -40,58 +40,37 @@ class PartialExchange {
     }
   }
 
-  /// Word `index` of the partials from `first` on, or kEmpty.
-  NORMA_DEVICE Word peek(int64_t first, int index) const {
-    return at(first * kSent + index).load(cuda::memory_order_relaxed);
-  }
-  /// Puts such a word in its place among partials in shared memory.
-  NORMA_DEVICE static void unpack(Word word, int index, Partial* shared) {
-    Acc* partial = reinterpret_cast<Acc*>(shared + index / kSent);
-    memcpy(partial + kUnsent + index % kSent, &word, sizeof word);
-    if (index % kSent == 0) each_element<kUnsent>([&](int field) { partial[field] = 0; });
-  }
-
   /// The whole block copies `count` partials to shared memory. False if one has not come after `max_polls` polls.
+  /// With zero, it waits for ever.
   NORMA_DEVICE bool collect(int64_t first, int count, Partial* shared, int max_polls) const {
-    __syncthreads();
-    const bool complete = fetch<4>(first, count, shared, threadIdx.x, blockDim.x, max_polls);
-    return __syncthreads_or(!complete) == 0;
-  }
-
-  /// The same for one warp, which waits for ever.
-  NORMA_DEVICE void collect_as_warp(int64_t first, int count, Partial* shared) const {
-    __syncwarp();
-    fetch<(kSent > 2 ? 10 : 4)>(first, count, shared, threadIdx.x % kWarpSize, kWarpSize, 0);
-    __syncwarp();
-  }
-
- private:
-  /// This thread's share, with Batch loads in flight.
-  template <int Batch>
-  NORMA_DEVICE bool fetch(int64_t first, int count, Partial* shared, int rank, int threads, int max_polls) const {
     bool missing = false;
+    __syncthreads();
     // Many blocks read the same few lines, so each asks for a word only until it has it, and neighbours ask together.
 #pragma unroll 1
-    for (int own = rank; own < count * kSent && !missing; own += Batch * threads) {
-      const auto index = [&](int i) { return own + i * threads; };
-      auto words = make_pack<Batch>([&](int i) { return index(i) < count * kSent ? kEmpty : 0; });
+    for (int own = threadIdx.x; own < count * kSent && !missing; own += kBatch * blockDim.x) {
+      const auto index = [&](int i) { return own + i * static_cast<int>(blockDim.x); };
+      auto words = make_pack<kBatch>([&](int i) { return index(i) < count * kSent ? kEmpty : 0; });
 #pragma unroll 1
       for (int polls = 1;; ++polls) {
-        each_element<Batch>([&](int i) {
-          if (words[i] == kEmpty) words[i] = peek(first, index(i));
+        each_element<kBatch>([&](int i) {
+          if (words[i] == kEmpty) words[i] = at(first * kSent + index(i)).load(cuda::memory_order_relaxed);
         });
         missing = false;
-        each_element<Batch>([&](int i) { missing |= words[i] == kEmpty; });
+        each_element<kBatch>([&](int i) { missing |= words[i] == kEmpty; });
         if (!missing || polls == max_polls) break;
         __nanosleep(kPollNanoseconds);
       }
-      each_element<Batch>([&](int i) {
-        if (index(i) < count * kSent) unpack(words[i], index(i), shared);
+      each_element<kBatch>([&](int i) {
+        if (index(i) >= count * kSent) return;
+        Acc* partial = reinterpret_cast<Acc*>(shared + index(i) / kSent);
+        memcpy(partial + kUnsent + index(i) % kSent, &words[i], sizeof(Word));
+        if (index(i) % kSent == 0) each_element<kUnsent>([&](int field) { partial[field] = 0; });
       });
     }
-    return !missing;
+    return __syncthreads_or(missing) == 0;
   }
 
+ private:
   using Atomic = cuda::atomic_ref<Word, cuda::thread_scope_device>;
   NORMA_DEVICE Atomic at(int64_t word) const { return Atomic(all_[word]); }
 
@@ -109,11 +88,18 @@ NORMA_DEVICE Moments<Acc> merge(const Moments<Acc>* partials, Index count, Threa
   return compute_moments<Acc, Centred>(PartialMoments<Acc, Total, ThreadGroup, Index>{partials, count, threads}, norm);
 }
 
-/// One thread of a row's block leaves its slice's partial for the other blocks, or for the launch that merges them.
+/// Where a ThreadGroup's partial belongs, among the groups that its block has a slice of.
+struct PartialSlot {
+  int64_t first_group;
+  int groups, index;
+  bool leads;  // this thread speaks for a group that exists
+};
+
+/// Leaves a slice's partial for the other blocks, or for the launch that merges them.
 template <class Config, class Params, class Partial>
-NORMA_DEVICE void send(const Params& params, int64_t row, unsigned slice, const Partial& partial) {
-  if (threadIdx.x != 0) return;
-  const int64_t index = row * params.plan.slices + slice;
+NORMA_DEVICE void send(const Params& params, const PartialSlot& slot, unsigned slice, const Partial& partial) {
+  if (!slot.leads) return;
+  const int64_t index = (slot.first_group + slot.index) * params.plan.slices + slice;
   if (params.phase == Phase::reduce) {
     static_cast<Partial*>(params.partials)[index] = partial;
   } else {
@@ -121,16 +107,17 @@ NORMA_DEVICE void send(const Params& params, int64_t row, unsigned slice, const 
   }
 }
 
-/// Sets `whole` from the partials of all of a row's slices, unless some are late.
+/// Sets `whole` from the partials of all slices, unless some are late. `threads` is within one warp.
 template <class Config, class Params, class Partial>
-NORMA_DEVICE bool receive(const Params& params, int64_t row, Partial& whole) {
+NORMA_DEVICE bool receive(const Params& params, const PartialSlot& slot, ThreadGroup threads, int max_polls,
+                          Partial& whole) {
   using Acc = typename Config::Acc;
   const auto slices = static_cast<int>(params.plan.slices);
   auto* partials = reinterpret_cast<Partial*>(shared_memory() + kThreadGroupSharedBytes);
   const PartialExchange<Acc, Partial, Config::kCentred> exchange(params.partials);
-  if (!exchange.collect(row * slices, slices, partials, params.plan.exchange.max_polls)) return false;
-  ThreadGroup warp(kWarpSize);
-  whole = merge<Config::kCentred, Acc>(partials, slices, warp, params.job);
+  if (!exchange.collect(slot.first_group * slices, slot.groups * slices, partials, max_polls)) return false;
+  whole = merge<Config::kCentred, Acc>(partials + slot.index * slices, slot.index < slot.groups ? slices : 0, threads,
+                                       params.job);
   return true;
 }
 
@@ -156,10 +143,11 @@ class SliceFallback {
 
   /// Turns the slice's partial into the group's. False if the attempt ends here.
   template <class Partial>
-  NORMA_DEVICE bool complete(int64_t row, Partial& partial) const {
+  NORMA_DEVICE bool complete(const PartialSlot& slot, const ThreadGroup& threads, Partial& partial) const {
     if (!params_.template is_sliced<Config>()) return true;
-    send<Config>(params_, row, task_.slice, partial);
-    return params_.phase != Phase::reduce && at_own_ && receive<Config>(params_, row, partial);
+    send<Config>(params_, slot, task_.slice, partial);
+    return params_.phase != Phase::reduce && at_own_ &&
+           receive<Config>(params_, slot, threads, params_.plan.exchange.max_polls, partial);
   }
 
  private:

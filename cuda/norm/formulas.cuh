@@ -18,6 +18,7 @@ struct Variant {
   static constexpr bool kCentred = Around == Centre::mean, kMaskOrSilu = With == Extras::mask_or_silu;
   static constexpr bool kFromOutput = Saving == Saves::output;
   using Saved = std::conditional_t<kFromOutput, Out, In>;  // of the tensor that backward reads beside dy
+  static constexpr int kPacksInRegisters = packs_in_registers(sizeof(In), Around, With, Saving);
   static constexpr bool kPlain = Rows == Form::plain, kScalar = Rows == Form::scalar;
   static constexpr bool kAligned = kPlain || Rows == Form::aligned, kSingleBlock = kPlain || kScalar;
   static constexpr int kVector = kPackBytes / sizeof(In);  // elements that move together
@@ -74,23 +75,9 @@ NORMA_DEVICE Acc quick_sigmoid(Acc x) {
   }
 }
 
-/// math::silu_slope, in two instructions.
-template <class Acc>
-NORMA_DEVICE Acc silu_slope(Acc x, Acc sigmoid) {
-  return fma(x, fma(-sigmoid, sigmoid, sigmoid), sigmoid);
-}
-
 /// A product that is never fused into a later sum, so that g - mean(g) is zero in a row of one.
 NORMA_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 NORMA_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
-
-/// Adds d = x·scale − centre and its square to the sums, except for the elements that `left_out` has a bit for.
-template <class Config, class Acc, int V>
-NORMA_DEVICE void add_deviations(DeviationSums<Acc>& sums, Pack<Acc, V> d, Acc scale, Acc centre, unsigned left_out) {
-  each_element<V>([&](int e) { d[e] = Config::kCentred ? fma(d[e], scale, -centre) : d[e] * scale; });
-  clear(d, left_out);
-  each_element<V>([&](int e) { sums = {sums.sum + d[e], fma(d[e], d[e], sums.squares)}; });
-}
 
 /// x̂ = (x − mean)·r, or (y − β) / γ if the output was saved in x's place.
 template <class Config, class Acc, int V, class Coefficients>
@@ -140,7 +127,8 @@ NORMA_DEVICE GradInputs<Acc, V> grad_inputs_of(const Pack<Acc, V>& x, Pack<Acc, 
     if (norm.silu) {
       each_element<V>([&](int e) {
         const Acc z = fma(x_hat[e], c.weight(e), c.bias(e));
-        dy[e] *= silu_slope(z, quick_sigmoid(z));
+        const Acc s = quick_sigmoid(z);
+        dy[e] *= fma(z, fma(-s, s, s), s);  // math::silu_slope, in two instructions
       });
     }
   }

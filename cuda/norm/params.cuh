@@ -1,16 +1,17 @@
 // What the norm kernels are given, and where they are found.
 #pragma once
 
-#include <variant>
-
 #include "core/backend/fault.hpp"
 #include "cuda/norm/plan/plan.hpp"
-#include "cuda/norm/rows/tensors.cuh"
+#include "cuda/primitives/device.cuh"
 
 namespace norma::gpu {
 
 /// A kernel reduces its slice and applies the result, or does one of the two in each launch of Strategy::two_pass.
 enum class Phase { both, reduce, apply };
+
+/// The order of the inputs in shared memory.
+enum StagedInput : int { kStagedX = 0, kStagedResidual = 1, kStagedDy = 1, kStagedDsum = 2 };
 
 /// One block's piece of work.
 struct BlockTask {
@@ -30,7 +31,6 @@ struct NormParams {
   const std::uint16_t* padding_bits = nullptr;  // for rows; see padding_pitch
   Array dweight = {}, dbias = {};               // the partial gradients
   Fault* fault = nullptr;
-  std::conditional_t<std::is_same_v<AnyPlan, RowPlan>, RowTensors, std::monostate> tensors = {};
 
   /// The slices of an exchange are neighbours, to be resident together. In two passes, the blocks that read the same
   /// parameters are; and the second goes backwards, because the end of the first is what the L2 cache still holds.
@@ -66,14 +66,11 @@ struct NormParams {
 template <class Job, class AnyPlan>
 using NormKernel = void (*)(NormParams<Job, AnyPlan>);
 
-/// These find the row kernel for a plan. They are compiled in rows/instances, in a file for each dtype.
+/// Finds the kernel for a plan. Each dtype's kernels of each direction are compiled in a file of their own.
 template <class In, class Job, class Out = In>
-struct RowKernels {
+struct NormKernels {
   static NormKernel<Job, RowPlan> find(const Job& job, const RowPlan& plan);
-};
-template <class In, class Job, class Out = In>
-struct PersistentKernels {
-  static NormKernel<Job, RowPlan> find(const Job& job, const RowPlan& plan);
+  static NormKernel<Job, ColumnPlan> find(const Job& job, const ColumnPlan& plan);
 };
 
 /// Word i of a sample's mask has the bits of positions 8·(i - 1) to 8·(i + 1). The words overlap, so one of them

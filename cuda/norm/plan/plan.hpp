@@ -7,7 +7,6 @@
 
 #include "core/backend/statistics.hpp"
 #include "cuda/norm/plan/limits.hpp"
-#include "cuda/primitives/ring_layout.hpp"
 
 namespace norma::gpu {
 
@@ -26,15 +25,9 @@ struct Pass {
   Saves saves = Saves::input;
   bool has_parameters = false;  // a weight or a bias
   int input_count = 1;          // the tensors of x's size that are read
-  int output_count = 1;         // and that are written
-  Step step = Step::none;
-  int64_t run_length = 0;  // if not 0, each run of so many rows has parameters of its own
-  bool strided = false;    // this decides how rows are copied, and nothing that would change a bit
 
   static Pass of(const NormForward& job) {
-    return {.has_parameters = job.weight || job.bias,
-            .input_count = job.residual != nullptr ? 2 : 1,
-            .output_count = job.residual != nullptr ? 2 : 1};
+    return {.has_parameters = job.weight || job.bias, .input_count = job.residual != nullptr ? 2 : 1};
   }
   static Pass of(const NormBackward& job) {
     return {.backward = true,
@@ -54,14 +47,9 @@ struct Tuning {
   int steps = 0;       // the rows that each thread of a persistent kernel works on
   int tile_bytes = 0;  // the width of a tile of columns
   bool two_pass = false;
-  bool plain_copies = false;    // as on a GPU without cp.async
-  bool force_timeout = false;   // as when the blocks of an exchange are not resident together
-  bool no_bulk_copies = false;  // as on a GPU before sm_90
-  bool ring = false;            // a persistent kernel runs wherever one can
-  int lag = 0;                  // the stages of a ring between summing and writing
-  int stage_bytes = 0;          // of each input, in a ring of columns
-  int blocks = 0;               // the most in a ring of columns
-  int lead = 0;                 // see Persistent; -1 turns pacing off
+  bool plain_copies = false;   // as on a GPU without cp.async
+  bool shifts = false;         // shifted copies of the parameters, however small the call
+  bool force_timeout = false;  // as when the blocks of an exchange are not resident together
 };
 /// The overrides of the calling thread's norms. Only a build with CUDA has them.
 NORMA_INTERNAL_API Tuning& tuning();
@@ -82,8 +70,9 @@ struct ParameterPlan {
   bool per_group = false;    // one weight serves a whole group, so the group's sums are its gradients
   ParameterSums sums;
   bool sums_by_column = false;  // the terms are not partial gradients: more blocks read x and dy column by column
-  bool in_registers = false;    // a thread reads its parameters once, for many rows
-  bool prefetched = false;      // a thread has L1 fetch all of them while it waits for x
+  /// The parameters of unaligned rows are copied once for each place in a pack at which a row can start, so that they
+  /// too are read in aligned packs. This is the distance between the copies, or 0.
+  int64_t shifted_pitch = 0;
 };
 
 /// How the blocks of Strategy::multi_block wait for each other.
@@ -116,41 +105,34 @@ enum class Form {
 /// A row is cut into segments that have one weight each, or is one segment if the weight is per element. A segment is
 /// cut into chunks, and 1 to 32 lanes reduce one chunk.
 struct RowTiling {
-  int64_t rows = 0, width = 0, elements = 0;
+  int64_t width = 0, elements = 0;  // of a row, and of x
   int64_t segment_size = 0, segments = 1, chunks_per_segment = 1;
   int chunk_size = 0;  // the elements from one cut to the next; cuts are aligned in memory
   int lanes_per_chunk = 0;
   int threads_per_row = 0;                    // in one block
   int rows_per_block = 1, rows_per_warp = 1;  // at a time
   int warp_steps = 1;                         // how many such sets of rows a warp tile has
-  bool unaligned = false;                     // a segment can start or end inside a pack, or is taken as if it could
+  bool unaligned = false;                     // a segment can start or end inside a pack
   bool scalar = false;
   bool stages_output = false;  // short unaligned chunks collect their results in shared memory, to leave in whole packs
 };
 
-/// A short-lived block has the scratch of a ThreadGroup, the partial sums of an exchange, and from `staging_offset` on,
-/// its warps' areas. An area has each input's warp tile, and then the staged output.
+/// A block has the scratch of a ThreadGroup, the partial sums of an exchange, and from `staging_offset` on, its warps'
+/// areas. An area is `stages` stages and then the staged output. A stage has each input's warp tile, and in a
+/// persistent kernel the rows' statistics.
 struct RowSharedMemory {
   int staging_offset = 0;
-  int tensor_bytes = 0, input_bytes = 0, warp_bytes = 0;
+  int tensor_bytes = 0, stage_bytes = 0, warp_bytes = 0;
+  int stages = 1;
 };
 
-/// In a persistent kernel, the threads of row r go on to rows r + row_stride, and so on, within a run of rows.
+/// In the backward pass with per-element parameters, the threads of row r go on to rows r + row_stride, and so on.
 struct Persistent {
   bool enabled = false;
-  Step step = Step::none;
-  int64_t run_length = 0, row_stride = 0;
-  unsigned runs = 1, batches_per_run = 1;
-  int steps = 1;       // of the threads that have the most rows
-  int slice_size = 0;  // in elements
-  int lag = 0;         // the steps between sending a sum and needing the others'
-  int lead = 0;        // the steps that a block may be ahead of the mean, or 0 for no pacing
-
-  /// A block has the scratch of a ThreadGroup, the partial sums of an exchange, the ring, and the staged results of
-  /// unaligned rows. A stage has each input's tile, and from `values_offset` on, the rows' statistics.
-  RingLayout ring;
-  int inputs = 1, tensor_bytes = 0, values_offset = 0;
-  bool warp_per_input = false;  // one bulk copy brings an input's tile
+  int64_t row_stride = 0;      // all rows, if it is not enabled
+  int steps = 1;               // of the threads that have the most rows
+  int lag = 0;                 // the steps between sending a sum and needing the others'
+  bool sums_in_block = false;  // a block adds up the partial gradients of its rows before it writes them
 };
 
 struct RowPlan : Plan {
@@ -160,9 +142,34 @@ struct RowPlan : Plan {
 
   Form form() const {
     if (tiling.scalar) return Form::scalar;
-    if (tiling.unaligned || (!async_copies && !persistent.enabled)) return Form::any;
+    if (tiling.unaligned || !async_copies) return Form::any;
     return slices == 1 ? Form::plain : Form::aligned;
   }
+};
+
+/// A tile is some neighbouring groups of one sample. Its slices are `bands` of positions, times `chunks` of columns if
+/// one group is wider than a block. A block's threads run along the columns in x, and along the positions in y.
+struct ColumnTiling {
+  int pack_size = 1;  // in elements
+  int threads_x = 0, threads_y = 0;
+  int groups_per_tile = 1;
+  int64_t tiles = 1, bands = 1, chunks = 1;
+  int64_t stride = 0;  // the elements from one of a thread's packs to the next
+  /// The lanes that add up one column's sums, and one group's.
+  int lanes_per_column = 1, lanes_per_group = 1;
+};
+
+/// A block has the scratch of a ThreadGroup, each thread's sums, a total for each column, some values for each group,
+/// and the inputs' packs. The partial sums of an exchange arrive where the threads' own sums were.
+struct ColumnSharedMemory {
+  int pitch = 0;  // of the threads' sums, from one y to the next
+  int totals_offset = 0, values_offset = 0, staging_offset = 0;
+  int packs_per_tensor = 0;
+};
+
+struct ColumnPlan : Plan {
+  ColumnTiling tiling;
+  ColumnSharedMemory shared_memory;
 };
 
 /// All that a planner is given.
@@ -174,10 +181,10 @@ struct Problem {
 };
 
 RowPlan plan_rows(const Problem& problem);
-/// Whether the problem's step has a kernel, for its kind of norm and its width.
-bool can_fuse_step(const Problem& problem);
+ColumnPlan plan_columns(const Problem& problem);
 
-/// Prints a few indented lines, with the names of the fields.
+/// Each prints a few indented lines, with the names of the fields.
 std::ostream& operator<<(std::ostream& out, const RowPlan& plan);
+std::ostream& operator<<(std::ostream& out, const ColumnPlan& plan);
 
 }  // namespace norma::gpu

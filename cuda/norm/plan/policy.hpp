@@ -1,5 +1,5 @@
-// The numbers that the launch rules read. Those of short-lived blocks were tuned on an H100 with `norma-bench --tune`,
-// and other GPUs use the same ones. A change here changes the speed and the order of sums, and every plan stays valid.
+// The numbers that the launch rules read. They were tuned on an H100 with `norma-bench --tune`, and other GPUs use the
+// same ones. A change here changes the speed and the order of sums, and every plan stays valid.
 #pragma once
 
 #include <array>
@@ -13,15 +13,18 @@ namespace norma::gpu {
 struct RowPolicy {
   /// Below this size of x, launches take longer than moving it.
   std::int64_t small_bytes = 2 << 20;
-  /// A call's scratch stays under this, or under a twentieth of x.
+  /// A call's scratch stays under this, or under the size of x divided by `scratch_divisor`.
   std::int64_t scratch_bytes = 32 << 20;
-  /// The share of that which partial gradients may take.
+  int scratch_divisor = 20;
+  /// The share of that which partial gradients or copies of the parameters may take.
   std::int64_t parameter_scratch_bytes = scratch_bytes * 3 / 4;
 
   // A weight is repeated for each element of its channel if channels are short and enough samples share the copy.
   int short_channel_packs = 2, samples_for_short_channels = 8;
   // In backward, longer channels do so too, if partial gradients for each sample would not fit the scratch.
   int medium_channel_positions = 256, samples_for_medium_channels = 64;
+  /// The samples that pay for a copy of the parameters at each alignment.
+  int samples_for_shifted_parameters = 32;
 
   /// The shared memory of a block that is set aside for reductions and exchanges before its packs are chosen.
   int reserved_shared_bytes = 4 << 10;
@@ -47,28 +50,53 @@ struct ShortLivedPolicy {
 
   // A slice waits for the others, so it takes more packs to keep memory busy.
   int slice_threads = 256, forward_slice_packs = 12, backward_slice_packs = 8, slices_per_sm = 3;
+  /// Parameters of this size do not stay in L2 from row to row, and would cost as much to read as a second pass.
+  std::int64_t huge_parameter_bytes = 8 << 20;
+  int huge_parameter_threads = 128, huge_parameter_packs = 8;
   /// While blocks wait, L2 fetches for those that start this fraction of a wave later. More would not stay there.
   int lookahead_wave_divisor = 3;
 };
 
-/// Rows whose blocks loop over them.
+/// The backward pass whose blocks loop over rows.
 struct PersistentPolicy {
   int threads_to_fill_sm = 256;
   /// A small call takes smaller blocks if its segments have at most `small_call_segment` packs.
   int small_call_threads = 256, small_call_segment = 512;
-  /// The threads of a block whose rows take a warp or less, and of one that has a slice.
-  int short_row_threads = 256, slice_threads = 256;
+  /// The threads of a block whose rows are aligned and take a warp or less.
+  int short_row_threads = 256;
+  int centred_slice_threads = 128, uncentred_slice_threads = 256;
   /// The most rows whose gradients one thread adds up in f32.
   int max_steps = 512;
-  /// The steps between a slice's sums and its results, if the ring has room for them.
-  int lag = 2;
-  /// A block may be `lead` steps ahead of the mean. With fewer steps than `min_paced_steps`, it cannot get far.
-  int lead = 1, min_paced_steps = 12;
+  /// The loads in flight on each SM that hide the memory's latency.
+  int bytes_in_flight = 32 << 10;
 
   /// Up to this many counts of waves are tried, for one that leaves at most 1 / `idle_divisor` of the GPU idle.
   int wave_counts = 3, idle_divisor = 8;
+  // The GPU balances blocks that come in several waves. For short rows that are at least `min_width_for_waves` wide and
+  // would take `min_steps_for_waves` steps in one wave, that is worth more partial gradients.
+  int min_width_for_waves = 64, min_steps_for_waves = 48, steps_in_waves = 16;
   /// A small call with at most this many rows sums the parameters' gradients by column, which saves a launch.
   int max_rows_for_column_sums = 1024;
+};
+
+/// Groups that are columns.
+struct ColumnPolicy {
+  /// The packs of all inputs that a thread should read. Its sums cost as much as several.
+  int packs = 16;
+  /// A thread of a small block may have 1 / `extra_packs_divisor` more than that.
+  int extra_packs_divisor = 4;
+  /// The fewest packs for each thread, when a small tensor is spread over the SMs.
+  int min_packs = 4;
+  // Sizes of a block. Small ones overlap best.
+  std::array<int, 2> small_threads = {64, 128};
+  int threads = 256, tall_slice_threads = 128;
+  /// A GPU that gives a block no more shared memory than this has no blocks above `threads`.
+  int little_shared_bytes = 64 << 10;
+  int min_shared_bytes_per_block = 32 << 10;
+
+  // Widths of a tile.
+  int min_tile_bytes = 64, max_tile_bytes = 2048, min_chunk_bytes = 256;
+  int max_threads_x = 128;
 };
 
 /// The sums of the parameters' gradients.
@@ -92,6 +120,7 @@ struct Policy {
   RowPolicy rows;
   ShortLivedPolicy short_lived;
   PersistentPolicy persistent;
+  ColumnPolicy columns;
   ParameterSumPolicy parameter_sums;
   ExchangePolicy exchange;
 };

@@ -1,8 +1,6 @@
 // The steps that both planners of rows take: segments, chunks, threads, and shared memory.
 #pragma once
 
-#include <optional>
-
 #include "cuda/norm/plan/rules.hpp"
 
 namespace norma::gpu {
@@ -13,18 +11,15 @@ struct Rows : Problem {
   RowTiling segments;             // with only the fields of the row and its segments
   int64_t packs_per_segment = 0;  // those that it touches, if it is unaligned
 
-  /// The forward pass of LayerNorm, RMSNorm and L2Norm. The order of its sums must not depend on the count of rows, nor
-  /// on where a row starts.
-  bool is_batch_invariant() const {
-    return !pass.backward && (parameters.per_element || (!pass.has_parameters && !norm.has_mask_or_silu()));
-  }
-  bool is_small() const { return bytes() < kPolicy.rows.small_bytes; }
+  bool is_persistent() const { return parameters.per_element && pass.backward; }
   int64_t bytes() const { return segments.elements * element_bytes(norm); }
   /// The packs of each thread, if `threads` threads on each SM shared the tensor.
   int64_t packs_to_fill(int threads) const {
     return norm.rows() * segments.segments * packs_per_segment / (int64_t{device.sm_count} * threads);
   }
 };
+
+Rows cut_into_segments(const Problem& problem);
 
 /// The segments, with enough lanes for each to have at most about `packs` packs.
 RowTiling choose_lanes(const Rows& rows, int packs);
@@ -41,18 +36,19 @@ inline int64_t lanes_per_row(const RowTiling& tiling) {
 /// The size of the ThreadGroup that has a whole row.
 int threads_for_whole_row(const RowTiling& tiling);
 
+/// The threads that an SM holds of the kernel for this tiling.
+int resident_threads(const Rows& rows, const RowTiling& tiling);
 /// `wanted` threads in a block, within the tuning and the kernel's limit.
-int block_threads(const Rows& rows, int wanted);
-/// The packs for each thread that fit `blocks` blocks of `threads` on an SM, if a block holds so many tensors.
-int packs_that_fit(const Rows& rows, int tensors, int threads, int blocks);
+int block_threads(const Rows& rows, const RowTiling& tiling, int wanted);
+/// The packs for each thread that fit `blocks` blocks of `threads` on an SM.
+int packs_that_fit(const Rows& rows, const RowTiling& tiling, int threads, int blocks);
 
 /// The plan of a tiling, without its grid and its shared memory.
 RowPlan start_plan(const Rows& rows, const RowTiling& tiling);
 bool can_exchange(const Rows& rows, const RowPlan& plan);
+RowPlan with_shared_memory(const Rows& rows, RowPlan plan, int stages, bool exchanges);
 
-/// Nothing, if the rows are better off with a persistent kernel.
-std::optional<RowPlan> plan_short_lived_rows(const Rows& rows);
-RowPlan plan_persistent_rows(Rows rows);
-bool can_fuse_step(const Rows& rows);
+RowPlan plan_short_lived_rows(const Rows& rows);
+RowPlan plan_persistent_rows(const Rows& rows);
 
 }  // namespace norma::gpu

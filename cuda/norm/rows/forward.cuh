@@ -1,4 +1,4 @@
-// The forward pass of rows, in short-lived blocks.
+// The forward pass of rows.
 #pragma once
 
 #include "cuda/norm/parameters.cuh"
@@ -6,8 +6,8 @@
 
 namespace norma::gpu {
 
-/// The steps of run_short_lived() for the forward pass. P is the type of the parameters if there is one for each
-/// element, which needs the form `plain`, and else void.
+/// The steps of run_rows() for the forward pass. P is the type of the parameters if there is one for each element, and
+/// else void.
 template <class Config, class P>
 class RowForward : public RowWorker<Config, NormForward> {
   using Base = RowWorker<Config, NormForward>;
@@ -22,8 +22,8 @@ class RowForward : public RowWorker<Config, NormForward> {
   using Partial = Moments<Acc>;
 
   NORMA_DEVICE void start_loads() const {
-    Base::template start_loads<In>(kStagedX);
-    if (!Config::kMaskOrSilu) Base::template start_loads<In>(kStagedResidual);
+    tile.template start_loads<In>(job.x, kStagedX);
+    if (!Config::kMaskOrSilu && job.residual != nullptr) tile.template start_loads<In>(job.residual, kStagedResidual);
   }
 
   NORMA_DEVICE void find_parameters() {
@@ -38,11 +38,7 @@ class RowForward : public RowWorker<Config, NormForward> {
     RawStats<Acc, Config::kCentred> saved;
     if (this->is(Phase::apply) && this->is_present()) saved.load(job.stats, chunk.row, job);
     if constexpr (kPerElement) {
-      request(chunk.begin + chunk.lanes.rank() * V);
-      if (plan.parameters.prefetched) {
-        chunk.each_whole(tile, false,
-                         [&](int at, unsigned /*valid*/) { parameters_.template prefetch<Config::kCentred>(job, at); });
-      }
+      if (!this->is(Phase::reduce) && is_direct()) request(((chunk.begin + V - 1) & -V) + chunk.lanes.rank() * V);
     } else {
       this->load_channel();
     }
@@ -73,7 +69,7 @@ class RowForward : public RowWorker<Config, NormForward> {
     }
     Out* const y = tile.template start_in<Out>(job.y);
     const auto write = [&](int at, unsigned valid, bool direct) {
-      if constexpr (kPerElement) take_parameters(at);
+      if constexpr (kPerElement) take_parameters(at, valid, direct);
       tile.store(y, at, output_of<Config>(tile.template staged<Acc, In>(kStagedX, at), coefficients, padded(at), job),
                  valid, direct);
     };
@@ -81,7 +77,7 @@ class RowForward : public RowWorker<Config, NormForward> {
     if constexpr (Config::kScalar) {
       chunk.each_pack(tile, write_any);
     } else {
-      if (!tile.stages_output()) {
+      if (is_direct()) {
         chunk.each_whole(tile, false, [&](int at, unsigned valid) { write(at, valid, true); });
       } else {
         chunk.each_whole(tile, true, write_any);
@@ -103,8 +99,10 @@ class RowForward : public RowWorker<Config, NormForward> {
   NORMA_DEVICE DeviationSums<Acc> deviations(Acc scale, Acc centre) const {
     DeviationSums<Acc> sums{0, 0};
     chunk.each_pack(tile, [&](int at, unsigned valid) {
-      add_deviations<Config>(sums, tile.template staged<Acc, In>(kStagedX, at), scale, centre,
-                             (valid ^ kAll<V>) | padded(at));
+      auto d = tile.template staged<Acc, In>(kStagedX, at);
+      each_element<V>([&](int e) { d[e] = Config::kCentred ? fma(d[e], scale, -centre) : d[e] * scale; });
+      clear(d, (valid ^ kAll<V>) | padded(at));
+      each_element<V>([&](int e) { sums = {sums.sum + d[e], fma(d[e], d[e], sums.squares)}; });
     });
     return sum_over<Config>(row_threads, sums);
   }
@@ -115,24 +113,30 @@ class RowForward : public RowWorker<Config, NormForward> {
   NORMA_DEVICE bool is_masked() const { return Config::kMaskOrSilu && !kPerElement && job.padding != nullptr; }
   NORMA_DEVICE unsigned padded(int at) const { return kPerElement ? 0 : Base::padded(at); }
 
+  /// Whole packs come in order, with aligned parameters, and go straight to memory.
+  NORMA_DEVICE bool is_direct() const {
+    return !tile.stages_output() && (!kPerElement || tile.has_aligned_parameters());
+  }
+
   NORMA_DEVICE void request(int at) {
     if (at + V <= chunk.end) parameters_.template load<Config::kCentred>(job, at);
   }
 
-  /// The parameters of a pack are loaded while the thread works on the one before.
-  NORMA_DEVICE void take_parameters(int at) {
+  /// The parameters of a direct pack are loaded while the thread works on the one before.
+  NORMA_DEVICE void take_parameters(int at, unsigned valid, bool direct) {
+    if (!direct) parameters_.template load<Config::kCentred>(job, at, tile.has_aligned_parameters(), valid);
     parameters_.widen_into(coefficients.weights, coefficients.biases);
     if (!Config::kCentred) each_element<V>([&](int e) { coefficients.weights[e] += Acc(job.weight_offset); });
-    request(at + chunk.lanes.size() * V);
+    if (direct) request(at + chunk.lanes.size() * V);
   }
 
   RawParameters<std::conditional_t<kPerElement, P, In>, V> parameters_;
 };
 
 template <class Config, class P>
-__global__ void __launch_bounds__(kResidentThreads<Config>, 1)
+__global__ void __launch_bounds__(kResidentThreads<Config, !std::is_void_v<P>>, 1)
     forward_rows(const __grid_constant__ NormParams<NormForward, RowPlan> params) {
-  run_short_lived<Config, RowForward<Config, P>>(params);
+  run_rows<Config, RowForward<Config, P>>(params);
 }
 
 }  // namespace norma::gpu

@@ -25,25 +25,9 @@ class RowWorker {
         tile(chunk.tile(plan)) {}
 
   NORMA_DEVICE bool is(Phase phase) const { return params.template is<Config>(phase); }
-  NORMA_DEVICE bool is_present() const { return chunk.row < plan.tiling.rows; }
+  NORMA_DEVICE bool is_present() const { return chunk.row < plan.persistent.row_stride; }
   NORMA_DEVICE bool leads() const { return row_threads.rank() == 0 && is_present(); }
-
-  /// Starts the copy of an input, if there is one. The lanes of a strided row's chunks copy those.
-  template <class T>
-  NORMA_DEVICE void start_loads(int input) const {
-    const RowTensor& tensor = params.tensors.inputs[input];
-    if (!tensor) return;
-    if (Config::kScalar || Config::kMaskOrSilu || !tensor.strided)
-      return tile.template start_loads<T>(tensor.data, input);
-    Chunk<Config> next = chunk;
-#pragma unroll 1
-    for (int step = 0; step < plan.tiling.warp_steps; ++step, next.advance(plan)) {
-      const T* source = tensor.strided_row<T>(next.row) + next.origin;
-      next.each_whole(tile, false, [&](int at, unsigned /*valid*/) {
-        start_copy<T, Config::kVector>(tile.template area<T>(input) + at, source + at, plan.async_copies);
-      });
-    }
-  }
+  NORMA_DEVICE PartialSlot slot() const { return {chunk.row, 1, 0, leads()}; }  // a slice's block has one row
 
   NORMA_DEVICE void find_channel() {
     if (!job.weight && !job.bias) return;
@@ -118,7 +102,7 @@ class RowWorker {
 ///   apply(sums)        writes the results, from the sums over the whole row
 ///   store_staged()     writes the results that were collected in shared memory
 template <class Config, class Worker, class Job>
-NORMA_DEVICE void run_short_lived(const NormParams<Job, RowPlan>& params) {
+NORMA_DEVICE void run_rows(const NormParams<Job, RowPlan>& params) {
   ThreadGroup row_threads(Config::kScalar ? 1 : params.plan.tiling.threads_per_row, shared_memory());
   SliceFallback<Config, NormParams<Job, RowPlan>> fallback(params);
   fallback.run([&](BlockTask task) {
@@ -141,7 +125,7 @@ NORMA_DEVICE void run_short_lived(const NormParams<Job, RowPlan>& params) {
       typename Worker::Partial partial = {};
       if (!worker.is(Phase::apply)) {
         partial = worker.reduce();
-        if (!fallback.complete(worker.chunk.row, partial)) return false;
+        if (!fallback.complete(worker.slot(), ThreadGroup(kWarpSize), partial)) return false;
       }
       worker.apply(partial);
     }
@@ -151,7 +135,9 @@ NORMA_DEVICE void run_short_lived(const NormParams<Job, RowPlan>& params) {
 }
 
 // A bound on a kernel's threads is at most 1024, and may be more than it is launched with.
-template <class Config>
-inline constexpr int kResidentThreads = resident_row_threads(sizeof(typename Config::In));
+template <class Config, bool PerElement = false>
+inline constexpr int kResidentThreads = resident_row_threads(sizeof(typename Config::In),
+                                                             PerElement&& Config::kCentred && !Config::kAligned &&
+                                                                 !Config::kScalar);
 
 }  // namespace norma::gpu

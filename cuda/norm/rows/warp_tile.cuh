@@ -127,11 +127,33 @@ struct WarpTile {
   }
 
   NORMA_DEVICE bool is_unaligned() const { return Config::kScalar || (!Config::kAligned && plan.tiling.unaligned); }
+  NORMA_DEVICE bool has_aligned_parameters() const {
+    return Config::kScalar || !is_unaligned() || plan.parameters.shifted_pitch != 0;
+  }
   NORMA_DEVICE bool stages_output() const {
     return Config::kScalar || (!Config::kAligned && plan.tiling.stages_output);
   }
   NORMA_DEVICE static int lane() { return threadIdx.x % kWarpSize; }
 };
+
+/// Stages x, dy, and the gradient that reaches x by way of a residual sum.
+template <class Config>
+NORMA_DEVICE void start_backward_loads(const WarpTile<Config>& tile, const NormBackward& job) {
+  tile.template start_loads<typename Config::Saved>(job.x, kStagedX);
+  tile.template start_loads<typename Config::Out>(job.dy, kStagedDy);
+  if (!Config::kMaskOrSilu && job.dsum != nullptr)
+    tile.template start_loads<typename Config::In>(job.dsum, kStagedDsum);
+}
+
+template <class Config, class Acc, int V>
+NORMA_DEVICE void store_input_grad(const WarpTile<Config>& tile, const NormBackward& job, typename Config::In* start,
+                                   int at, Pack<Acc, V> dx, unsigned valid) {
+  if (!Config::kMaskOrSilu && job.dsum != nullptr) {
+    const auto added = tile.template staged<Acc, typename Config::In>(kStagedDsum, at);
+    each_element<V>([&](int e) { dx[e] += added[e]; });
+  }
+  tile.store(start, at, dx, valid);
+}
 
 /// The elements that 1 to 32 lanes reduce together: [begin, end) of their warp's tile.
 template <class Config>
@@ -142,7 +164,7 @@ struct Chunk {
   /// Finds the chunk of this thread. All lanes of a warp call it together.
   NORMA_DEVICE Chunk(const RowPlan& plan, const ThreadGroup& row_threads, BlockTask task)
       : lanes(Config::kScalar ? 1 : plan.tiling.lanes_per_chunk) {
-    const int64_t first_row = int64_t{task.group_batch} * (plan.tiling.rows_per_block * plan.tiling.warp_steps);
+    first_row = int64_t{task.group_batch} * (plan.tiling.rows_per_block * plan.tiling.warp_steps);
     const int own_row = (row_threads.index() & -plan.tiling.rows_per_warp) * plan.tiling.warp_steps +
                         (row_threads.index() & (plan.tiling.rows_per_warp - 1));
     row = first_row + own_row;
@@ -169,7 +191,7 @@ struct Chunk {
 
   NORMA_DEVICE WarpTile<Config> tile(const RowPlan& plan) const {
     const int last = __shfl_sync(kWholeWarp, end, kWarpSize - 1) + (plan.tiling.warp_steps - 1) * step_distance(plan);
-    const int64_t present = max(min(int64_t{last}, plan.tiling.elements - base), int64_t{0});
+    const int64_t present = max(min(int64_t{last}, plan.persistent.row_stride * plan.tiling.width - base), int64_t{0});
     char* area =
         shared_memory() + plan.shared_memory.staging_offset + threadIdx.x / kWarpSize * plan.shared_memory.warp_bytes;
     return {plan,
@@ -177,7 +199,7 @@ struct Chunk {
             Config::kAligned ? 0 : __shfl_sync(kWholeWarp, begin, 0),
             static_cast<int>(present),
             area,
-            area + plan.shared_memory.input_bytes};
+            area + plan.shared_memory.stages * plan.shared_memory.stage_bytes};
   }
 
   /// On to these lanes' next row in the same tile.
@@ -211,7 +233,10 @@ struct Chunk {
 
   /// Where the per-element parameter of the tile's offset 0 is.
   NORMA_DEVICE int64_t first_parameter(const Norm& norm, const RowPlan& plan) const {
-    return (norm.groups == 1 ? 0 : row % norm.groups * plan.tiling.width) + origin;
+    const int64_t first = (norm.groups == 1 ? 0 : row % norm.groups * plan.tiling.width) + origin;
+    return Config::kAligned || Config::kScalar || plan.parameters.shifted_pitch == 0
+               ? first
+               : (first & (V - 1)) * plan.parameters.shifted_pitch + (first & -V) + V;
   }
 
   /// Only rows that fit a warp take more than one step.
@@ -220,8 +245,8 @@ struct Chunk {
   }
 
   ThreadGroup lanes;
-  int64_t row;
-  Index index, segment;  // among the row's chunks and segments
+  int64_t first_row, row;  // of the block, and of this thread
+  Index index, segment;    // among the row's chunks and segments
   int64_t base;
   Index origin;  // where the tile's offset 0 is in the segment
   int begin, end;

@@ -1,4 +1,4 @@
-// The small kernel that goes before the main one of rows, if there is anything for it to do.
+// The small kernel that goes before a norm's main one, if there is anything for it to do.
 #pragma once
 
 #include "cuda/norm/exchange.cuh"
@@ -15,6 +15,8 @@ struct Preparation {
   int64_t padding_words = 0;
   Array weights = {}, biases = {};  // get `parameters` values, each of the norm's `repeats` times
   int64_t parameters = 0, repeats = 1;
+  int64_t shifted_pitch = 0;  // see ParameterPlan
+  int shifts = 1;
   double offset = 0;  // for the weights
 
   int64_t threads() const { return std::max({exchange_words, padding_words, parameters}); }
@@ -37,8 +39,15 @@ static __global__ void prepare(const __grid_constant__ Preparation job) {
   }
   for (int64_t i = global_thread(); i < job.parameters; i += global_threads()) {
     const int64_t source = job.repeats == 1 ? i : i / job.repeats;
-    if (job.weights) job.weights.store_float(i, norm.weight.load_float<double>(source) + job.offset);
-    if (job.biases) job.biases.store_float(i, norm.bias.load_float<double>(source));
+    const auto copy = [&](Array target, double value) {
+      with_float_type(target.dtype, [&](auto type) {
+        auto* place = target.as<decltype(type)>() + i + (job.shifted_pitch != 0 ? job.shifts : 0);
+        const auto converted = convert<decltype(type)>(value);
+        for (int shift = 0; shift < job.shifts; ++shift) place[shift * (job.shifted_pitch - 1)] = converted;
+      });
+    };
+    if (job.weights) copy(job.weights, norm.weight.load_float<double>(source) + job.offset);
+    if (job.biases) copy(job.biases, norm.bias.load_float<double>(source));
   }
 }
 

@@ -1,0 +1,5 @@
+#include "cuda/norm/kernels.cuh"
+
+namespace norma::gpu {
+template struct NormKernels<float, NormBackward>;
+}  // namespace norma::gpu

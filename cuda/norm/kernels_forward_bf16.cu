@@ -1,0 +1,5 @@
+#include "cuda/norm/kernels.cuh"
+
+namespace norma::gpu {
+template struct NormKernels<BF16, NormForward>;
+}  // namespace norma::gpu

@@ -1,0 +1,5 @@
+#include "cuda/norm/kernels.cuh"
+
+namespace norma::gpu {
+template struct NormKernels<float, NormForward>;
+}  // namespace norma::gpu
