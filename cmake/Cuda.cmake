@@ -63,7 +63,8 @@ function(norma_set_cuda_options target)
   set(options -std=c++20 --expt-relaxed-constexpr --threads=2
       "SHELL:-Xcompiler -Wall,-Wextra,-Wno-missing-field-initializers,-Wno-unknown-pragmas")
   if(NORMA_WERROR)
-    list(APPEND options --Werror=all-warnings "SHELL:-Xcompiler -Werror")
+    # After a bare -Werror, ccache overlooks -MD. Its hits then have no list of headers, and are never rebuilt.
+    list(APPEND options --Werror=all-warnings -Xcompiler=-Werror)
   endif()
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${options}>")
   norma_hide_symbols(${target})
