@@ -1,5 +1,5 @@
 file(GLOB sources CONFIGURE_DEPENDS ops/*.cu runtime/*.cu runtime/*.cpp)
-file(GLOB norm_sources CONFIGURE_DEPENDS norm/*.cu)
+file(GLOB norm_sources CONFIGURE_DEPENDS norm/*.cu norm/columns/*.cu norm/rows/*.cu norm/rows/instances/*.cu)
 
 # The norm kernels are a target of their own, so that they alone can be compiled for one more architecture.
 add_library(norma_cuda OBJECT ${sources})

@@ -77,9 +77,8 @@ class Backend {
   virtual void update(const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets) = 0;
   virtual void norm_forward(const NormForward& job, Workspace workspace) = 0;
   virtual void norm_backward(const NormBackward& job, Workspace workspace) = 0;
-  /// Without the job below, the steps are composed of other operations.
-  virtual bool has_row_steps() { return false; }
-  virtual void row_steps(const RowSteps& /*job*/) {}
+  /// False, with nothing done, if the device does not fuse these steps. It fuses both passes or neither.
+  virtual bool row_steps(const RowSteps& job) = 0;
   virtual void norm_moments(const NormMoments& job) = 0;
   // The bytes that a job's Workspace needs. Its pointers are not followed.
   virtual int64_t workspace_bytes(const NormForward& job) = 0;

@@ -50,6 +50,8 @@ struct Constants {
 ///   L2Norm              before   after   1         the axis    (channels_last, unless the axis is last)
 ///   WeightNorm          1        axis    after     before      (channels_last, unless the axis is first)
 ///   GroupNorm           N        G       C / G     H·W
+///   BatchNorm           1        C       H·W       N           (channels_last; if C is last, channels 1 and N·H·W)
+///   LayerNorm, an axis  before   after   1         the axis    (channels_last, with a weight for each position)
 struct Norm {
   int64_t samples = 1, groups = 1, channels = 1, positions = 1;
   /// x is [samples, positions, groups, channels], and not [samples, groups, channels, positions].
@@ -59,14 +61,18 @@ struct Norm {
   Divisor divisor = Divisor::root_mean_square;
   double eps = 0;
 
-  Array weight = {}, bias = {};   // [groups, channels]; only a centred norm has a bias
-  bool weight_per_group = false;  // with channels_last: the weight is [groups]
+  Array weight = {}, bias = {};      // [groups, channels]; only a centred norm has a bias
+  bool weight_per_group = false;     // with channels_last: they are [groups]
+  bool weight_per_position = false;  // with channels_last, in a centred norm on a GPU: they are [positions]
   double weight_offset = 0;
 
   // Centred norms only.
   const std::uint8_t* padding = nullptr;  // [samples, positions]
   bool zero_padding = false;
   bool silu = false;
+  // Of those, only the ones with channels_last.
+  bool relu = false;
+  Array sample_scale = {}, sample_shift = {};  // [samples, groups, channels]; see modulation.hpp
 
   DType x_dtype = DType::f32;
   DType y_dtype = DType::f32;  // x's; or, for plain rows of f32, a 16-bit type
@@ -75,6 +81,7 @@ struct Norm {
   NORMA_INLINE int64_t width() const { return channels * positions; }
   NORMA_INLINE int64_t all_channels() const { return groups * channels; }
   NORMA_INLINE bool has_mask_or_silu() const { return padding != nullptr || silu; }
+  NORMA_INLINE bool is_modulated() const { return sample_scale || sample_shift; }
 
   // What the kernels would otherwise work out for each row. derive() sets them from the fields above.
   int stat_fields = 0;  // wide values saved for each row; see Stats
@@ -115,6 +122,7 @@ struct NormBackward : Norm {
   // Each may be null.
   void* dx = nullptr;
   Array dweight = {}, dbias = {};
+  Array dsample_scale = {}, dsample_shift = {};
 };
 
 }  // namespace norma::backend

@@ -10,9 +10,10 @@ namespace norma::backend {
 
 /// sum = residual + branch_scale·x
 /// z   = norm(sum, times silu(gate) if that comes first)·weight + bias
-/// y   = rotated(activation(z·scale + shift), times silu(gate) otherwise)
+/// y   = rotated(activation(z·(scale + scale_offset) + shift), times silu(gate) otherwise)
 ///
 /// The Norm has plain rows, and the dtype that the steps work in. The backward pass finds z again from `sum`.
+/// A GPU needs more of the job, as core/ops/norm/gpu_steps.cpp prepares it.
 struct RowSteps : Norm {
   /// Each has any dtype and strides, and may be absent. With no residual, `sum` is the input and there is no x.
   enum Role { x, residual, branch_scale, sum, gate, scale, shift, cos, sin, y, dy, dsum, dx, dresidual, dgate, roles };
@@ -20,7 +21,8 @@ struct RowSteps : Norm {
   int rank = 2;
   std::array<int64_t, kMaxRank> sizes = {};  // innermost first, so the width comes first; cos and sin have half of it
 
-  void* stats = nullptr;  // which the forward pass writes for the backward pass
+  void* stats = nullptr;    // which the forward pass writes for the backward pass
+  double scale_offset = 0;  // on a GPU alone
   bool gate_first = false;
   Activation activation = Activation::none;
 

@@ -11,38 +11,45 @@ namespace {
 
 constexpr std::string_view kBatchNorm = "batch_norm";
 
+void update_running_statistics(const NormCall& call, const Tensor& stats, const Tensor& running_mean,
+                               const Tensor& running_var, double momentum) {
+  const NoGrad constant;
+  const Tensor mean = packed(running_mean), variance = packed(running_var);
+  backend::NormMoments job{
+      plan_norm(call, call.x.dtype()), stats.data_ptr(), array_of(mean), array_of(variance), true, momentum};
+  job.derive();
+  backend_of(stats).norm_moments(job);
+  for (auto [target, written] : {std::pair(running_mean, mean), std::pair(running_var, variance)}) {
+    if (target.is_contiguous()) {
+      ++target.impl().storage->version;
+    } else {
+      target.copy_from(written);
+    }
+  }
+}
+
 Tensor with_batch_statistics(const Tensor& x, Tensor& running_mean, Tensor& running_var, const Tensor& weight,
                              const Tensor& bias, const BatchNormOptions& options) {
-  const int64_t channels = x.size(1), count = x.shape().with(1, 1).numel();
+  const int64_t count = x.shape().with(1, 1).numel();
   if (count == 1)
     fail("{}: x has shape {}, but training needs more than one value in a channel", kBatchNorm, x.shape());
-  // In a row-major x, a channel's neighbouring positions count as the channels of its group, and share its parameters.
+  // In a row-major x, a channel's neighbouring positions count as the channels of its group.
   const bool is_last = layout_of(x) == Layout::channels_last;
-  const int64_t run = is_last ? 1 : x.shape().with(0, 1).with(1, 1).numel();
-  const auto repeated = [&](const Tensor& parameter) {
-    if (!parameter.defined() || run == 1) return parameter;
-    return in_wide_dtype(parameter).reshape({channels, 1}).expand({channels, run}).reshape(channels * run);
-  };
-  const Tensor rows = is_last ? recorded_channels_to_back(x) : x;
-  const bool is_relu = options.activation == Activation::relu;
-  const NormCall call = describe_group_norm(
-      kBatchNorm, rows.reshape({1, is_last ? count : x.size(0), channels * run}), std::max<int64_t>(channels, 1),
-      repeated(weight), repeated(bias),
-      {.eps = options.eps, .channels_last = true, .activation = is_relu ? Activation::none : options.activation});
+  const backend::Norm norm{.groups = x.size(1),
+                           .channels = is_last ? 1 : x.shape().with(0, 1).with(1, 1).numel(),
+                           .positions = is_last ? count : x.size(0),
+                           .channels_last = true,
+                           .centred = true,
+                           .eps = options.eps,
+                           .weight_per_group = true,
+                           .silu = options.activation == Activation::silu,
+                           .relu = options.activation == Activation::relu};
+  const NormCall call{kBatchNorm, norm, is_last ? recorded_channels_to_back(x) : x, x.dtype(), weight, bias};
   const NormResult result = run_norm(call);
-
   if (running_mean.defined() && x.numel() > 0) {
-    const NoGrad constant;
-    const Tensor mean = empty(channels, {DType::f64, x.device()}), variance = empty(channels, mean.options());
-    backend::NormMoments job{plan_norm(call, x.dtype()), result.stats.data_ptr(), array_of(mean), array_of(variance)};
-    job.derive();
-    backend_of(x).norm_moments(job);
-    const double kept = 1 - options.momentum, unbiased = static_cast<double>(count) / static_cast<double>(count - 1);
-    running_mean.copy_from(running_mean.to(DType::f64) * kept + mean * options.momentum);
-    running_var.copy_from(running_var.to(DType::f64) * kept + variance * (unbiased * options.momentum));
+    update_running_statistics(call, result.stats, running_mean, running_var, options.momentum);
   }
-  const Tensor y = (is_relu ? relu(result.out) : result.out).reshape(rows.shape());
-  return is_last ? recorded_channels_to_front(y) : y;
+  return is_last ? recorded_channels_to_front(result.out) : result.out;
 }
 
 Tensor with_running_statistics(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,

@@ -1,14 +1,48 @@
-// GroupNorm with a scale and a shift for each sample.
+// GroupNorm with ReLU, or with a scale and a shift for each sample.
 #include "core/composed/common.hpp"
 #include "core/ops/norm/steps.hpp"
+#include "core/ops/views.hpp"
 
 namespace norma::detail {
 namespace {
+
+constexpr std::string_view kGroupNorm = "group_norm";
 
 Tensor modulated(Tensor y, const Tensor& scale, const Tensor& shift) {
   const DType dtype = y.dtype();
   if (scale.defined()) y = y * (1 + scale.to(dtype));
   return shift.defined() ? y + shift.to(dtype) : y;
+}
+
+/// Rows without a mask are the groups of one large sample, which has a weight and a bias for each of its channels.
+Tensor as_one_sample(NormCall call) {
+  const Shape each = {call.norm.samples, call.norm.all_channels()};
+  const TensorOptions wide = {backend::wide_dtype(call.x.dtype()), call.x.device()};
+  const Tensor scale = std::exchange(call.sample_scale, {}), shift = std::exchange(call.sample_shift, {});
+  const auto folded = [&](const Tensor& parameter, double absent, const Tensor& added) {
+    const Tensor given = parameter.defined() ? parameter.to(wide.dtype) : full({}, absent, wide);
+    return modulated(given, scale, added).expand(each).reshape(each.numel());
+  };
+  call.weight = folded(call.weight, 1, {});
+  call.bias = folded(call.bias, 0, shift);
+  call.norm.groups *= std::exchange(call.norm.samples, 1);
+  return run_norm(call).out;
+}
+
+/// The norm writes the statistics' dtype and the steps work in it, so that the result is rounded once.
+Tensor composed_modulation(NormCall call, const GroupNormOptions& options) {
+  const int channel_axis = options.channels_last ? -1 : 1;
+  const Shape spread = Shape(std::vector<int64_t>(call.x.rank(), 1))
+                           .with(0, call.norm.samples)
+                           .with(channel_axis, call.norm.all_channels());
+  const auto along_x = [&](const Tensor& factor) { return factor.defined() ? factor.reshape(spread) : factor; };
+  call.sample_scale = call.sample_shift = {};
+  call.norm.silu = call.norm.relu = false;
+  call.out_dtype = backend::wide_dtype(call.x.dtype());
+  Tensor y =
+      activated(modulated(run_norm(call).out, along_x(options.scale), along_x(options.shift)), options.activation);
+  if (options.zero_padding) y = ops::masked_fill(y, ops::unsqueeze(options.padding_mask, channel_axis), 0);
+  return y.to(call.x.dtype());
 }
 
 }  // namespace
@@ -19,47 +53,24 @@ bool has_steps(const GroupNormOptions& o) {
 
 Tensor group_norm_with_steps(const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias,
                              const GroupNormOptions& options) {
-  constexpr std::string_view kName = "group_norm";
-  GroupNormOptions plain = {options.eps, options.padding_mask, options.zero_padding, options.channels_last};
-  if (!options.scale.defined() && !options.shift.defined()) return relu(group_norm(x, groups, weight, bias, plain));
-
-  const backend::Norm norm = describe_group_norm(kName, x, groups, weight, bias, plain).norm;
-  const Shape each = {norm.samples, norm.all_channels()};
-  check_beside(kName, "scale", options.scale, x, "[samples, channels]", each);
-  check_beside(kName, "shift", options.shift, x, "[samples, channels]", each);
-  const TensorOptions wide = {backend::wide_dtype(x.dtype()), x.device()};
-  const bool is_masked = options.padding_mask.defined();
-
-  // The scale and the shift go into a weight and a bias for each sample, unless small samples would take many launches.
-  constexpr int64_t kLargeSample = 1 << 18;
-  const bool is_one_sample = !options.channels_last && layout_of(x) == Layout::row_major && !is_masked;
-  if (x.numel() > 0 && (is_one_sample || x.numel() / each[0] >= kLargeSample)) {
-    const auto folded = [&](const Tensor& parameter, double absent, const Tensor& shift) {
-      const Tensor given = parameter.defined() ? parameter.to(wide.dtype) : full({}, absent, wide);
-      return modulated(given, options.scale, shift).expand(each);
-    };
-    const Tensor weights = folded(weight, 1, {}), biases = folded(bias, 0, options.shift);
-    plain.activation = options.activation;
-    if (is_one_sample) {  // which has the groups of all
-      return group_norm(x.reshape({1, each.numel(), norm.positions}), norm.rows(), weights.reshape(-1),
-                        biases.reshape(-1), plain)
-          .reshape(x.shape());
-    }
-    std::vector<Tensor> samples = ops::split(x, 1);
-    for (int64_t i = 0; i < each[0]; ++i) {
-      if (is_masked) plain.padding_mask = options.padding_mask.slice(0, i, i + 1);
-      samples[i] = group_norm(samples[i], groups, ops::select(weights, 0, i), ops::select(biases, 0, i), plain);
-    }
-    return cat(samples, 0);
+  NormCall call = describe_group_norm(kGroupNorm, x, groups, weight, bias,
+                                      {options.eps, options.padding_mask, options.zero_padding, options.channels_last});
+  const Shape each = {call.norm.samples, call.norm.all_channels()};
+  check_beside(kGroupNorm, "scale", options.scale, x, "[samples, channels]", each);
+  check_beside(kGroupNorm, "shift", options.shift, x, "[samples, channels]", each);
+  if (!options.channels_last && layout_of(x) == Layout::channels_last) {
+    GroupNormOptions moved = options;
+    moved.channels_last = true;
+    return recorded_channels_to_front(group_norm_with_steps(recorded_channels_to_back(x), groups, weight, bias, moved));
   }
-
-  const int channel_axis = options.channels_last ? -1 : 1;
-  const Shape spread = Shape(std::vector<int64_t>(x.rank(), 1)).with(0, each[0]).with(channel_axis, each[1]);
-  const auto along_x = [&](const Tensor& factor) { return factor.defined() ? factor.reshape(spread) : factor; };
-  Tensor y = group_norm(x.to(wide.dtype), groups, weight, bias, plain);
-  y = activated(modulated(y, along_x(options.scale), along_x(options.shift)), options.activation);
-  if (is_masked && options.zero_padding) y = ops::masked_fill(y, ops::unsqueeze(options.padding_mask, channel_axis), 0);
-  return y.to(x.dtype());
+  call.norm.silu = options.activation == Activation::silu;
+  call.norm.relu = options.activation == Activation::relu;
+  call.sample_scale = options.scale;
+  call.sample_shift = options.shift;
+  const bool is_modulated = options.scale.defined() || options.shift.defined();
+  if (!is_modulated || plan_norm(call, x.dtype()).channels_last) return run_norm(call).out;
+  call.norm.channels_last = false;
+  return options.padding_mask.defined() ? composed_modulation(call, options) : as_one_sample(call);
 }
 
 }  // namespace norma::detail

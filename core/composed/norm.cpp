@@ -12,14 +12,15 @@ Shape in_order_of(const backend::Norm& norm, int64_t samples, int64_t groups, in
   return norm.channels_last ? Shape(samples, positions, groups, channels) : Shape(samples, groups, channels, positions);
 }
 
-Tensor per_channel(const backend::Norm& norm, const Tensor& parameter) {
-  return parameter.reshape(in_order_of(norm, 1, norm.groups, norm.weight_per_group ? 1 : norm.channels, 1));
+Tensor per_channel(const backend::Norm& norm, const Tensor& parameter, int64_t samples = 1) {
+  if (norm.weight_per_position) return parameter.reshape(in_order_of(norm, 1, 1, 1, norm.positions));
+  return parameter.reshape(in_order_of(norm, samples, norm.groups, norm.weight_per_group ? 1 : norm.channels, 1));
 }
 
 }  // namespace
 
 Tensor composed_norm(const backend::Norm& norm, const Tensor& x, const NormParameters& parameters) {
-  const auto& [weight, bias, padding_mask] = parameters;
+  const auto& [weight, bias, padding_mask, scale, shift] = parameters;
   const Axes group = {norm.channels_last ? 1 : 2, 3};
   Tensor d = x.reshape(in_order_of(norm, norm.samples, norm.groups, norm.channels, norm.positions));
   Tensor valid, count;
@@ -53,7 +54,10 @@ Tensor composed_norm(const backend::Norm& norm, const Tensor& x, const NormParam
 
   if (weight.defined()) y = y * (per_channel(norm, weight) + norm.weight_offset);
   if (bias.defined()) y = y + per_channel(norm, bias);
+  if (scale.defined()) y = y * (1 + per_channel(norm, scale, norm.samples));
+  if (shift.defined()) y = y + per_channel(norm, shift, norm.samples);
   if (norm.silu) y = silu(y);
+  if (norm.relu) y = relu(y);
   return (norm.zero_padding ? counted(y) : y).reshape(x.shape());
 }
 

@@ -97,23 +97,32 @@ AddNormResult row_norm_with_steps(std::string_view op, backend::Centre centre, c
   const DType sum_dtype = residual.defined() ? residual.dtype() : x.dtype();
   const DType wide = backend::wide_dtype(promote(promote(x.dtype(), sum_dtype), call.out_dtype));
   call.norm.eps = options.eps.value_or(default_eps(centre, sum_dtype));
-  const auto widened = [&](const Tensor& factor) { return factor.defined() ? factor.to(wide) : factor; };
-  const Tensor scale = options.scale.defined() ? 1 + widened(options.scale) : Tensor();
-  const StepsCall steps = {call,
-                           axis,
-                           wide,
-                           {x, residual, inputs.weight, inputs.bias, scale, widened(options.shift),
-                            widened(options.branch_scale), options.gate},
-                           options.cos,
-                           options.sin,
-                           options.gate_first,
-                           options.round_before_weight,
-                           options.activation};
+  const StepsCall steps = {
+      call,
+      axis,
+      wide,
+      {x, residual, inputs.weight, inputs.bias, options.scale, options.shift, options.branch_scale, options.gate},
+      options.cos,
+      options.sin,
+      options.gate_first,
+      options.round_before_weight,
+      options.activation};
   const std::optional<AddNormResult> fused = fused_steps(steps);
   return fused ? *fused : composed_steps(steps);
 }
 
-AddNormResult composed_steps(const StepsCall& steps) {
+StepsCall with_wide_factors(StepsCall call) {
+  StepsCall::Inputs& in = call.inputs;
+  for (Tensor* factor : {&in.scale, &in.shift, &in.branch_scale}) {
+    if (factor->defined()) *factor = factor->to(call.wide);
+  }
+  const double offset = std::exchange(call.scale_offset, 0);
+  if (in.scale.defined() && offset != 0) in.scale = offset + in.scale;
+  return call;
+}
+
+AddNormResult composed_steps(const StepsCall& call_as_given) {
+  const StepsCall steps = with_wide_factors(call_as_given);
   const auto& [x, residual, weight, bias, scale, shift, branch_scale, given_gate] = steps.inputs;
   const DType wide = steps.wide;
   NormCall call = steps.norm;

@@ -59,8 +59,10 @@ class CpuBackend final : public Backend {
   void norm_backward(const NormBackward& job, Workspace /*workspace*/) override {
     (job.channels_last ? kernels().backward_columns : kernels().backward_rows)(job);
   }
-  bool has_row_steps() override { return true; }
-  void row_steps(const RowSteps& job) override { cpu::row_steps(job); }
+  bool row_steps(const RowSteps& job) override {
+    cpu::row_steps(job);
+    return true;
+  }
   void norm_moments(const NormMoments& job) override {
     with_wide_float_type(job.x_dtype, [&]<class A>(A /*type*/) {
       for (int64_t row = 0; row < job.rows(); ++row) write_moments<A>(job, row);

@@ -1,5 +1,6 @@
 // The norms' arithmetic on one pack, for rows and columns alike. `c` gives each element's coefficients, as
-// c.stats(e), c.weight(e) and c.bias(e). `padded` has a bit for each element that is padding.
+// c.stats(e), c.weight(e) and c.bias(e). If its type says kNearZero, no group has a scale or needs its mean in two
+// parts. `padded` has a bit for each element that is padding.
 #pragma once
 
 #include "core/backend/math.hpp"
@@ -10,7 +11,8 @@
 namespace norma::gpu {
 
 /// The compile-time options of a kernel, which the kernels call their Config.
-template <class InType, class OutType, Centre Around, Extras With, Saves Saving = Saves::input, Form Rows = Form::any>
+template <class InType, class OutType, Centre Around, Extras With, Saves Saving = Saves::input, Form Rows = Form::any,
+          Step Fused = Step::none>
 struct Variant {
   using In = InType;     // of x and dx
   using Out = OutType;   // of y and dy
@@ -18,11 +20,13 @@ struct Variant {
   static constexpr bool kCentred = Around == Centre::mean, kMaskOrSilu = With == Extras::mask_or_silu;
   static constexpr bool kFromOutput = Saving == Saves::output;
   using Saved = std::conditional_t<kFromOutput, Out, In>;  // of the tensor that backward reads beside dy
-  static constexpr int kPacksInRegisters = packs_in_registers(sizeof(In), Around, With, Saving);
   static constexpr bool kPlain = Rows == Form::plain, kScalar = Rows == Form::scalar;
-  static constexpr bool kAligned = kPlain || Rows == Form::aligned, kSingleBlock = kPlain || kScalar;
+  static constexpr bool kAligned = kPlain || Rows == Form::aligned,
+                        kSingleBlock = kPlain || kScalar || Rows == Form::unaligned;
+  static constexpr bool kByElement = kScalar || Rows == Form::by_element;
+  static constexpr Step kStep = Fused;
   static constexpr int kVector = kPackBytes / sizeof(In);  // elements that move together
-  static constexpr int kPack = kScalar ? 1 : kVector;      // and that a thread works on together
+  static constexpr int kPack = kByElement ? 1 : kVector;   // and that a thread works on together
 };
 
 template <class Config>
@@ -54,6 +58,7 @@ NORMA_DEVICE Sums sum_over(ThreadGroup& threads, Sums sums) {
 template <class Config, int V>
 struct RowCoefficients {
   using Acc = typename Config::Acc;
+  static constexpr bool kNearZero = false;
   StatsOf<Config> all_stats;
   Pack<Acc, V> weights, biases, inverse_weights;
 
@@ -75,9 +80,23 @@ NORMA_DEVICE Acc quick_sigmoid(Acc x) {
   }
 }
 
+/// math::silu_slope, in two instructions.
+template <class Acc>
+NORMA_DEVICE Acc silu_slope(Acc x, Acc sigmoid) {
+  return fma(x, fma(-sigmoid, sigmoid, sigmoid), sigmoid);
+}
+
 /// A product that is never fused into a later sum, so that g - mean(g) is zero in a row of one.
 NORMA_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 NORMA_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
+/// Adds d = x·scale − centre and its square to the sums, except for the elements that `left_out` has a bit for.
+template <class Config, class Acc, int V>
+NORMA_DEVICE void add_deviations(DeviationSums<Acc>& sums, Pack<Acc, V> d, Acc scale, Acc centre, unsigned left_out) {
+  each_element<V>([&](int e) { d[e] = Config::kCentred ? fma(d[e], scale, -centre) : d[e] * scale; });
+  clear(d, left_out);
+  each_element<V>([&](int e) { sums = {sums.sum + d[e], fma(d[e], d[e], sums.squares)}; });
+}
 
 /// x̂ = (x − mean)·r, or (y − β) / γ if the output was saved in x's place.
 template <class Config, class Acc, int V, class Coefficients>
@@ -85,6 +104,9 @@ NORMA_DEVICE Pack<Acc, V> normalised(const Pack<Acc, V>& x, const Coefficients& 
   Pack<Acc, V> x_hat = make_pack<V>([&](int e) {
     if constexpr (Config::kFromOutput) {
       return (Config::kCentred ? x[e] - c.bias(e) : x[e]) * c.inverse_weight(e);
+    } else if constexpr (Coefficients::kNearZero) {
+      const StatsOf<Config>& s = c.stats(e);
+      return Config::kCentred ? fma(x[e], s.r, -(s.centre + s.residue) * s.r) : x[e] * s.r;
     } else {
       const StatsOf<Config>& s = c.stats(e);
       return Config::kCentred ? fma(fma(x[e], s.scale, -s.centre), s.r, -s.residue * s.r) : x[e] * s.scale * s.r;
@@ -127,8 +149,7 @@ NORMA_DEVICE GradInputs<Acc, V> grad_inputs_of(const Pack<Acc, V>& x, Pack<Acc, 
     if (norm.silu) {
       each_element<V>([&](int e) {
         const Acc z = fma(x_hat[e], c.weight(e), c.bias(e));
-        const Acc s = quick_sigmoid(z);
-        dy[e] *= fma(z, fma(-s, s, s), s);  // math::silu_slope, in two instructions
+        dy[e] *= silu_slope(z, quick_sigmoid(z));
       });
     }
   }
@@ -147,7 +168,7 @@ NORMA_DEVICE Pack<Acc, V> input_grad_of(const GradInputs<Acc, V>& inputs, const 
   // A padded element has no part in the statistics.
   if (Config::kMaskOrSilu && padded != 0)
     each_element<V>([&](int e) { dx[e] = (padded >> e & 1) != 0 ? g[e] : dx[e]; });
-  each_element<V>([&](int e) { dx[e] = dx[e] * c.stats(e).r * c.stats(e).scale; });
+  each_element<V>([&](int e) { dx[e] = dx[e] * c.stats(e).r * (Coefficients::kNearZero ? 1 : c.stats(e).scale); });
   if constexpr (Config::kMaskOrSilu) clear(dx, norm.zero_padding || c.stats(0).count == 0 ? padded : 0);
   return dx;
 }

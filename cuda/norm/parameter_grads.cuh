@@ -3,6 +3,7 @@
 
 #include "cuda/norm/formulas.cuh"
 #include "cuda/norm/parameters.cuh"
+#include "cuda/norm/rows/tensors.cuh"
 
 namespace norma::gpu {
 
@@ -69,15 +70,16 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 /// For blocks that go along with those of a backward pass of plain rows, and read its x and dy once more.
 template <class Config>
-NORMA_DEVICE void sum_columns(const ParameterSums& plan, unsigned block, const NormBackward& job) {
+NORMA_DEVICE void sum_columns(const ParameterSums& plan, unsigned block, const NormBackward& job,
+                              const RowTensors& tensors) {
   using Acc = typename Config::Acc;
   wait_for_earlier_kernels();
   sum_parameter_grads<Acc>(plan, block, job.dweight, job.dbias, [&](int64_t column) {
     const Affine<Acc> parameters =
         Config::kFromOutput ? parameters_at<typename Config::In, Config::kCentred>(job, column) : Affine<Acc>{1, 0};
     return [&, column, parameters](int64_t row) {
-      const Acc x = convert<Acc>(static_cast<const typename Config::Saved*>(job.x)[row * plan.count + column]);
-      const Acc dy = convert<Acc>(static_cast<const typename Config::Out*>(job.dy)[row * plan.count + column]);
+      const Acc x = convert<Acc>(tensors.inputs[kStagedX].strided_row<typename Config::Saved>(row)[column]);
+      const Acc dy = convert<Acc>(tensors.inputs[kStagedDy].strided_row<typename Config::Out>(row)[column]);
       const RowCoefficients<Config, 1> coefficients{
           StatsOf<Config>::load(job.stats, row, job), {}, {parameters.bias}, {reciprocal(parameters.weight)}};
       return GradSums<Acc>{dy, dy * normalised<Config>(Pack<Acc, 1>{x}, coefficients, 0, job)[0]};

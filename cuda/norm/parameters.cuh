@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/backend/statistics.hpp"
-#include "cuda/primitives/pack.cuh"
+#include "cuda/primitives/async_copy.cuh"
 
 namespace norma::gpu {
 
@@ -29,11 +29,22 @@ struct RawParameters {
     first_bias = keep_in_register(norm.bias.as<P>() + first);
   }
 
-  /// If the pack is not known to be aligned, only the elements in `valid` are read.
   template <bool WithBias>
-  NORMA_DEVICE void load(const Norm& norm, int at = 0, bool aligned = true, unsigned valid = kAll<V>) {
-    if (norm.weight) weights = read(first_weight + at, aligned, valid);
-    if (WithBias && norm.bias) biases = read(first_bias + at, aligned, valid);
+  NORMA_DEVICE void load(const Norm& norm, int at = 0) {
+    __builtin_assume(__isGlobal(first_weight + at) && __isGlobal(first_bias + at));
+    if (norm.weight) weights = load_raw<P, V>(first_weight + at);
+    if (WithBias && norm.bias) biases = load_raw<P, V>(first_bias + at);
+  }
+  /// For a pack that need not be aligned, of which only the elements in `valid` are read.
+  template <bool WithBias>
+  NORMA_DEVICE void gather(const Norm& norm, unsigned valid) {
+    if (norm.weight) weights = gathered(first_weight, valid);
+    if (WithBias && norm.bias) biases = gathered(first_bias, valid);
+  }
+  template <bool WithBias>
+  NORMA_DEVICE void prefetch(const Norm& norm, int at) const {
+    if (norm.weight) prefetch_to_l1(first_weight + at);
+    if (WithBias && norm.bias) prefetch_to_l1(first_bias + at);
   }
 
   template <class Acc>
@@ -43,8 +54,7 @@ struct RawParameters {
   }
 
  private:
-  NORMA_DEVICE static Raw<P, V> read(const P* first, bool aligned, unsigned valid) {
-    if (aligned) return load_raw<P, V>(first);
+  NORMA_DEVICE static Raw<P, V> gathered(const P* first, unsigned valid) {
     const auto element = [&](int e) { return (valid >> e & 1) != 0 ? first[e] : P{}; };
     if constexpr (kPaired<P, V>) {
       return make_pack<V / 2>([&](int i) { return element(2 * i).bits | unsigned{element(2 * i + 1).bits} << 16; });

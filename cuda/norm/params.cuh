@@ -1,17 +1,16 @@
 // What the norm kernels are given, and where they are found.
 #pragma once
 
+#include <variant>
+
 #include "core/backend/fault.hpp"
 #include "cuda/norm/plan/plan.hpp"
-#include "cuda/primitives/device.cuh"
+#include "cuda/norm/rows/tensors.cuh"
 
 namespace norma::gpu {
 
 /// A kernel reduces its slice and applies the result, or does one of the two in each launch of Strategy::two_pass.
 enum class Phase { both, reduce, apply };
-
-/// The order of the inputs in shared memory.
-enum StagedInput : int { kStagedX = 0, kStagedResidual = 1, kStagedDy = 1, kStagedDsum = 2 };
 
 /// One block's piece of work.
 struct BlockTask {
@@ -31,6 +30,7 @@ struct NormParams {
   const std::uint16_t* padding_bits = nullptr;  // for rows; see padding_pitch
   Array dweight = {}, dbias = {};               // the partial gradients
   Fault* fault = nullptr;
+  std::conditional_t<std::is_same_v<AnyPlan, RowPlan>, RowTensors, std::monostate> tensors = {};
 
   /// The slices of an exchange are neighbours, to be resident together. In two passes, the blocks that read the same
   /// parameters are; and the second goes backwards, because the end of the first is what the L2 cache still holds.
@@ -39,9 +39,10 @@ struct NormParams {
     const auto batches = static_cast<unsigned>(plan.group_batches);
     const auto slices = static_cast<unsigned>(plan.slices);
     if (!is_sliced<Config>()) return {index, 0};
-    if (plan.strategy == Strategy::multi_block) return {index / slices, index % slices};
     if (phase == Phase::apply) index = batches * slices - 1 - index;
-    return {index % batches, index / batches};
+    const unsigned outer = plan.by_neighbours.quotient_of(index);
+    if (plan.strategy == Strategy::multi_block) return {outer, index - outer * slices};
+    return {index - outer * batches, outer};
   }
 
   /// Starts the copies of x and dy as early as they can be.
@@ -66,11 +67,14 @@ struct NormParams {
 template <class Job, class AnyPlan>
 using NormKernel = void (*)(NormParams<Job, AnyPlan>);
 
-/// Finds the kernel for a plan. Each dtype's kernels of each direction are compiled in a file of their own.
+/// These find the row kernel for a plan. They are compiled in rows/instances, in a file for each dtype.
 template <class In, class Job, class Out = In>
-struct NormKernels {
+struct RowKernels {
   static NormKernel<Job, RowPlan> find(const Job& job, const RowPlan& plan);
-  static NormKernel<Job, ColumnPlan> find(const Job& job, const ColumnPlan& plan);
+};
+template <class In, class Out = In>
+struct PersistentKernels {
+  static NormKernel<NormBackward, RowPlan> find(const NormBackward& job, const RowPlan& plan);
 };
 
 /// Word i of a sample's mask has the bits of positions 8·(i - 1) to 8·(i + 1). The words overlap, so one of them

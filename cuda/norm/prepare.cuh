@@ -1,12 +1,11 @@
-// The small kernel that goes before a norm's main one, if there is anything for it to do.
+// The small kernel that goes before the main one, if there is anything for it to do.
 #pragma once
 
-#include "cuda/norm/exchange.cuh"
-#include "cuda/norm/params.cuh"
+#include "cuda/norm/run.cuh"
 
 namespace norma::gpu {
 
-/// Each of its three jobs may be empty.
+/// Each of its three jobs may be empty, and only rows have the last two.
 struct Preparation {
   Norm norm;
   unsigned* exchange = nullptr;  // is emptied
@@ -15,9 +14,6 @@ struct Preparation {
   int64_t padding_words = 0;
   Array weights = {}, biases = {};  // get `parameters` values, each of the norm's `repeats` times
   int64_t parameters = 0, repeats = 1;
-  int64_t shifted_pitch = 0;  // see ParameterPlan
-  int shifts = 1;
-  double offset = 0;  // for the weights
 
   int64_t threads() const { return std::max({exchange_words, padding_words, parameters}); }
 };
@@ -39,16 +35,29 @@ static __global__ void prepare(const __grid_constant__ Preparation job) {
   }
   for (int64_t i = global_thread(); i < job.parameters; i += global_threads()) {
     const int64_t source = job.repeats == 1 ? i : i / job.repeats;
-    const auto copy = [&](Array target, double value) {
-      with_float_type(target.dtype, [&](auto type) {
-        auto* place = target.as<decltype(type)>() + i + (job.shifted_pitch != 0 ? job.shifts : 0);
-        const auto converted = convert<decltype(type)>(value);
-        for (int shift = 0; shift < job.shifts; ++shift) place[shift * (job.shifted_pitch - 1)] = converted;
-      });
-    };
-    if (job.weights) copy(job.weights, norm.weight.load_float<double>(source) + job.offset);
-    if (job.biases) copy(job.biases, norm.bias.load_float<double>(source));
+    if (job.weights) job.weights.store_float(i, norm.weight.load_float<double>(source));
+    if (job.biases) job.biases.store_float(i, norm.bias.load_float<double>(source));
   }
+}
+
+/// A preparation with only its first job. It gives `params` the memory for its exchange, if that goes through L2.
+template <class Acc, class Job, class AnyPlan>
+Preparation prepare_exchange(Queue& queue, NormParams<Job, AnyPlan>& params) {
+  const Job& job = params.job;
+  Preparation preparation{job};
+  if (params.plan.strategy != Strategy::multi_block || params.plan.exchange.in_cluster) return preparation;
+  const int64_t partials = job.rows() * params.plan.slices;
+  preparation.exchange_words = job.centred ? PartialExchange<Acc, PartialOf<Job, Acc>, true>::words(partials)
+                                           : PartialExchange<Acc, PartialOf<Job, Acc>, false>::words(partials);
+  params.partials = preparation.exchange = queue.scratch<unsigned>(preparation.exchange_words);
+  return preparation;
+}
+
+/// False if there is nothing to prepare.
+static bool run_preparation(Queue& queue, const Preparation& preparation) {
+  if (preparation.threads() == 0) return false;
+  launch(queue, prepare, starting_early(grid_for(preparation.threads())), preparation);
+  return true;
 }
 
 }  // namespace norma::gpu

@@ -12,7 +12,7 @@ NORMA_DEVICE void start_copy(void* shared, const T* global, bool async) {
   constexpr int kBytes = sizeof(T) * V;
   if constexpr (kBytes >= 4) {
     if (async) {
-      const auto address = static_cast<unsigned>(__cvta_generic_to_shared(shared));
+      const unsigned address = shared_address(shared);
       if constexpr (kBytes == kPackBytes) {
         // L2 fetches the 256 bytes around, which a narrow tile's neighbours are about to ask for.
         asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(address), "l"(global) : "memory");
@@ -26,6 +26,7 @@ NORMA_DEVICE void start_copy(void* shared, const T* global, bool async) {
   *static_cast<Raw<T, V>*>(shared) = load_raw<T, V>(global);
 }
 
+NORMA_DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 NORMA_DEVICE void prefetch_line_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 /// Reads from L2, as a background copy of 16 bytes does.
@@ -45,20 +46,11 @@ NORMA_DEVICE void commit_copies() {
 #endif
 }
 
-/// Waits for all batches but the last `pending`, which is below Last. The instruction needs it as a constant.
-template <int Last, int First = 0>
-NORMA_DEVICE void wait_for_copies(int pending) {
+/// Waits for all of this thread's batches.
+NORMA_DEVICE void wait_for_all_copies() {
 #if __CUDA_ARCH__ >= 800
-  if constexpr (First + 1 == Last) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(First) : "memory");
-  } else if (pending < (First + Last) / 2) {
-    wait_for_copies<(First + Last) / 2, First>(pending);
-  } else {
-    wait_for_copies<Last, (First + Last) / 2>(pending);
-  }
+  asm volatile("cp.async.wait_group 0;" ::: "memory");
 #endif
 }
-
-NORMA_DEVICE void wait_for_all_copies() { wait_for_copies<1>(0); }
 
 }  // namespace norma::gpu

@@ -32,15 +32,21 @@ NORMA_DEVICE void arrive_in_cluster() {
   asm volatile("barrier.cluster.arrive;" ::: "memory");
 #endif
 }
+/// The first half alone, for a block that has nothing to publish but that it has started.
+NORMA_DEVICE void announce_to_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;");
+#endif
+}
 NORMA_DEVICE void wait_for_cluster() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("barrier.cluster.wait;" ::: "memory");
 #endif
 }
 
-/// The same place in the shared memory of the cluster's block number `rank`, which must not end while it is read.
+/// The same place in the shared memory of the cluster's block number `rank`, which must not end while it is used.
 template <class T>
-NORMA_DEVICE const T* in_block_of_cluster(const T* shared, [[maybe_unused]] int rank) {
+NORMA_DEVICE T* in_block_of_cluster(T* shared, [[maybe_unused]] int rank) {
 #if __CUDA_ARCH__ >= 900
   asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
 #endif

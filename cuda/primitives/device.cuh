@@ -42,4 +42,9 @@ NORMA_DEVICE char* shared_memory() {
   return reinterpret_cast<char*>(dynamic_shared);
 }
 
+/// A pointer into shared memory, as PTX takes it.
+NORMA_DEVICE unsigned shared_address(const void* shared) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(shared));
+}
+
 }  // namespace norma::gpu

@@ -99,21 +99,27 @@ template <class T, int V, Space Where = Space::global>
 NORMA_DEVICE void store_raw(T* address, const Raw<T, V>& raw, unsigned valid = kAll<V>) {
   if (valid == kAll<V>) {
     // Left to itself, the compiler splits this into one store for each word. L1 is kept for parameters.
-    if constexpr (Where == Space::shared) {
-      *reinterpret_cast<Raw<T, V>*>(address) = raw;
-    } else if constexpr (sizeof raw == 16) {
+    if constexpr (sizeof raw == 16) {
       uint4 v;
       memcpy(&v, &raw, sizeof v);
-      asm volatile("st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v.x), "r"(v.y),
-                   "r"(v.z), "r"(v.w));
-    } else if constexpr (sizeof raw == 8) {
+      if constexpr (Where == Space::shared) {
+        asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(address)), "r"(v.x), "r"(v.y),
+                     "r"(v.z), "r"(v.w)
+                     : "memory");
+      } else {
+        asm volatile("st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v.x), "r"(v.y),
+                     "r"(v.z), "r"(v.w));
+      }
+    } else if constexpr (sizeof raw == 8 && Where == Space::global) {
       uint2 v;
       memcpy(&v, &raw, sizeof v);
       asm volatile("st.global.L1::no_allocate.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(v.x), "r"(v.y));
     } else {
       *reinterpret_cast<Raw<T, V>*>(address) = raw;
     }
-    return;
+    // Short packs have their edges in every warp, which predicated stores keep together.
+    if (V > 4) return;
+    valid = 0;
   }
   each_element<V>([&](int e) {
     if ((valid >> e & 1) == 0) return;

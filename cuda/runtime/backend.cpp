@@ -85,6 +85,7 @@ class CudaBackend final : public Backend {
     Queue queue(context(), workspace);
     gpu::norm_backward(queue, job);
   }
+  bool row_steps(const RowSteps& job) override { return run(gpu::row_steps, job); }
   void norm_moments(const NormMoments& job) override { run(gpu::norm_moments, job); }
   int64_t workspace_bytes(const NormForward& job) override { return dry_run_bytes(gpu::norm_forward, job); }
   int64_t workspace_bytes(const NormBackward& job) override { return dry_run_bytes(gpu::norm_backward, job); }

@@ -20,6 +20,7 @@ struct NormForward;
 struct NormMoments;
 struct Pairs;
 struct Reduce;
+struct RowSteps;
 struct Scan;
 struct Softmax;
 struct Sort;
@@ -50,6 +51,7 @@ void clip(Queue& queue, const Clip& job);
 void update(Queue& queue, const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets);
 void norm_forward(Queue& queue, const NormForward& job);
 void norm_backward(Queue& queue, const NormBackward& job);
+bool row_steps(Queue& queue, const RowSteps& job);
 void norm_moments(Queue& queue, const NormMoments& job);
 
 }  // namespace norma::gpu

@@ -3,7 +3,7 @@
 #include <ostream>
 
 #include "core/ops/norm/describe.hpp"
-#include "cuda/norm/plan/plan.hpp"
+#include "cuda/norm/plan/column_plan.hpp"
 
 namespace bench {
 namespace {

@@ -83,7 +83,8 @@ int main(int argc, char** argv) try {
   if (tuning && !device.is_cuda()) fail("--tune: got the CPU, but needs a GPU");
   const std::unique_ptr<Clock> clock = clock_for(device);
   fmt::print("op,shape,arg,dtype,{}\n",
-             tuning ? "pass,of_stream,packs,threads,crew,stages,steps,tile_bytes,two_pass" : "peer,fwd_us,bwd_us,note");
+             tuning ? "pass,of_stream,packs,threads,crew,stages,steps,tile_bytes,two_pass,slice_bytes,lead"
+                    : "peer,fwd_us,bwd_us,note");
   bool all_right = true;
   for (const Case& c : cases) {
     Passes passes(c.norm, device, *clock, tuning ? 3 : 9);

@@ -31,6 +31,7 @@ std::vector<Tuning> persistent_candidates(std::int64_t row_bytes) {
     for (const int threads : {128, 256, 512}) {
       for (const int stages : {1, 2, 3, 4, 6}) all.push_back({.packs = packs, .threads = threads, .stages = stages});
       for (const int steps : {2, 16, 48}) all.push_back({.packs = packs, .threads = threads, .steps = steps});
+      for (const int lead : {-1, 2, 4, 8}) all.push_back({.packs = packs, .threads = threads, .lead = lead});
       if (row_bytes > 1 << 20) all.push_back({.packs = packs, .threads = threads, .two_pass = true});
     }
   }
@@ -39,12 +40,11 @@ std::vector<Tuning> persistent_candidates(std::int64_t row_bytes) {
 
 std::vector<Tuning> column_candidates() {
   std::vector<Tuning> all;
-  for (const int packs : {8, 12, 16, 24, 32}) {
-    for (const int threads : {64, 128, 256, 512}) {
-      for (const int tile_bytes : {32, 64, 128, 256, 1024, 2048}) {
-        for (const bool two_pass : {false, true}) {
-          all.push_back({.packs = packs, .threads = threads, .tile_bytes = tile_bytes, .two_pass = two_pass});
-        }
+  for (const int tile_bytes : {64, 128, 256, 512, 1024}) {
+    for (const int threads : {128, 256, 512}) {
+      for (const int slice_bytes : {32 << 10, 48 << 10, 64 << 10, 100 << 10}) {
+        all.push_back({.threads = threads, .tile_bytes = tile_bytes, .slice_bytes = slice_bytes});
+        all.push_back({.threads = threads, .tile_bytes = tile_bytes, .two_pass = true, .slice_bytes = slice_bytes});
       }
     }
   }
@@ -74,8 +74,8 @@ void tune(const std::string& key, const checks::NormCase& c, Passes& passes) {
     std::stable_sort(results.begin(), results.end(), [](const auto& a, const auto& b) { return a.first > b.first; });
     results.insert(results.begin(), {ratio_with({}), {}});
     for (const auto& [ratio, t] : results) {
-      fmt::print("{},{},{:.3f},{},{},{},{},{},{},{:d}\n", key, backward ? "bwd" : "fwd", ratio, t.packs, t.threads,
-                 t.lanes_per_chunk, t.stages, t.steps, t.tile_bytes, t.two_pass);
+      fmt::print("{},{},{:.3f},{},{},{},{},{},{},{:d},{},{}\n", key, backward ? "bwd" : "fwd", ratio, t.packs,
+                 t.threads, t.lanes_per_chunk, t.stages, t.steps, t.tile_bytes, t.two_pass, t.slice_bytes, t.lead);
     }
   }
 }

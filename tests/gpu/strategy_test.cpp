@@ -31,8 +31,10 @@ GPU_TEST("strategies: one lane for each chunk") {
 GPU_TEST("strategies: several rows of several warps") {
   check_with({.packs = 2, .threads = 384}, {1100, 384, 768}, 11);
 }
-GPU_TEST("strategies: shifted copies of the parameters") {
-  check_with({.packs = 4, .shifts = true}, {9, 131, 1025, 40001}, 17);
+GPU_TEST("strategies: a long ring, with pacing") { check_with({.steps = 13}, {8, 131, 1024, 2560, 9, 96}, 41); }
+GPU_TEST("strategies: without bulk copies and clusters") {
+  check_with({.steps = 5, .before_hopper = true}, {1000, 33001, 129, 20480}, 11);
+  check_with({.packs = 1, .threads = 64, .before_hopper = true}, {1201, 1024, 1999, 600}, 5);
 }
 GPU_TEST("strategies: one thread for each row") { check_with({.packs = 8, .steps = 3}, {9, 3, 23, 14, 65}, 700); }
 GPU_TEST("strategies: one stage") { check_with({.stages = 1, .steps = 3}, {777, 64, 9}, 26); }
@@ -50,11 +52,8 @@ GPU_TEST("strategies: two passes") {
 }
 GPU_TEST("strategies: without cp.async") { check_with({.plain_copies = true}, {7, 1000, 33001, 129}, 3); }
 
-GPU_TEST("strategies: a few huge unaligned rows keep no partial gradients") {
+GPU_TEST("strategies: a few huge unaligned rows") {
   const NormCase c{Kind::layer, {9, 600001}, 1, DType::bf16};
-  const backend::Norm norm{.samples = 9, .channels = 600001, .centred = true, .x_dtype = DType::bf16};
-  const gpu::Pass pass{.backward = true, .has_parameters = true, .input_count = 2};
-  CHECK(gpu::plan_rows({norm, pass, gpu::Context::of(0).properties()}).parameters.sums_by_column);
   CHECK(verify(c, draw_inputs(c, Device::cuda())));
 }
 

@@ -36,6 +36,33 @@ DEVICE_TEST("batch_norm: training follows the formula at each rank, in each layo
   }
 }
 
+DEVICE_TEST("batch_norm: a fused activation is the same as one that follows, in short and long channels") {
+  for (const Shape& shape : std::vector<Shape>{{1, 3, 40}, {6, 1, 9}, {5, 7, 3}, {3, 2, 5001}, {300, 2, 1100}}) {
+    const Tensors inputs = {randn(shape), randn(shape[1]), randn(shape[1])};
+    for (const Activation activation : {Activation::relu, Activation::silu}) {
+      const auto formula = [&](const Tensors& t) {
+        return activation == Activation::relu ? relu(batch_formula(t)) : silu(batch_formula(t));
+      };
+      const Tensors expected = with_gradients(formula, inputs, {DType::f64});
+      for (const bool is_last : {false, true}) {
+        INFO(fmt::format("{}, channels last: {}", shape, is_last));
+        const auto form = [&](const Tensors& t) {
+          return ops::batch_norm(is_last ? t[0].channels_last() : t[0], {}, {}, t[1], t[2], {.activation = activation});
+        };
+        const Tensors got = with_gradients(form, inputs, {DType::f64, device});
+        for (std::size_t i = 0; i < got.size(); ++i) CHECK(distance(got[i], expected[i]) < 1e-10);
+      }
+    }
+  }
+}
+
+DEVICE_TEST("batch_norm: running statistics may be strided, and of another dtype") {
+  const Tensor x = randn({6, 3, 4}, {.device = device}), both = ones({3, 2}, {DType::f64, device});
+  (void)ops::batch_norm(x, ops::select(both, 1, 0), ops::select(both, 1, 1), {}, {}, {.momentum = 0.25});
+  CHECK(distance(ops::select(both, 1, 0), mean(channel_rows(x), 1) * 0.25 + 0.75) < 1e-6);
+  CHECK(distance(ops::select(both, 1, 1), ops::var(channel_rows(x), 1) * 0.25 + 0.75) < 1e-6);
+}
+
 DEVICE_TEST("batch_norm: the layer has PyTorch's state, and uses it when it does not train") {
   nn::BatchNorm layer(2, {.activation = Activation::relu});
   layer.to(device);

@@ -54,6 +54,17 @@ class Draw {
     return result;
   }
 
+  /// The same values in a part of a larger tensor, as of a packed projection, whose rows start at whole packs.
+  Tensor with_strided_rows(const Tensor& tensor) {
+    const int last = tensor.rank() - 1, axis = below(tensor.rank()), other = last > 0 ? below(last) : 0;
+    const int64_t margin = axis == last ? 8 : 1, size = tensor.size(axis);
+    const Shape larger = tensor.shape().with(axis, size + 2 * margin);
+    const Tensor whole = empty(larger.with(0, larger[other]).with(other, larger[0]), tensor.options());
+    Tensor result = whole.transpose(0, other).slice(axis, margin, margin + size);
+    result.copy_from(tensor);
+    return result;
+  }
+
   Tensor broadcast(const Tensor& tensor) {
     return tensor.rank() > 0 && one_in(3) ? tensor.slice(below(tensor.rank()), 0, 1).expand(tensor.shape()) : tensor;
   }

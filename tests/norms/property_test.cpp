@@ -67,15 +67,14 @@ DEVICE_TEST("property: a sample gives the same result alone as in its batch") {
   }
 }
 
-// On a GPU, the number of rows takes part in the choice of a launch, and so in the order of a row's sum.
-CPU_TEST("property: a row's result has the same bits in any batch") {
+DEVICE_TEST("property: a row's result has the same bits in any batch") {
   Draw draw;
   for (int trial = 0; trial < 60; ++trial) {
     const int64_t width = 1 + draw.below(4 << draw.below(18)), rows = 2 + draw.below(int(2 + (1 << 20) / width));
     const Kind kind = std::array{Kind::layer, Kind::rms, Kind::l2}[draw.below(3)];
     const NormCase c = {kind, {rows, width}, kind == Kind::l2 ? -1 : 1, draw.dtype()};
     INFO(c.text());
-    NormInputs inputs = draw_inputs(c, Device::cpu());
+    NormInputs inputs = draw_inputs(c, device);
     const Tensor x = inputs.x, whole = apply(c, inputs).out;
     const int64_t first = draw.below(int(rows));
     for (const int64_t last : {first + 1, rows}) {

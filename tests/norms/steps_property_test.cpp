@@ -1,5 +1,6 @@
 // Seeded draws of the steps before and after a row norm, against their formula in f64.
 #include "tests/norms/draw.hpp"
+#include "tests/support/guards.hpp"
 
 namespace {
 
@@ -7,11 +8,14 @@ namespace {
 /// shift, the branch's scale and the gate.
 class RowForm {
  public:
-  RowForm(Draw& draw, DType dtype) : centred_(draw.one_in(2)), gate_first_(draw.one_in(2)) {
+  /// A `usual` form is one that a GPU fuses: it has at most one step beside the scale and shift, and rows of whole
+  /// packs.
+  RowForm(Draw& draw, DType dtype, bool usual) : centred_(draw.one_in(2)), gate_first_(draw.one_in(2)) {
     Shape shape;
     const int rank = 2 + draw.below(3), long_axis = draw.below(rank);
     for (int axis = 0; axis < rank; ++axis) shape.push_back(3 + draw.below(axis == long_axis ? 4 << draw.below(9) : 3));
-    axis_ = draw.one_in(4) ? draw.below(rank) : rank - 1;
+    if (usual) shape = shape.with(-1, 16 * (1 + shape[-1] / 2));
+    axis_ = !usual && draw.one_in(4) ? draw.below(rank) : rank - 1;
     rotates_ = shape[-1] % 2 == 0 && draw.one_in(2);
     activation_ = draw.one_in(3) ? Activation::silu : Activation::none;
     const auto shared = [&] {
@@ -19,18 +23,23 @@ class RowForm {
       for (const int64_t size : shape) sizes.push_back(draw.one_in(2) ? 1 : size);
       return sizes;
     };
-    const Shape usual = shared().with(axis_, shape[axis_]);
-    const auto factor = [&] { return draw.one_in(6) ? shared() : usual; };
+    Shape common = shared().with(axis_, shape[axis_]);
+    if (usual) {
+      const int own_axes = draw.below(rank);
+      for (int axis = 0; axis < axis_; ++axis) common = common.with(axis, axis < own_axes ? shape[axis] : 1);
+    }
+    const auto factor = [&] { return !usual && draw.one_in(6) ? shared() : common; };
     const bool adds = draw.one_in(3);
     const std::array<Shape, 8> shapes = {shape, shape, shape[axis_], shape[axis_], factor(), factor(), factor(), shape};
     has_ = {true,           adds,           !draw.one_in(4),        centred_ && draw.one_in(2),
             draw.one_in(2), draw.one_in(2), adds && draw.one_in(2), draw.one_in(2)};
+    if (usual) keep_one_step(draw);
     for (std::size_t i = 0; i < shapes.size(); ++i) {
       // Quarters of at most 3, so that the residual's sum is exact in every dtype.
       if (has_[i]) tensors.push_back((ops::randint(25, shapes[i]) - 12).to(DType::f64) / 4);
     }
     gate_first_ = gate_first_ && has_[7];
-    if (size_of(dtype) > 2 && !adds && !gate_first_) {
+    if (size_of(dtype) > 2 && !has_[1] && !gate_first_) {
       const int hardship = draw.below(4);
       tensors[0] = hardship == 0 ? tensors[0] + 10000 : tensors[0] * (hardship == 1 ? 0x1p100 : 1);
     }
@@ -75,6 +84,22 @@ class RowForm {
   Tensors tensors;
 
  private:
+  void keep_one_step(Draw& draw) {
+    enum { none, silu, gate, rotary, scaled_add, steps };
+    const int step = draw.below(steps);
+    centred_ = step == scaled_add || (step == none && centred_);
+    activation_ = step == silu ? Activation::silu : Activation::none;
+    rotates_ = step == rotary;
+    has_ = {true,
+            step == scaled_add || (step == none && has_[1]),
+            has_[2],
+            centred_ && has_[3],
+            has_[4],
+            centred_ && has_[5],
+            step == scaled_add,
+            step == gate};
+  }
+
   std::array<Tensor, 8> in_place(const Tensors& given) const {
     std::array<Tensor, 8> all;
     auto next = given.begin();
@@ -91,13 +116,12 @@ class RowForm {
   std::array<bool, 8> has_ = {};
 };
 
-}  // namespace
-
-DEVICE_TEST("property: any choice of steps follows its formula, and its layout in memory changes no bit") {
+void check_forms(Device device, bool usual) {
+  GuardBytes guards(device);
   Draw draw;
   for (int trial = 0; trial < 300; ++trial) {
     const DType dtype = draw.dtype();
-    const RowForm form(draw, dtype);
+    const RowForm form(draw, dtype, usual);
     INFO(fmt::format("{} {}", dtype, form.text()));
     const auto with_options = [&](const Tensors& t) { return form.with_options(t); };
     const Tensors got = with_gradients(with_options, form.tensors, {dtype, device});
@@ -113,7 +137,41 @@ DEVICE_TEST("property: any choice of steps follows its formula, and its layout i
     }
 
     Tensors views;
-    for (const Tensor& tensor : form.tensors) views.push_back(draw.scattered(tensor.to(dtype).to(device)));
+    for (const Tensor& tensor : form.tensors) {
+      const Tensor dense = tensor.to(dtype).to(device);
+      views.push_back(usual ? draw.with_strided_rows(dense) : draw.scattered(dense));
+    }
     CHECK(identical(with_gradients(with_options, views, {dtype, device}), got));
+  }
+}
+
+}  // namespace
+
+DEVICE_TEST("property: any choice of steps follows its formula, and its layout in memory changes no bit") {
+  check_forms(device, false);
+}
+
+DEVICE_TEST("property: the usual forms follow their formulas, and the strides of their rows change no bit") {
+  check_forms(device, true);
+}
+
+DEVICE_TEST("property: a norm of strided rows, with a strided dy, has the bits of their contiguous copies") {
+  Draw draw;
+  for (int trial = 0; trial < 100; ++trial) {
+    const int64_t width = 8 * int64_t{1 + draw.below(2 << draw.below(12))};
+    const Shape shape = {1 + draw.below(3), 1 + draw.below(int(2 + 40000 / width)), 1 + draw.below(4), width};
+    const TensorOptions options = {draw.dtype(), device};
+    const bool centred = draw.one_in(2), has_weight = !draw.one_in(4);
+    INFO(fmt::format("{} {}, centred {}, weight {}", shape, options.dtype, centred, has_weight));
+    const Tensor x = randn(shape, options), dy = randn(shape, options), values = randn(width, options);
+    const auto results = [&](Tensor input, const Tensor& grad) {
+      input = input.detach().set_requires_grad();
+      const Tensor weight = has_weight ? values.detach().set_requires_grad() : Tensor();
+      Tape tape;
+      const Tensor y = centred ? layer_norm(input, width, weight) : rms_norm(input, width, weight);
+      tape.backward(y, grad);
+      return Tensors{y, input.grad(), has_weight ? weight.grad() : y};
+    };
+    CHECK(identical(results(draw.with_strided_rows(x), draw.with_strided_rows(dy)), results(x, dy)));
   }
 }

@@ -4,22 +4,12 @@
 #include <numeric>
 #include <random>
 
+#include "tests/plan/devices.hpp"
 #include "tests/support/test.hpp"
 
 using namespace norma::gpu;
 
 namespace {
-
-const std::array kDevices = {DeviceProperties{},                                             // H100
-                             DeviceProperties{40, 16, 64 << 10, 64 << 10, 0, true, 75},      // T4
-                             DeviceProperties{82, 16, 100 << 10, 99 << 10, 1024, true, 86},  // RTX 3090
-                             DeviceProperties{2, 16, 64 << 10, 64 << 10, 0, false, 75}};
-
-bool can_launch(const Plan& plan, const DeviceProperties& properties) {
-  return plan.threads % 32 == 0 && plan.threads >= 32 && plan.threads <= 1024 && plan.packs_per_thread >= 1 &&
-         plan.blocks >= 1 && plan.shared_bytes <= properties.shared_per_block &&
-         (plan.slices == 1) == (plan.strategy == Strategy::single_block);
-}
 
 bool is_resident(const Plan& plan, const DeviceProperties& properties) {
   const int64_t each = ceil_div(plan.blocks, properties.sm_count);
@@ -31,38 +21,30 @@ bool is_resident(const Plan& plan, const DeviceProperties& properties) {
 bool covers(const RowPlan& plan, const Norm& norm) {
   const RowTiling& tiling = plan.tiling;
   const int pack = 16 / size_of(norm.x_dtype);
-  const int64_t head = pack - std::gcd<int64_t>(tiling.segment_size, pack);
+  const int64_t head = tiling.by_element ? 0 : pack - std::gcd<int64_t>(tiling.segment_size, pack);
   const bool whole_warps = tiling.threads_per_row % 32 == 0 &&
                            (tiling.warp_steps == 1 || (tiling.threads_per_row == 32 && plan.slices == 1));
   return tiling.chunks_per_segment * tiling.chunk_size >= tiling.segment_size + head &&
          tiling.lanes_per_chunk * plan.packs_per_thread * pack >= tiling.chunk_size &&
          plan.slices * tiling.threads_per_row >= tiling.segments * tiling.chunks_per_segment * tiling.lanes_per_chunk &&
          (tiling.chunks_per_segment == 1 || tiling.lanes_per_chunk == 32) &&
-         plan.group_batches * tiling.rows_per_block * tiling.warp_steps >= plan.persistent.row_stride &&
-         plan.persistent.row_stride * plan.persistent.steps >= norm.rows() &&
+         plan.group_batches * tiling.rows_per_block * tiling.warp_steps * plan.persistent.steps >= norm.rows() &&
          (plan.slices == 1 ? whole_warps || 32 % tiling.threads_per_row == 0
                            : whole_warps && tiling.rows_per_block == 1);
 }
 
 bool can_persist(const RowPlan& plan, const Norm& norm, const Pass& pass, const DeviceProperties& properties) {
-  const int element = size_of(norm.x_dtype);
-  const bool repeats =
-      plan.persistent.row_stride * norm.width() * element % 16 == 0 && plan.persistent.row_stride % norm.groups == 0;
-  return plan.packs_per_thread <= packs_in_registers(element, norm.centred ? Centre::mean : Centre::zero,
-                                                     norm.has_mask_or_silu() ? Extras::mask_or_silu : Extras::none,
-                                                     pass.saves) &&
-         plan.threads <= kMaxThreads && (plan.persistent.row_stride == norm.rows() || repeats) &&
-         plan.shared_memory.stages > plan.persistent.lag && plan.shared_memory.stages <= 8 &&
-         (plan.strategy != Strategy::multi_block || is_resident(plan, properties));
-}
-
-bool covers(const ColumnPlan& plan, const Norm& norm) {
-  const ColumnTiling& tiling = plan.tiling;
-  const int64_t columns = tiling.groups_per_tile * norm.channels;
-  return tiling.bands * tiling.threads_y * plan.packs_per_thread >= norm.positions && plan.packs_per_thread <= 32 &&
-         tiling.chunks * tiling.threads_x * tiling.pack_size >= columns && columns % tiling.pack_size == 0 &&
-         (tiling.chunks == 1 || tiling.groups_per_tile == 1) && tiling.threads_x * tiling.threads_y <= plan.threads &&
-         tiling.groups_per_tile * tiling.lanes_per_group <= plan.threads;
+  const Persistent& persistent = plan.persistent;
+  const int in_registers =
+      packs_in_registers({size_of(norm.x_dtype), norm.centred, norm.silu, pass.saves == Saves::output, pass.step});
+  const bool exchanges = plan.strategy == Strategy::multi_block;
+  return plan.packs_per_thread <= in_registers && plan.threads <= kMaxThreads &&
+         persistent.row_stride % norm.groups == 0 &&
+         (persistent.steps == 1 || persistent.row_stride * norm.width() * size_of(norm.x_dtype) % 16 == 0) &&
+         persistent.row_stride * persistent.steps >= persistent.run_length &&
+         persistent.ring.stages >= std::min(persistent.lag + 1, persistent.steps) &&
+         persistent.ring.stages <= kMaxStages && exchanges == (persistent.lag > 0) &&
+         (!exchanges || is_resident(plan, properties));
 }
 
 /// A pass of a norm with parameters and no residual.
@@ -77,7 +59,7 @@ CPU_TEST("plans: any problem, device and tuning gives a launch that fits and cov
   const auto below = [&](int count) { return static_cast<int>(random() % count); };
   const auto size = [&](int bits) { return below(2) == 0 ? 1 << below(bits) : 1 + below(1 << below(bits)); };
   for (int trial = 0; trial < 100000; ++trial) {
-    Norm norm{size(16), size(10), size(18), size(18), below(2) == 0, below(2) == 0};
+    Norm norm{size(16), size(10), size(18), size(18), false, below(2) == 0};
     norm.silu = norm.centred && below(2) == 0;
     norm.x_dtype = kFloats[below(4)];
     norm.y_dtype = norm.x_dtype;
@@ -89,16 +71,10 @@ CPU_TEST("plans: any problem, device and tuning gives a launch that fits and cov
     if (below(2) == 0)
       tuned = {below(20), 32 * below(40), below(40), below(10), below(10), 16 * below(40), below(4) == 0};
     INFO("trial ", trial);
-    if (norm.channels_last) {
-      const ColumnPlan plan = plan_columns({norm, pass, properties, tuned});
-      REQUIRE(can_launch(plan, properties));
-      REQUIRE(covers(plan, norm));
-    } else {
-      const RowPlan plan = plan_rows({norm, pass, properties, tuned});
-      REQUIRE(can_launch(plan, properties));
-      REQUIRE(covers(plan, norm));
-      if (plan.persistent.enabled) REQUIRE(can_persist(plan, norm, pass, properties));
-    }
+    const RowPlan plan = plan_rows({norm, pass, properties, tuned});
+    REQUIRE(can_launch(plan, properties));
+    REQUIRE(covers(plan, norm));
+    if (plan.persistent.enabled) REQUIRE(can_persist(plan, norm, pass, properties));
   }
 }
 
@@ -121,7 +97,7 @@ CPU_TEST("plans: on an H100, the scratch of a row norm is under 32 MiB or a twen
       const bool has_partials = backward && !plan.parameters.sums_by_column && plan.parameters.sums.rows > 1;
       const int64_t parts = plan.slices > 1 ? norm.rows() * plan.slices * (backward ? 2 : 5) * wide : 0;
       const int64_t partials = has_partials ? plan.parameters.sums.rows * plan.parameters.sums.count * wide : 0;
-      const int64_t scratch = parts + parameters * (partials + plan.parameters.shifted_pitch * 16 / element * wide);
+      const int64_t scratch = parts + parameters * partials;
       INFO("trial ", trial, ": ", norm.samples, " by ", norm.channels, ", backward: ", backward);
       REQUIRE(scratch <= std::max<int64_t>(32 << 20, bytes / 20));
     }

@@ -36,6 +36,7 @@ ColumnTile ColumnLayout::tile(BlockTask block, int64_t index) const {
   const int64_t columns = own.groups * group_columns;
   return {norm_,
           own,
+          index,
           band,
           band * band_positions_,
           std::min(norm_.positions, (band + 1) * band_positions_),

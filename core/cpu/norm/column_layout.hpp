@@ -16,6 +16,7 @@ struct Panel {
 struct ColumnTile {
   const Norm& norm;
   Panel panel;
+  int64_t index;  // in the panel
   int64_t band, first_position, last_position;
   int64_t column, columns;  // among all of a position's
   int64_t group_columns;    // that each of the panel's groups has in this tile

@@ -2,8 +2,9 @@
 // sums, a group's partial sums are merged in order, and the result is applied to each tile.
 #include <algorithm>
 #include <array>
+#include <numeric>
 
-#include "core/cpu/norm/column_layout.hpp"
+#include "core/cpu/norm/column_parameters.hpp"
 #include "core/cpu/norm/elements.hpp"
 #include "core/cpu/norm/strip.hpp"
 
@@ -131,10 +132,10 @@ template <class A, bool Centred>
 class Coefficients {
  public:
   HWY_NOINLINE Coefficients(const ColumnLayout& layout, const ColumnTile& tile, const void* stats,
-                            const WideParameters<A>& parameters)
+                            const ColumnParameters<A>& parameters)
       : tile_(tile),
-        weight_(parameters.weight() + tile.column),
-        bias_(Centred ? parameters.bias() + tile.column : nullptr) {
+        weight_(spread(parameters.weight(tile.panel.sample), weights_)),
+        bias_(Centred ? spread(parameters.bias(tile.panel.sample), biases_) : nullptr) {
     if (tile.norm.padding != nullptr) std::fill_n(all_padded_.data(), tile.columns, 1);
     for (int64_t member = 0; member < tile.panel.groups; ++member) {
       const auto group = Stats<A, Centred>::load(stats, layout.row(tile.panel, member), tile.norm);
@@ -156,23 +157,42 @@ class Coefficients {
             weight_,
             bias_,
             {tile_.is_padded(position) ? all_padded_.data() : nullptr, tile_.norm.zero_padding, empty_sample_,
-             tile_.norm.silu}};
+             tile_.norm.silu, false, tile_.norm.relu}};
   }
 
  private:
-  Buffer<A> scale_, minus_centre_, r_, shift_;
+  /// One of a sample's `parameters` for each column of the tile.
+  const A* spread(const A* parameters, Buffer<A>& buffer) const {
+    if (!tile_.norm.weight_per_group || tile_.norm.channels == 1) return parameters + tile_.column;
+    for (int64_t member = 0; member < tile_.panel.groups; ++member) {
+      std::fill_n(&buffer[member * tile_.group_columns], tile_.group_columns,
+                  parameters[tile_.panel.first_group + member]);
+    }
+    return buffer.data();
+  }
+
+  Buffer<A> scale_, minus_centre_, r_, shift_, weights_, biases_;
   Buffer<std::uint8_t> all_padded_;
   const ColumnTile& tile_;
   const A *weight_, *bias_;
   bool empty_sample_ = false;
 };
 
-/// The columns that share one parameter.
-int64_t columns_per_parameter(const Norm& norm) { return norm.weight_per_group ? norm.channels : 1; }
+/// Whether a tile is part of one long channel of a BatchNorm. Its coefficients then stay in registers.
+template <bool Centred>
+bool is_uniform(const ColumnTile& tile) {
+  return Centred && tile.norm.weight_per_group && tile.panel.groups == 1;
+}
 
-template <class A>
-WideParameters<A> column_parameters(const Norm& norm) {
-  return {norm, norm.all_channels() / columns_per_parameter(norm), columns_per_parameter(norm)};
+template <class T, bool Plain, class A = Wide<T>>
+RowStrip<T, true, Plain, A, A> uniform_strip(const ColumnTile& tile, const void* stats,
+                                             const ColumnParameters<A>& parameters) {
+  const int64_t group = tile.panel.first_group;
+  return {tile.columns,
+          normaliser_of(Stats<A, true>::load(stats, tile.panel.sample * tile.norm.groups + group, tile.norm)),
+          parameters.weight(tile.panel.sample)[group],
+          parameters.bias(tile.panel.sample)[group],
+          {.silu = tile.norm.silu, .relu = tile.norm.relu}};
 }
 
 /// The first pass of the forward kernels. A block's workspace holds its partial moments as [group, tile].
@@ -220,7 +240,7 @@ class Forward final : public Statistics<T, Centred> {
   using Base::job_, Base::layout_;
 
  public:
-  explicit Forward(const NormForward& job) : Base(job), parameters_(column_parameters<A>(job)) {}
+  explicit Forward(const NormForward& job) : Base(job), parameters_(job) {}
 
  private:
   HWY_FLATTEN void apply(BlockTask block, int64_t index) const override {
@@ -236,62 +256,69 @@ class Forward final : public Statistics<T, Centred> {
     }
   }
 
-  WideParameters<A> parameters_;
+  ColumnParameters<A> parameters_;
 };
 
-/// The partials are Σdy·x̂ and Σdy, as [sample, band, column]. They make the parameters' gradients, and with the weight,
-/// the groups' negated DxTerms, which a block's workspace holds.
+/// Adds up the sums of a tile's columns that share a parameter.
+template <class A>
+HWY_NOINLINE void sum_by_parameter(const ColumnTile& tile, const A* columns, A* sums) {
+  if (!tile.norm.weight_per_group || tile.group_columns == 1) {
+    std::copy_n(columns, tile.columns, sums);
+    return;
+  }
+  for (int64_t member = 0; member < tile.panel.groups; ++member) {
+    const A* first = columns + member * tile.group_columns;
+    sums[member] = A(std::accumulate(first, first + tile.group_columns, 0.0));
+  }
+}
+
+/// A block's workspace holds its groups' negated DxTerms.
 template <class T, bool Centred, bool Plain>
 class Backward final : TwoPasses {
   using A = Wide<T>;
 
  public:
-  explicit Backward(const NormBackward& job)
-      : job_(job),
-        layout_(job, 2),
-        parameters_(column_parameters<A>(job)),
-        weighted_(partials_for(job.dweight, true)),
-        plain_(partials_for(job.dbias, Centred)) {}
+  explicit Backward(const NormBackward& job) : job_(job), layout_(job, 2), parameters_(job), partials_(job, layout_) {}
 
   void operator()() const {
     run(layout_.cuts(), layout_.cuts().groups * sizeof(DxTerms<A>));
-    weighted_.finish();
-    plain_.finish();
+    partials_.finish();
   }
 
  private:
-  PartialGradient<A> partials_for(Array gradient, bool needed) const {
-    const int64_t columns = columns_per_parameter(job_);
-    return {gradient, job_.samples * layout_.bands(), job_.all_channels() / columns, columns, needed};
-  }
-  int64_t first_partial(const Panel& panel, int64_t band) const {
-    return (panel.sample * layout_.bands() + band) * job_.all_channels();
-  }
-
   HWY_FLATTEN void reduce(BlockTask block, int64_t index) const override {
     const ColumnTile tile = layout_.tile(block, index);
-    const Coefficients<A, Centred> coefficients(layout_, tile, job_.stats, parameters_);
     Elements<T> x(job_.x, job_.x_dtype), dy(job_.dy, job_.y_dtype);
-    A* weighted = weighted_.cleared(first_partial(tile.panel, tile.band) + tile.column, tile.columns);
-    A* plain = plain_.cleared(first_partial(tile.panel, tile.band) + tile.column, tile.columns);
+    if (is_uniform<Centred>(tile)) {
+      const auto strip = uniform_strip<T, Plain>(tile, job_.stats, parameters_);
+      GradSums<A> sums{0, 0};
+      for (int64_t position = tile.first_position; position < tile.last_position; ++position) {
+        const int64_t offset = tile.offset(position);
+        sums = add_fields(sums, strip.sums(x.read(offset, tile.columns), dy.read(offset, tile.columns), nullptr,
+                                           nullptr, upcoming({offset + tile.ahead}, x, dy)));
+      }
+      *partials_.weighted(tile) = sums.g_x_hat;
+      *partials_.plain(tile) = sums.g;
+      return;
+    }
+    const Coefficients<A, Centred> coefficients(layout_, tile, job_.stats, parameters_);
+    Buffer<A> weighted, plain;
+    std::fill_n(weighted.data(), tile.columns, 0);
+    if constexpr (Centred) std::fill_n(plain.data(), tile.columns, 0);
     for (int64_t position = tile.first_position; position < tile.last_position; ++position) {
       const int64_t offset = tile.offset(position);
       coefficients.template strip<T, Plain>(position).sums(x.read(offset, tile.columns), dy.read(offset, tile.columns),
-                                                           weighted, plain, upcoming({offset + tile.ahead}, x, dy));
+                                                           weighted.data(), plain.data(),
+                                                           upcoming({offset + tile.ahead}, x, dy));
     }
+    sum_by_parameter(tile, weighted.data(), partials_.weighted(tile));
+    if constexpr (Centred) sum_by_parameter(tile, plain.data(), partials_.plain(tile));
   }
 
   void merge(BlockTask block, int64_t first, int64_t last) const override {
     const Panel panel = layout_.panel(block);
     for (int64_t member = first; member < std::min(last, panel.groups); ++member) {
-      const int64_t column = (panel.first_group + member) * job_.channels;
-      GradSums<double> sums{0, 0};
-      for (int64_t band = 0; band < layout_.bands(); ++band) {
-        for (int64_t i = column; i < column + job_.channels; ++i) {
-          if constexpr (Centred) sums.g += *plain_.at(first_partial(panel, band) + i) * parameters_.weight()[i];
-          sums.g_x_hat += *weighted_.at(first_partial(panel, band) + i) * parameters_.weight()[i];
-        }
-      }
+      const GradSums<double> sums = partials_.of_group(panel.sample, panel.first_group + member, parameters_);
       static_cast<DxTerms<A>*>(block.workspace)[member] =
           negated_dx_terms<A, Centred>(sums, job_, layout_.row(panel, member));
     }
@@ -300,33 +327,42 @@ class Backward final : TwoPasses {
   HWY_FLATTEN void apply(BlockTask block, int64_t index) const override {
     if (job_.dx == nullptr) return;
     const ColumnTile tile = layout_.tile(block, index);
+    const auto* terms = static_cast<const DxTerms<A>*>(block.workspace);
+    if (is_uniform<Centred>(tile)) {
+      const auto strip = uniform_strip<T, Plain>(tile, job_.stats, parameters_);
+      return write_dx(tile, *terms, [&](int64_t /*position*/) { return strip; });
+    }
     const Coefficients<A, Centred> coefficients(layout_, tile, job_.stats, parameters_);
     DxTerms<Buffer<A>> negated;
     for (int64_t member = 0; member < tile.panel.groups; ++member) {
-      const DxTerms<A> terms = static_cast<DxTerms<A>*>(block.workspace)[member];
-      std::fill_n(&negated.offset[member * tile.group_columns], tile.group_columns, terms.offset);
-      std::fill_n(&negated.slope[member * tile.group_columns], tile.group_columns, terms.slope);
+      std::fill_n(&negated.offset[member * tile.group_columns], tile.group_columns, terms[member].offset);
+      std::fill_n(&negated.slope[member * tile.group_columns], tile.group_columns, terms[member].slope);
     }
+    write_dx(tile, DxTerms<const A*>{negated.offset.data(), negated.slope.data()},
+             [&](int64_t position) { return coefficients.template strip<T, Plain>(position); });
+  }
+
+  template <class Terms, class StripAt>
+  void write_dx(const ColumnTile& tile, Terms negated, StripAt strip_at) const {
     Elements<T> x(job_.x, job_.x_dtype), dy(job_.dy, job_.y_dtype), dx(job_.dx, job_.x_dtype, bypasses_cache(job_));
     for (int64_t position = tile.first_position; position < tile.last_position; ++position) {
       const int64_t offset = tile.offset(position);
       dx.write(offset, tile.columns, tile.columns, [&](Target<T> target) HWY_ATTR {
-        coefficients.template strip<T, Plain>(position).backward(
-            x.read(offset, tile.columns), dy.read(offset, tile.columns), {negated.offset.data(), negated.slope.data()},
-            nullptr, target, upcoming({offset + tile.ahead}, x, dy));
+        strip_at(position).backward(x.read(offset, tile.columns), dy.read(offset, tile.columns), negated, nullptr,
+                                    target, upcoming({offset + tile.ahead}, x, dy));
       });
     }
   }
 
   const NormBackward& job_;
   ColumnLayout layout_;
-  WideParameters<A> parameters_;
-  PartialGradient<A> weighted_, plain_;
+  ColumnParameters<A> parameters_;
+  ColumnPartials<A> partials_;
 };
 
 template <template <class, bool, bool> class Kernel, class Job>
 void run_kernel(const Job& job) {
-  with_variant(job, !job.has_mask_or_silu(), [&]<class T>(T /*type*/, auto centred, auto plain) {
+  with_variant(job, !job.has_mask_or_silu() && !job.relu, [&]<class T>(T /*type*/, auto centred, auto plain) {
     // Only a centred norm has extras here.
     Kernel<T, centred(), plain() || !centred()>{job}();
   });

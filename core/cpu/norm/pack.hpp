@@ -108,6 +108,13 @@ HWY_INLINE Pack<D, N> select(const std::uint8_t* mask, Pack<D, N> set, Pack<D, N
   });
 }
 
+/// Zero where `test` is zero or less, and `values` elsewhere, at a NaN too.
+template <class D, int N>
+HWY_INLINE Pack<D, N> zero_unless_positive(Pack<D, N> test, Pack<D, N> values) {
+  return test.generate([&](int k)
+                           NORMA_IN_LOOP { return hn::IfThenZeroElse(hn::Le(test[k], hn::Zero(D())), values[k]); });
+}
+
 /// In f32 this has half the instructions of math::sigmoid, because 1 + e^-z needs no subnormal e^-z.
 template <class D, int N>
 HWY_INLINE Pack<D, N> sigmoid(Pack<D, N> z) {

@@ -81,6 +81,7 @@ struct Extras {
   bool all_padding;  // of its sample
   bool silu;
   bool from_output = false;
+  bool relu = false;
 };
 
 /// One strip of the problem. S is the coefficient type of its statistics, and W that of its parameters. A plain strip
@@ -99,6 +100,7 @@ struct RowStrip {
       auto z = affine(x_hat_at(p, x, i), i);
       if constexpr (kMaskOrSilu) {
         if (extras.silu) z = z * sigmoid(z);
+        if (extras.relu) z = zero_unless_positive(z, z);
       }
       return clear_padding(extras.zero_padding, z, i);
     });
@@ -192,6 +194,7 @@ struct RowStrip {
         const P gate = sigmoid(z);
         values = values * mul_add(z * gate, P::all(1) - gate, gate);
       }
+      if (extras.relu) values = zero_unless_positive(affine(x_hat, i), values);
     }
     return clear_padding(extras.zero_padding, values, i);
   }

@@ -8,6 +8,7 @@ namespace norma::detail {
 /// The parameters of a norm, each of which may be undefined. The weight and the bias have x's dtype.
 struct NormParameters {
   Tensor weight, bias, padding_mask;
+  Tensor scale = {}, shift = {};  // for each sample and channel
 };
 
 /// What the kernels compute, for an x that is f32 or f64 and not empty. It reads no pointer of `norm`.

@@ -25,9 +25,19 @@ int64_t run_of(const Shape& factor, const Shape& x, int norm_axis) {
   return factor[norm_axis] == x[norm_axis] ? run : 0;
 }
 
+/// The tensor as its device's job reads it. The CPU's reads any, and a GPU's may need a copy.
+Tensor as_rows(const Tensor& tensor, std::optional<DType> dtype = {}) {
+  return tensor.defined() && tensor.device().is_cuda() ? rows_for_gpu(tensor, dtype.value_or(tensor.dtype())) : tensor;
+}
+Tensor as_factor(const Tensor& factor, const Tensor& sum) {
+  if (!factor.defined() || !factor.device().is_cuda()) return factor;
+  return packed_for_gpu(factor, factor.dtype() == sum.dtype() ? sum.dtype() : backend::wide_dtype(sum.dtype()));
+}
+
+using TensorsByRole = std::vector<std::pair<RowSteps::Role, Tensor>>;
+
 /// Points the job to tensors that broadcast to x's shape, and joins the axes of rows that all of them walk as one.
-void point_to_rows(RowSteps& job, const Shape& shape, int norm_axis,
-                   std::initializer_list<std::pair<RowSteps::Role, Tensor>> tensors) {
+void point_to_rows(RowSteps& job, const Shape& shape, int norm_axis, const TensorsByRole& tensors) {
   std::array<Strides, RowSteps::roles> strides = {};
   for (const auto& [role, tensor] : tensors) {
     if (!tensor.defined()) continue;
@@ -55,6 +65,7 @@ RowSteps job_for(const StepsCall& call, const Tensor& weight, const Tensor& bias
   job.x_dtype = job.y_dtype = call.wide;
   job.gate_first = call.gate_first;
   job.activation = call.activation;
+  job.scale_offset = call.scale_offset;
   job.run = run;
   job.stats = stats.data_ptr();
   point_to(job, weight, bias, {});
@@ -75,7 +86,8 @@ struct StepsGradient {
     if (context.grads[0].defined()) return context.is_recorded ? composed(context) : fused(context, dsum);
     const Tensor factor = branch_scale.get();
     if (!factor.defined()) return {dsum, dsum, {}, {}, {}, {}, {}, {}};
-    return {dsum * factor, dsum, {}, {}, {}, {}, sum_to(dsum.to(call.wide) * x.get(), factor.shape()), {}};
+    return {
+        dsum * factor.to(call.wide), dsum, {}, {}, {}, {}, sum_to(dsum.to(call.wide) * x.get(), factor.shape()), {}};
   }
 
   std::vector<Tensor> composed(const BackwardContext& context) const {
@@ -114,7 +126,9 @@ struct StepsGradient {
       const Tensor factor = saved.get();
       return with_axis_moved(empty(with_axis_moved(factor, call.axis, -1).shape(), factor.options()), -1, call.axis);
     };
-    std::vector grads = {like_x(0, x_dtype),
+    const bool shares_dx =
+        context.needs(0) && context.needs(1) && !branch_scale.get().defined() && x_dtype == total.dtype();
+    std::vector grads = {shares_dx ? Tensor() : like_x(0, x_dtype),
                          like_x(1, total.dtype()),
                          like(2, weight),
                          like(3, bias),
@@ -125,21 +139,23 @@ struct StepsGradient {
     RowSteps job = job_for(call, weight.get(), bias.get(), stats, run);
     job.dweight = array_of(grads[2]), job.dbias = array_of(grads[3]);
     job.dscale = array_of(grads[4]), job.dshift = array_of(grads[5]), job.dbranch_scale = array_of(grads[6]);
-    point_to_rows(job, shape, call.axis,
-                  {{RowSteps::x, x.get()},
-                   {RowSteps::branch_scale, branch_scale.get()},
-                   {RowSteps::sum, total},
-                   {RowSteps::gate, gate.get()},
-                   {RowSteps::scale, scale.get()},
-                   {RowSteps::shift, shift.get()},
-                   {RowSteps::cos, cos.get()},
-                   {RowSteps::sin, sin.get()},
-                   {RowSteps::dy, context.grads[0]},
-                   {RowSteps::dsum, dsum},
-                   {RowSteps::dx, grads[0]},
-                   {RowSteps::dresidual, grads[1]},
-                   {RowSteps::dgate, grads[7]}});
-    backend_of(total).row_steps(job);
+    const TensorsByRole operands = {{RowSteps::x, as_rows(x.get())},
+                                    {RowSteps::branch_scale, as_factor(branch_scale.get(), total)},
+                                    {RowSteps::sum, as_rows(total)},
+                                    {RowSteps::gate, as_rows(gate.get())},
+                                    {RowSteps::scale, as_factor(scale.get(), total)},
+                                    {RowSteps::shift, as_factor(shift.get(), total)},
+                                    {RowSteps::cos, cos.get()},
+                                    {RowSteps::sin, sin.get()},
+                                    {RowSteps::dy, as_rows(context.grads[0], call.norm.out_dtype)},
+                                    {RowSteps::dsum, as_rows(dsum, total.dtype())},
+                                    {RowSteps::dx, grads[0]},
+                                    {RowSteps::dresidual, grads[1]},
+                                    {RowSteps::dgate, grads[7]}};
+    point_to_rows(job, shape, call.axis, operands);
+    if (!backend_of(total).row_steps(job))
+      fail("{}: the device has fused the steps forward, but not backward", call.norm.name);
+    if (shares_dx) grads[0] = grads[1];
     return grads;
   }
 };
@@ -165,29 +181,34 @@ std::optional<AddNormResult> fused_steps(const StepsCall& call) {
   const bool is_rare = call.round_before_weight || call.norm.memory_efficient ||
                        call.norm.norm.channels != shape[call.axis] ||
                        (call.cos.defined() && call.axis != shape.rank() - 1);
-  if (is_rare || shape.numel() == 0 || !backend_of(in.x).has_row_steps()) return {};
+  if (is_rare || shape.numel() == 0) return {};
   const int64_t run = common_run(call);
   if (run == 0) return {};
+  return in.x.device().is_cuda() ? fused_steps_on_gpu(call, run)
+                                 : run_steps_job(with_wide_factors(call), run, layout_of(in.x));
+}
 
+std::optional<AddNormResult> run_steps_job(const StepsCall& call, int64_t run, Layout layout) {
+  const StepsCall::Inputs& in = call.inputs;
+  const Shape shape = in.x.shape();
   const bool adds = in.residual.defined();
-  const Layout layout = layout_of(in.x);
   const Tensor weight = packed(in.weight), bias = packed(in.bias);
   const Tensor y = empty_in(layout, shape, {call.norm.out_dtype, in.x.device()});
   const Tensor sum = adds ? empty_in(layout, shape, in.residual.options()) : in.x;
   const Tensor stats = empty({call.norm.norm.rows(), backend::kMaxStatFields}, {call.wide, in.x.device()});
   RowSteps job = job_for(call, weight, bias, stats, run);
-  point_to_rows(job, shape, call.axis,
-                {{RowSteps::x, adds ? in.x : Tensor()},
-                 {RowSteps::residual, in.residual},
-                 {RowSteps::branch_scale, in.branch_scale},
-                 {RowSteps::sum, sum},
-                 {RowSteps::gate, in.gate},
-                 {RowSteps::scale, in.scale},
-                 {RowSteps::shift, in.shift},
-                 {RowSteps::cos, call.cos},
-                 {RowSteps::sin, call.sin},
-                 {RowSteps::y, y}});
-  backend_of(y).row_steps(job);
+  const TensorsByRole operands = {{RowSteps::x, adds ? as_rows(in.x) : Tensor()},
+                                  {RowSteps::residual, as_rows(in.residual)},
+                                  {RowSteps::branch_scale, as_factor(in.branch_scale, sum)},
+                                  {RowSteps::sum, as_rows(sum)},
+                                  {RowSteps::gate, as_rows(in.gate)},
+                                  {RowSteps::scale, as_factor(in.scale, sum)},
+                                  {RowSteps::shift, as_factor(in.shift, sum)},
+                                  {RowSteps::cos, call.cos},
+                                  {RowSteps::sin, call.sin},
+                                  {RowSteps::y, y}};
+  point_to_rows(job, shape, call.axis, operands);
+  if (!backend_of(y).row_steps(job)) return {};
 
   std::vector<Tensor> results = {y};
   if (adds) results.push_back(sum);

@@ -1,3 +1,4 @@
+#include "core/ops/norm/over_axis.hpp"
 #include "core/ops/norm/steps.hpp"
 #include "core/ops/views.hpp"
 
@@ -11,7 +12,8 @@ namespace {
 
 AddNormResult row_norm(std::string_view op, Centre centre, const RowNormInputs& inputs, const Shape& normalized_shape,
                        const RowNormOptions& options) {
-  if (has_steps(options)) return row_norm_with_steps(op, centre, inputs, normalized_shape, options);
+  if (has_steps(options) || is_read_as_view(inputs, normalized_shape, options))
+    return row_norm_with_steps(op, centre, inputs, normalized_shape, options);
   return run_norm(describe_row_norm(op, centre, inputs, normalized_shape, options));
 }
 
@@ -19,6 +21,7 @@ AddNormResult row_norm(std::string_view op, Centre centre, const RowNormInputs& 
 
 Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
                   const RowNormOptions& options) {
+  if (const std::optional<Tensor> y = layer_norm_over_axis({x, weight, bias}, normalized_shape, options)) return *y;
   return row_norm("layer_norm", Centre::mean, {x, weight, bias}, normalized_shape, options).out;
 }
 

@@ -1,6 +1,7 @@
 #include "core/ops/norm/run.hpp"
 
 #include <norma/create.hpp>
+#include <norma/ops.hpp>
 #include <utility>
 
 #include "core/autograd/tape.hpp"
@@ -21,7 +22,9 @@ Tensor aligned(const Tensor& tensor, DType dtype) {
 
 /// Restates the problem in the simplest sizes that mean the same, so that the kernels see fewer cases.
 void simplify(backend::Norm& norm, const NormCall& call) {
-  const bool one_scale_per_group = norm.weight_per_group || (!call.weight.defined() && !call.bias.defined());
+  const bool has_parameters =
+      call.weight.defined() || call.bias.defined() || call.sample_scale.defined() || call.sample_shift.defined();
+  const bool one_scale_per_group = norm.weight_per_group || !has_parameters;
   const bool masked = call.padding_mask.defined();
   if (norm.positions == 1 || norm.all_channels() == 1) norm.channels_last = false;
   if (norm.groups == 1 && one_scale_per_group && !masked) norm.channels_last = false;
@@ -41,13 +44,13 @@ void choose_dtypes(backend::Norm& norm, DType in, DType out) {
 struct NormGradient {
   backend::Norm norm;
   bool from_output;
-  Saved source, weight, bias, mask;
+  Saved source, weight, bias, mask, scale, shift;
   Tensor stats;
 
-  /// Takes the gradients of {out, sum}, and gives those of {x, weight, bias, residual}.
+  /// Takes the gradients of {out, sum}, and gives those of {x, weight, bias, residual, scale, shift}.
   std::vector<Tensor> operator()(const BackwardContext& context) const {
     const Tensor dsum = context.grads.size() > 1 ? context.grads[1] : Tensor();
-    if (!context.grads[0].defined()) return {dsum, {}, {}, dsum};
+    if (!context.grads[0].defined()) return {dsum, {}, {}, dsum, {}, {}};
     return context.is_recorded && stats.defined() ? composed(context) : fused(context, dsum);
   }
 
@@ -56,7 +59,7 @@ struct NormGradient {
       const Tensor tensor = saved.get();
       return tensor.defined() ? tensor.detach().to(stats.dtype()) : tensor;
     };
-    const NormParameters parameters = {widened(weight), widened(bias), mask.get()};
+    const NormParameters parameters = {widened(weight), widened(bias), mask.get(), widened(scale), widened(shift)};
     Tensor x = widened(source);
     if (from_output) {
       fused(context, {});  // which reports a scale of zero
@@ -65,12 +68,13 @@ struct NormGradient {
     // Only x + residual matters, so the saved sum stands in for x, and zeros for the residual.
     const bool adds = context.grads.size() > 1;
     const Tensor residual = adds ? zeros({}, x.options()).expand(x.shape()) : Tensor();
-    return differentiate(context, {x, parameters.weight, parameters.bias, residual},
-                         [&](const std::vector<Tensor>& in) {
-                           const Tensor sum = adds ? in[0] + in[3] : in[0];
-                           const Tensor y = composed_norm(norm, sum, {in[1], in[2], parameters.padding_mask});
-                           return adds ? std::vector{y, sum} : std::vector{y};
-                         });
+    return differentiate(
+        context, {x, parameters.weight, parameters.bias, residual, parameters.scale, parameters.shift},
+        [&](const std::vector<Tensor>& in) {
+          const Tensor sum = adds ? in[0] + in[3] : in[0];
+          const Tensor y = composed_norm(norm, sum, {in[1], in[2], parameters.padding_mask, in[4], in[5]});
+          return adds ? std::vector{y, sum} : std::vector{y};
+        });
   }
 
   std::vector<Tensor> fused(const BackwardContext& context, const Tensor& dsum) const {
@@ -87,8 +91,11 @@ struct NormGradient {
     };
     const Tensor dweight = parameter_grad(1, weight);
     const Tensor dbias = parameter_grad(2, bias);
+    const Tensor dscale = parameter_grad(4, scale), dshift = parameter_grad(5, shift);
     if (x.numel() > 0) {
       point_to(job, weight.get(), bias.get(), mask.get());
+      job.sample_scale = array_of(scale.get());
+      job.sample_shift = array_of(shift.get());
       job.x = x.data_ptr();
       job.from_output = from_output;
       job.dy = dy.data_ptr();
@@ -97,10 +104,12 @@ struct NormGradient {
       job.dx = array_of(dx).data;
       job.dweight = array_of(dweight);
       job.dbias = array_of(dbias);
+      job.dsample_scale = array_of(dscale);
+      job.dsample_shift = array_of(dshift);
       backend_of(x).norm_backward(job, {});
     }
     // A leaf takes its gradient without a copy only if there is no second handle to it.
-    return {context.needs(0) ? dx : Tensor(), dweight, dbias, context.needs(3) ? dx : Tensor()};
+    return {context.needs(0) ? dx : Tensor(), dweight, dbias, context.needs(3) ? dx : Tensor(), dscale, dshift};
   }
 };
 
@@ -125,6 +134,12 @@ NormResult run_norm(const NormCall& call) {
   const bool adds = call.residual.defined();
   const DType in_dtype = adds ? call.residual.dtype() : call.x.dtype();
   backend::NormForward job{plan_norm(call, promote(call.x.dtype(), in_dtype))};
+  if (job.relu && !job.channels_last) {  // the kernels for rows lack it
+    NormCall plain = call;
+    plain.norm.relu = false;
+    const NormResult result = run_norm(plain);
+    return {{relu(result.out), result.sum}, result.stats};
+  }
 
   // The kernels add an x and a residual of their own dtype. Any other sum is made first, and normalised as it is.
   const bool fuses_add = adds && job.x_dtype == in_dtype && call.x.dtype() == in_dtype;
@@ -139,7 +154,10 @@ NormResult run_norm(const NormCall& call) {
   const Tensor weight = packed(call.weight);
   const Tensor bias = packed(call.bias);
   const Tensor mask = packed(call.padding_mask);
+  const Tensor scale = packed(call.sample_scale), shift = packed(call.sample_shift);
   point_to(job, weight, bias, mask);
+  job.sample_scale = array_of(scale);
+  job.sample_shift = array_of(shift);
   Tensor y = empty(x.shape(), {job.y_dtype, x.device()});
   Tensor stats;
   if (x.numel() > 0) {
@@ -152,14 +170,17 @@ NormResult run_norm(const NormCall& call) {
     backend_of(x).norm_forward(job, {});
   }
   y = packed(y, call.out_dtype);
-  if (!is_recorded(call.x, call.weight, call.bias, call.residual)) return {{y, sum}, stats};
+  if (!is_recorded(call.x, call.weight, call.bias, call.residual, call.sample_scale, call.sample_shift))
+    return {{y, sum}, stats};
 
   const Tensor& source = call.memory_efficient ? y : (adds ? sum : call.x);
-  NormGradient gradient{job, call.memory_efficient, save(source), save(weight), save(bias), save(mask), stats};
+  NormGradient gradient{job,        call.memory_efficient, save(source), save(weight), save(bias),
+                        save(mask), save(scale),           save(shift),  stats};
   std::vector<Tensor> results = {y};
   if (adds) results.push_back(sum);
-  results = record(call.name, std::move(results), {call.x, call.weight, call.bias, call.residual}, std::move(gradient),
-                   kTwiceDifferentiable);
+  results = record(call.name, std::move(results),
+                   {call.x, call.weight, call.bias, call.residual, call.sample_scale, call.sample_shift},
+                   std::move(gradient), kTwiceDifferentiable);
   return {{results[0], adds ? results[1] : Tensor()}, stats};
 }
 

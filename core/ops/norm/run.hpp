@@ -14,6 +14,7 @@ struct NormCall {
   DType out_dtype;
   Tensor weight = {}, bias = {}, padding_mask = {}, residual = {};
   bool memory_efficient = false;
+  Tensor sample_scale = {}, sample_shift = {};  // only if the planned norm has channels_last
 };
 
 /// The call's sizes and dtypes as the kernels take them, for an input of dtype `in`.

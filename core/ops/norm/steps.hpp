@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/ops/norm/describe.hpp"
+#include "core/tensor/layout.hpp"
 
 namespace norma::detail {
 
@@ -17,7 +18,7 @@ bool has_steps(const GroupNormOptions& options);
 
 /// A row norm whose steps have been checked.
 struct StepsCall {
-  /// Those that get gradients. The scale has had its 1 added.
+  /// Those that get gradients.
   struct Inputs {
     Tensor x, residual, weight, bias, scale, shift, branch_scale, gate;
   };
@@ -29,11 +30,25 @@ struct StepsCall {
   Tensor cos, sin;
   bool gate_first, round_before_weight;
   Activation activation;
+  double scale_offset = 1;  // is added to the scale
 };
 
 /// Nothing, if the device has no job for these steps.
 [[nodiscard]] std::optional<AddNormResult> fused_steps(const StepsCall& call);
 [[nodiscard]] AddNormResult composed_steps(const StepsCall& call);
+
+/// The same steps with the scale, the shift and the branch's scale in the wide dtype, and the scale's offset added.
+[[nodiscard]] StepsCall with_wide_factors(StepsCall call);
+/// Runs and records the device's job, for factors of which `run` rows share each row, and results in the layout.
+[[nodiscard]] std::optional<AddNormResult> run_steps_job(const StepsCall& call, int64_t run, Layout layout);
+
+[[nodiscard]] std::optional<AddNormResult> fused_steps_on_gpu(StepsCall call, int64_t run);
+/// Whether x is strided, and a GPU's job reads it with no copy.
+bool is_read_as_view(const RowNormInputs& inputs, const Shape& normalized_shape, const RowNormOptions& options);
+/// `tensor` itself if it has the dtype, is contiguous and starts at a multiple of 16 bytes, and else such a copy.
+[[nodiscard]] Tensor packed_for_gpu(const Tensor& tensor, DType dtype);
+/// The same, but it is enough that each row is so.
+[[nodiscard]] Tensor rows_for_gpu(const Tensor& tensor, DType dtype);
 
 /// A view with the axis `from` at `to`, and the others in their order. -1 is the last axis.
 [[nodiscard]] Tensor with_axis_moved(const Tensor& x, int from, int to);

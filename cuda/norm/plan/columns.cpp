@@ -1,142 +1,127 @@
-// The plan of the kernels for groups that are columns.
-#include <numeric>
+// The choice among the strategies for groups that are columns.
+#include <optional>
 
+#include "cuda/norm/plan/column_policy.hpp"
+#include "cuda/norm/plan/column_tiling.hpp"
 #include "cuda/norm/plan/rules.hpp"
 
 namespace norma::gpu {
 namespace {
 
-constexpr const ColumnPolicy& policy = kPolicy.columns;
+constexpr const ColumnPolicy& policy = kColumnPolicy;
 
-/// What a plan starts from. Groups that are narrower than `tile_bytes` share a block, and one that is wider than
-/// `chunk_bytes` is cut.
-struct BlockShape {
-  int threads, tile_bytes, chunk_bytes;
-};
-
-/// The fewest groups whose columns are a multiple of `elements`.
-int64_t groups_to_fill(const Norm& norm, int64_t elements) { return elements / std::gcd(norm.channels, elements); }
-
-/// Everything but the bands, which depend on the shared memory that is left.
-ColumnTiling cut_columns(const Norm& norm, const BlockShape& shape) {
-  const int element = element_bytes(norm);
-  const int64_t pack = pack_size(norm);
-  const int64_t most_threads_x = std::min(shape.threads, policy.max_threads_x);
-  const int64_t for_packs = groups_to_fill(norm, pack), for_sectors = groups_to_fill(norm, kSectorBytes / element);
-  const bool moves_packs =
-      norm.all_channels() % pack == 0 && (for_packs == 1 || for_packs * norm.channels <= most_threads_x * pack);
-  ColumnTiling tiling{.pack_size = moves_packs ? static_cast<int>(pack) : 1};
-
-  // A tile has whole sectors if a warp can cover that, and else whole packs.
-  const int64_t step = !moves_packs ? 1 : (for_sectors * norm.channels <= kWarpSize * pack ? for_sectors : for_packs);
-  const int64_t wanted = round_up(ceil_div<int64_t>(shape.tile_bytes / element, norm.channels), step);
-  const int64_t most =
-      std::min<int64_t>(shape.threads, most_threads_x * tiling.pack_size / norm.channels) / step * step;
-  tiling.groups_per_tile = static_cast<int>(std::min(norm.groups, std::max<int64_t>(1, std::min(wanted, most))));
-  tiling.tiles = ceil_div(norm.groups, tiling.groups_per_tile);
-
-  const int64_t tile_packs = tiling.groups_per_tile * norm.channels / tiling.pack_size;
-  const int64_t chunk_packs = std::clamp<int64_t>(shape.chunk_bytes / (tiling.pack_size * element), 1, most_threads_x);
-  tiling.chunks = tiling.groups_per_tile == 1 ? ceil_div(tile_packs, chunk_packs) : 1;
-  tiling.threads_x = static_cast<int>(ceil_div(tile_packs, tiling.chunks));
-  tiling.threads_y = static_cast<int>(std::min<int64_t>(norm.positions, shape.threads / tiling.threads_x));
-  tiling.stride = tiling.threads_y * norm.all_channels();
-
-  const int columns = tiling.threads_x * tiling.pack_size;
-  tiling.lanes_per_column = std::clamp(pow2_floor(std::min(tiling.threads_y, shape.threads / columns)), 1, kWarpSize);
-  tiling.lanes_per_group = std::min(kWarpSize, pow2_floor(shape.threads / tiling.groups_per_tile));
-  return tiling;
+/// The threads that a tuning allows. The fewest still give each place in a pack at which columns can start a row.
+int threads_within(const Tuning& tuning, int64_t usual) {
+  return std::clamp(round_up(tuned_or(tuning.threads, usual), kWarpSize), 2 * kWarpSize, int{kMaxSliceThreads});
 }
 
-/// The shared memory that a block takes for each pack of its threads.
-int bytes_per_pack(const Problem& problem, const ColumnPlan& plan) {
-  return plan.threads * plan.tiling.pack_size * element_bytes(problem.norm) * problem.pass.input_count;
+/// The fewest bands with which a slice has at most `bytes`, unless one position has more.
+int64_t fewest_bands(const Problem& problem, const ColumnTiling& tiling, int bytes) {
+  const int for_thread =
+      std::min(tuned_or(problem.tuning.packs, policy.max_thread_positions), policy.max_thread_positions);
+  const int positions = std::clamp(bytes / position_bytes(problem, tiling), 1, for_thread * tiling.threads_y);
+  return ceil_div(problem.norm.positions, positions);
 }
 
-ColumnPlan with_shared_memory(const Problem& problem, ColumnPlan plan, int exchanged_partials) {
-  const ColumnTiling& tiling = plan.tiling;
-  const int wide = wide_bytes(problem.norm), sums_bytes = 2 * wide;
-  const int columns = tiling.threads_x * tiling.pack_size;
-  ColumnSharedMemory& shared = plan.shared_memory;
-  shared.pitch = columns | 1;  // odd, so that a column's sums are in different banks
-  const int first_area =
-      std::max(tiling.threads_y * shared.pitch * sums_bytes, exchanged_partials * partial_bytes(problem));
-  shared.totals_offset = kThreadGroupSharedBytes + round_up(first_area, kPackBytes);
-  shared.values_offset = shared.totals_offset + round_up(columns * sums_bytes, kPackBytes);
-  shared.staging_offset =
-      round_up(shared.values_offset + tiling.groups_per_tile * kValuesPerColumnGroup * wide, kLineBytes);
-  shared.packs_per_tensor = plan.packs_per_thread * plan.threads;
-  plan.shared_bytes = shared.staging_offset + plan.packs_per_thread * bytes_per_pack(problem, plan);
-  return plan;
+bool fits(const Problem& problem, const ColumnPlan& plan) {
+  return plan.shared_bytes <= problem.device.shared_per_block;
 }
 
-/// The most packs that a thread should take, of the `column_packs` that it would have if the tile were one band.
-int choose_packs(const Problem& problem, const ColumnPlan& plan, int64_t column_packs) {
-  const auto& [norm, pass, device, tuning] = problem;
-  const int blocks = std::min(kMaxThreads / plan.threads, device.shared_per_sm / policy.min_shared_bytes_per_block);
-  const int taken = with_shared_memory(problem, plan, 0).shared_memory.staging_offset;
-  const int room =
-      (shared_bytes_for_each(device, tuning.packs != 0 ? 1 : blocks) - taken) / bytes_per_pack(problem, plan);
-  // A small tensor is spread over all SMs, unless that would cut up a tile that fits one block.
-  const int64_t to_fill = plan.group_batches * plan.tiling.chunks * column_packs / (int64_t{device.sm_count} * blocks);
-  const bool fits = column_packs <= std::min(room, kMaxColumnPacks);
-  const int64_t usual = fits ? column_packs : std::clamp<int64_t>(to_fill + 1, policy.min_packs, kMaxColumnPacks);
-  return std::clamp(std::min(room, tuned_or(tuning.packs, usual)), 1, kMaxColumnPacks);
+int64_t resident_slices(const Problem& problem, const ColumnPlan& plan) {
+  return resident_blocks(problem.device, resident_column_threads(problem.pass.backward), plan);
 }
 
-ColumnPlan plan_tiles(const Problem& problem, const BlockShape& wanted) {
-  const auto& [norm, pass, device, tuning] = problem;
-  const int most_threads = device.shared_per_block > policy.little_shared_bytes ? kMaxThreads : policy.threads;
-  ColumnPlan plan;
-  plan.threads = std::clamp(pow2_floor(tuned_or(tuning.threads, wanted.threads)), kWarpSize, most_threads);
-  plan.tiling = cut_columns(norm, {.threads = plan.threads,
-                                   .tile_bytes = tuned_or(tuning.tile_bytes, wanted.tile_bytes),
-                                   .chunk_bytes = tuned_or(tuning.tile_bytes, wanted.chunk_bytes)});
-  plan.group_batches = norm.samples * plan.tiling.tiles;
+/// A block for each tile, if a tile has at most `most_bytes`.
+std::optional<ColumnPlan> plan_whole_tiles(const Problem& problem, int most_bytes) {
+  const WholeTilePolicy& whole = policy.whole_tiles;
+  const Norm& norm = problem.norm;
+  const int64_t column_bytes = norm.positions * problem.pass.input_count;
+  const int64_t group_bytes = std::min<int64_t>(norm.channels * element_bytes(norm), most_bytes);
+  const int width =
+      pow2_floor(std::clamp<int64_t>(whole.bytes / column_bytes, whole.min_tile_bytes, whole.max_tile_bytes));
+  const int tile_bytes = tuned_or(problem.tuning.tile_bytes, std::max<int64_t>(width, group_bytes));
+  const int64_t for_work =
+      std::clamp<int64_t>(tile_bytes * column_bytes / whole.thread_bytes, whole.min_threads, whole.max_threads);
+  const int64_t for_width = tile_bytes / element_bytes(norm) / columns_per_thread(element_bytes(norm));
+  const ColumnTiling tiling =
+      cut_columns(norm, tile_bytes, threads_within(problem.tuning, std::max(for_work, for_width)));
+  if (tiling.chunks > 1 || fewest_bands(problem, tiling, most_bytes) > 1) return {};
+  const ColumnPlan plan = lay_out(problem, tiling, 1, false);
+  return fits(problem, plan) ? std::optional(with_strategy(plan, 0, problem.tuning)) : std::nullopt;
+}
 
-  const int64_t column_packs = ceil_div(norm.positions, plan.tiling.threads_y);
-  plan.tiling.bands = ceil_div(column_packs, choose_packs(problem, plan, column_packs));
-  plan.packs_per_thread = static_cast<int>(ceil_div(column_packs, plan.tiling.bands));
-  plan.slices = plan.tiling.bands * plan.tiling.chunks;
+/// Few positions make a slice wider.
+int slice_width(const Problem& problem, const SlicePolicy& slices) {
+  const int64_t for_one_band = slices.bytes / (problem.norm.positions * problem.pass.input_count);
+  int least = for_one_band * policy.few_bands >= kLineBytes ? kLineBytes : slices.tile_bytes;
+  if (problem.norm.all_channels() % pack_size(problem.norm) != 0) least = policy.unaligned_tile_bytes;
+  return tuned_or(problem.tuning.tile_bytes, std::max<int64_t>(least, for_one_band));
+}
 
-  const int64_t partials = plan.slices * plan.tiling.groups_per_tile;
-  const bool may_exchange = partials <= kPolicy.exchange.max_partials;
-  plan = with_shared_memory(problem, plan, may_exchange ? static_cast<int>(partials) : 0);
-  plan = with_strategy(plan, may_exchange ? resident_blocks(device, kMaxThreads, plan) : 0, tuning);
-  if (plan.strategy != Strategy::multi_block) plan = with_shared_memory(problem, plan, 0);
+/// The SMs that get the most blocks decide the time, so a large sample takes as many bands as give no SM another.
+int64_t even_bands(const Problem& problem, const ColumnTiling& tiling, int bytes) {
+  const int64_t fewest = fewest_bands(problem, tiling, bytes), across = tiling.tiles * tiling.chunks;
+  const int64_t sms = problem.device.sm_count;
+  return fewest * across < sms ? fewest : round_up(fewest * across, sms) / across;
+}
 
-  plan.parameters = {.per_element = norm.centred,
-                     .per_group = !norm.centred,
-                     .sums = plan_parameter_sums(problem, norm.samples * (norm.centred ? plan.tiling.bands : 1), 1)};
-  return plan;
+/// Slices whose blocks wait for each other.
+std::optional<ColumnPlan> plan_exchange(const Problem& problem) {
+  const SlicePolicy& slices = policy.exchange;
+  const int bytes = tuned_or(problem.tuning.slice_bytes, slices.bytes);
+  const auto cut_for = [&](int threads) {
+    return cut_columns(problem.norm, slice_width(problem, slices), threads_within(problem.tuning, threads));
+  };
+  ColumnTiling tiling = cut_for(slices.threads);
+  const int64_t positions = ceil_div(problem.norm.positions, even_bands(problem, tiling, bytes));
+  if (positions * position_bytes(problem, tiling) < policy.small_slice_bytes) tiling = cut_for(slices.threads / 2);
+  const int64_t bands = even_bands(problem, tiling, bytes);
+  if (bands * tiling.chunks * tiling.groups > kPolicy.exchange.max_partials) return {};
+  ColumnPlan plan = lay_out(problem, tiling, bands, true);
+  const int64_t resident = resident_slices(problem, plan);
+  if (plan.slices > resident) return {};
+  // Fetching ahead pays only where the blocks of a group read whole cache lines side by side.
+  if (tiling.chunks > 1) plan.exchange.lookahead = resident / kPolicy.exchange.lookahead_wave_divisor;
+  return with_strategy(plan, resident, problem.tuning);
+}
+
+ColumnPlan plan_two_passes(const Problem& problem) {
+  const SlicePolicy& slices = policy.two_pass;
+  int threads = threads_within(problem.tuning, slices.threads);
+  for (int bytes = tuned_or(problem.tuning.slice_bytes, slices.bytes);; bytes /= 2) {
+    const ColumnTiling tiling = cut_columns(problem.norm, slice_width(problem, slices), threads);
+    const ColumnPlan plan = lay_out(problem, tiling, even_bands(problem, tiling, bytes), false);
+    if (fits(problem, plan)) return with_strategy(plan, 0, problem.tuning);
+    threads = std::max(2 * kWarpSize, threads / (2 * kWarpSize) * kWarpSize);
+  }
+}
+
+ColumnPlan choose_strategy(const Problem& problem) {
+  if (problem.tuning.two_pass) return plan_two_passes(problem);
+  auto plan = plan_whole_tiles(problem, tuned_or(problem.tuning.slice_bytes, policy.whole_tiles.max_bytes));
+  if (!plan) plan = plan_exchange(problem);
+  return plan ? *plan : plan_two_passes(problem);
+}
+
+/// How the partial gradients are laid out; see Slice::partial.
+ParameterSums plan_gradient_sums(Problem problem, const ColumnPlan& plan) {
+  const Norm norm = problem.norm;
+  const auto sums_of = [&](int64_t rows, int64_t count, int64_t inner) {
+    problem.norm = {.groups = count};
+    return plan_parameter_sums(problem, rows, inner);
+  };
+  if (plan.parameters.per_group) return sums_of(norm.samples, norm.groups, 1);
+  if (norm.weight_per_position) return sums_of(norm.samples, norm.positions, plan.tiling.tiles);
+  if (norm.is_modulated()) return sums_of(plan.tiling.bands, norm.samples * norm.all_channels(), 1);
+  return sums_of(plan.tiling.bands * norm.samples, norm.all_channels(), 1);
 }
 
 }  // namespace
 
 ColumnPlan plan_columns(const Problem& problem) {
-  // A tile goes to the smallest block whose threads have about this many packs, and few positions make it wider.
-  const int packs = policy.packs / problem.pass.input_count;
-  const int smallest_block_bytes = policy.small_threads.front() * packs * kPackBytes;
-  const int tile_bytes = pow2_floor(
-      std::clamp<int64_t>(smallest_block_bytes / problem.norm.positions, policy.min_tile_bytes, policy.max_tile_bytes));
-  for (const int threads : policy.small_threads) {
-    const ColumnPlan plan = plan_tiles(problem, {threads, tile_bytes, policy.max_tile_bytes});
-    const bool has_few_packs = plan.packs_per_thread <= packs + packs / policy.extra_packs_divisor;
-    if (plan.strategy == Strategy::single_block && has_few_packs) return plan;
-  }
-  // Even a block that is alone on its SM is faster than two that wait for others.
-  for (const int threads : {policy.threads, kMaxThreads}) {
-    const ColumnPlan plan = plan_tiles(problem, {threads, tile_bytes, policy.max_tile_bytes});
-    const bool fills_gpu = threads == policy.threads || plan.blocks >= problem.device.sm_count;
-    if (plan.strategy == Strategy::single_block && fills_gpu) return plan;
-  }
-  // Slices are tall, since each has a sum for every column.
-  const int chunk_bytes = std::clamp(2 * tile_bytes, policy.min_chunk_bytes, policy.max_tile_bytes);
-  if (problem.norm.channels * element_bytes(problem.norm) <= chunk_bytes) {
-    const ColumnPlan plan = plan_tiles(problem, {policy.threads, tile_bytes, chunk_bytes});
-    if (plan.strategy == Strategy::multi_block) return plan;
-  }
-  return plan_tiles(problem, {policy.tall_slice_threads, chunk_bytes / 2, chunk_bytes});
+  ColumnPlan plan = choose_strategy(problem);
+  plan.parameters.sums = plan_gradient_sums(problem, plan);
+  return plan;
 }
 
 }  // namespace norma::gpu

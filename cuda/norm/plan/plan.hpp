@@ -7,6 +7,8 @@
 
 #include "core/backend/statistics.hpp"
 #include "cuda/norm/plan/limits.hpp"
+#include "cuda/primitives/fast_divisor.hpp"
+#include "cuda/primitives/ring_layout.hpp"
 
 namespace norma::gpu {
 
@@ -25,9 +27,15 @@ struct Pass {
   Saves saves = Saves::input;
   bool has_parameters = false;  // a weight or a bias
   int input_count = 1;          // the tensors of x's size that are read
+  int output_count = 1;         // and that are written
+  Step step = Step::none;
+  int64_t run_length = 0;  // if not 0, each run of so many rows has parameters of its own
+  bool strided = false;    // this decides how rows are copied, and nothing that would change a bit
 
   static Pass of(const NormForward& job) {
-    return {.has_parameters = job.weight || job.bias, .input_count = job.residual != nullptr ? 2 : 1};
+    return {.has_parameters = job.weight || job.bias,
+            .input_count = job.residual != nullptr ? 2 : 1,
+            .output_count = job.residual != nullptr ? 2 : 1};
   }
   static Pass of(const NormBackward& job) {
     return {.backward = true,
@@ -48,8 +56,11 @@ struct Tuning {
   int tile_bytes = 0;  // the width of a tile of columns
   bool two_pass = false;
   bool plain_copies = false;   // as on a GPU without cp.async
-  bool shifts = false;         // shifted copies of the parameters, however small the call
   bool force_timeout = false;  // as when the blocks of an exchange are not resident together
+  bool before_hopper = false;  // no bulk copies and no clusters, as on a GPU before sm_90
+  int lag = 0;                 // the stages of a ring between summing and writing
+  int slice_bytes = 0;         // of all inputs, in a slice of columns
+  int lead = 0;                // see Persistent; -1 turns pacing off
 };
 /// The overrides of the calling thread's norms. Only a build with CUDA has them.
 NORMA_INTERNAL_API Tuning& tuning();
@@ -70,16 +81,16 @@ struct ParameterPlan {
   bool per_group = false;    // one weight serves a whole group, so the group's sums are its gradients
   ParameterSums sums;
   bool sums_by_column = false;  // the terms are not partial gradients: more blocks read x and dy column by column
-  /// The parameters of unaligned rows are copied once for each place in a pack at which a row can start, so that they
-  /// too are read in aligned packs. This is the distance between the copies, or 0.
-  int64_t shifted_pitch = 0;
+  bool prefetched = false;      // a thread has L1 fetch all of them while it waits for x
 };
 
 /// How the blocks of Strategy::multi_block wait for each other.
 struct Exchange {
   bool cooperative = false;  // the launch guarantees that they are all resident
+  bool in_cluster = false;   // they are a cluster, and write to one another's shared memory
   int max_polls = 0;         // how often a block looks for another's partial sums before it computes them itself
-  int64_t lookahead = 0;     // the elements from a warp tile to the one that it has L2 fetch meanwhile, or 0
+  /// The distance to what a block has L2 fetch meanwhile, or 0. It counts elements for rows, and blocks for columns.
+  int64_t lookahead = 0;
 };
 
 /// What all launches have. A block works on one slice of each of a batch of neighbouring groups.
@@ -88,6 +99,7 @@ struct Plan {
   int threads = 0, packs_per_thread = 0;
   int64_t group_batches = 0, slices = 1;
   int64_t blocks = 0;
+  FastDivisor by_neighbours;  // by the count of what differs between neighbouring blocks; see NormParams::task
   int shared_bytes = 0;
   bool async_copies = true;
   Exchange exchange;
@@ -96,80 +108,67 @@ struct Plan {
 
 /// The rows that a kernel can take. Much of what a thread does besides arithmetic is for the rarer ones.
 enum class Form {
-  plain,    // aligned, and in one block
-  aligned,  // a whole number of packs
-  scalar,   // short and unaligned: one thread takes a row, element by element
+  plain,       // aligned, and in one block
+  aligned,     // a whole number of packs
+  scalar,      // short and unaligned: one thread takes a row, element by element
+  by_element,  // what `any` is in a forward pass with a weight for each element: several lanes do the same
+  unaligned,   // in a persistent kernel, and in one block
   any,
 };
 
 /// A row is cut into segments that have one weight each, or is one segment if the weight is per element. A segment is
 /// cut into chunks, and 1 to 32 lanes reduce one chunk.
 struct RowTiling {
-  int64_t width = 0, elements = 0;  // of a row, and of x
+  int64_t rows = 0, width = 0, elements = 0;
   int64_t segment_size = 0, segments = 1, chunks_per_segment = 1;
-  int chunk_size = 0;  // the elements from one cut to the next; cuts are aligned in memory
+  int chunk_size = 0;  // the elements from one cut to the next; cuts are aligned in memory, unless `by_element`
   int lanes_per_chunk = 0;
   int threads_per_row = 0;                    // in one block
   int rows_per_block = 1, rows_per_warp = 1;  // at a time
   int warp_steps = 1;                         // how many such sets of rows a warp tile has
-  bool unaligned = false;                     // a segment can start or end inside a pack
-  bool scalar = false;
+  bool unaligned = false;                     // a segment can start or end inside a pack, or is taken as if it could
+  bool scalar = false, by_element = false;
   bool stages_output = false;  // short unaligned chunks collect their results in shared memory, to leave in whole packs
 };
 
-/// A block has the scratch of a ThreadGroup, the partial sums of an exchange, and from `staging_offset` on, its warps'
-/// areas. An area is `stages` stages and then the staged output. A stage has each input's warp tile, and in a
-/// persistent kernel the rows' statistics.
+/// A short-lived block has the scratch of a ThreadGroup, the partial sums of an exchange, and from `staging_offset` on,
+/// its warps' areas. An area has each input's warp tile, and the staged output, which may take the place of x.
 struct RowSharedMemory {
   int staging_offset = 0;
-  int tensor_bytes = 0, stage_bytes = 0, warp_bytes = 0;
-  int stages = 1;
+  int tensor_bytes = 0, results_offset = 0, warp_bytes = 0;
 };
 
-/// In the backward pass with per-element parameters, the threads of row r go on to rows r + row_stride, and so on.
+/// In a persistent kernel, the threads of row r go on to rows r + row_stride, and so on, within a run of rows.
 struct Persistent {
   bool enabled = false;
-  int64_t row_stride = 0;      // all rows, if it is not enabled
-  int steps = 1;               // of the threads that have the most rows
-  int lag = 0;                 // the steps between sending a sum and needing the others'
-  bool sums_in_block = false;  // a block adds up the partial gradients of its rows before it writes them
+  int64_t run_length = 0, row_stride = 0;
+  unsigned runs = 1, batches_per_run = 1;
+  int steps = 1;       // of the threads that have the most rows
+  int slice_size = 0;  // in elements
+  int lag = 0;         // the steps between sending a sum and needing the others'
+  int lead = 0;        // the quarter steps that a block may be ahead of the mean, or 0 for no pacing
+
+  /// A block has the scratch of a ThreadGroup, the partial sums of an exchange, the ring, and the staged results of
+  /// unaligned rows. A stage has each input's tile, and from `values_offset` on, the rows' statistics.
+  RingLayout ring;
+  int inputs = 1, tensor_bytes = 0, values_offset = 0;
+  bool strided = false;  // some input is
 };
 
 struct RowPlan : Plan {
   RowTiling tiling;
+  Step step = Step::none;
+  int64_t run_length = 0;  // see Pass
   RowSharedMemory shared_memory;
   Persistent persistent;
 
   Form form() const {
     if (tiling.scalar) return Form::scalar;
-    if (tiling.unaligned || !async_copies) return Form::any;
+    if (tiling.by_element) return Form::by_element;
+    if (tiling.unaligned && persistent.enabled && slices == 1) return Form::unaligned;
+    if (tiling.unaligned || (!async_copies && !persistent.enabled)) return Form::any;
     return slices == 1 ? Form::plain : Form::aligned;
   }
-};
-
-/// A tile is some neighbouring groups of one sample. Its slices are `bands` of positions, times `chunks` of columns if
-/// one group is wider than a block. A block's threads run along the columns in x, and along the positions in y.
-struct ColumnTiling {
-  int pack_size = 1;  // in elements
-  int threads_x = 0, threads_y = 0;
-  int groups_per_tile = 1;
-  int64_t tiles = 1, bands = 1, chunks = 1;
-  int64_t stride = 0;  // the elements from one of a thread's packs to the next
-  /// The lanes that add up one column's sums, and one group's.
-  int lanes_per_column = 1, lanes_per_group = 1;
-};
-
-/// A block has the scratch of a ThreadGroup, each thread's sums, a total for each column, some values for each group,
-/// and the inputs' packs. The partial sums of an exchange arrive where the threads' own sums were.
-struct ColumnSharedMemory {
-  int pitch = 0;  // of the threads' sums, from one y to the next
-  int totals_offset = 0, values_offset = 0, staging_offset = 0;
-  int packs_per_tensor = 0;
-};
-
-struct ColumnPlan : Plan {
-  ColumnTiling tiling;
-  ColumnSharedMemory shared_memory;
 };
 
 /// All that a planner is given.
@@ -181,10 +180,10 @@ struct Problem {
 };
 
 RowPlan plan_rows(const Problem& problem);
-ColumnPlan plan_columns(const Problem& problem);
+/// Whether the problem's step has a kernel, for its kind of norm and its width.
+bool can_fuse_step(const Problem& problem);
 
-/// Each prints a few indented lines, with the names of the fields.
+/// Prints a few indented lines, with the names of the fields.
 std::ostream& operator<<(std::ostream& out, const RowPlan& plan);
-std::ostream& operator<<(std::ostream& out, const ColumnPlan& plan);
 
 }  // namespace norma::gpu

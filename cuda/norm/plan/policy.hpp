@@ -13,21 +13,23 @@ namespace norma::gpu {
 struct RowPolicy {
   /// Below this size of x, launches take longer than moving it.
   std::int64_t small_bytes = 2 << 20;
-  /// A call's scratch stays under this, or under the size of x divided by `scratch_divisor`.
-  std::int64_t scratch_bytes = 32 << 20;
-  int scratch_divisor = 20;
-  /// The share of that which partial gradients or copies of the parameters may take.
+  /// A call's scratch stays under this, or under x divided by the second.
+  std::int64_t scratch_bytes = 32 << 20, scratch_divisor = 20;
+  /// The share of that which partial gradients may take.
   std::int64_t parameter_scratch_bytes = scratch_bytes * 3 / 4;
 
   // A weight is repeated for each element of its channel if channels are short and enough samples share the copy.
   int short_channel_packs = 2, samples_for_short_channels = 8;
   // In backward, longer channels do so too, if partial gradients for each sample would not fit the scratch.
   int medium_channel_positions = 256, samples_for_medium_channels = 64;
-  /// The samples that pay for a copy of the parameters at each alignment.
-  int samples_for_shifted_parameters = 32;
 
   /// The shared memory of a block that is set aside for reductions and exchanges before its packs are chosen.
   int reserved_shared_bytes = 4 << 10;
+};
+
+/// The threads of a block that has a part of a row, and the packs of each.
+struct RowSlicePolicy {
+  int threads, packs;
 };
 
 /// Rows whose blocks each take one slice and end.
@@ -37,6 +39,9 @@ struct ShortLivedPolicy {
   int packs = 4, medium_row_packs = 6, one_wave_packs = 12;
   int unaligned_packs = 8, unaligned_16bit_packs = 12;
   int max_packs = 16;
+  /// A row that is taken element by element has 1, 2, 16 or 32 lanes, because with 4 or 8, four rows of a warp often
+  /// meet in one bank of shared memory. These are the most packs in a row of two lanes, and the fewest lanes beyond it.
+  int two_lane_segment = 40, many_lanes = 16;
   // Lengths of a segment, in packs.
   int short_segment = 16, medium_segment = 6 * kWarpSize, long_segment = 256;
   int threads_to_fill_sm = 512;
@@ -49,54 +54,38 @@ struct ShortLivedPolicy {
   int scalar_thread_bytes = 280;
 
   // A slice waits for the others, so it takes more packs to keep memory busy.
-  int slice_threads = 256, forward_slice_packs = 12, backward_slice_packs = 8, slices_per_sm = 3;
+  RowSlicePolicy forward_slices = {256, 12}, backward_slices = {256, 8}, per_element_slices = {128, 12};
+  int slices_per_sm = 3;
   /// Parameters of this size do not stay in L2 from row to row, and would cost as much to read as a second pass.
   std::int64_t huge_parameter_bytes = 8 << 20;
-  int huge_parameter_threads = 128, huge_parameter_packs = 8;
-  /// While blocks wait, L2 fetches for those that start this fraction of a wave later. More would not stay there.
-  int lookahead_wave_divisor = 3;
+  RowSlicePolicy huge_parameter_slices = {128, 8};
 };
 
-/// The backward pass whose blocks loop over rows.
+/// Rows whose blocks loop over them.
 struct PersistentPolicy {
   int threads_to_fill_sm = 256;
+  /// The packs of a thread, unless its row is unaligned or needs more to fit one block. Shorter steps keep the loads
+  /// more even.
+  int packs = 3;
   /// A small call takes smaller blocks if its segments have at most `small_call_segment` packs.
   int small_call_threads = 256, small_call_segment = 512;
-  /// The threads of a block whose rows are aligned and take a warp or less.
-  int short_row_threads = 256;
-  int centred_slice_threads = 128, uncentred_slice_threads = 256;
+  /// The threads of a block whose aligned rows take a warp or less, and of one that has a slice.
+  int short_row_threads = 256, slice_threads = 256;
+  /// Slices are half as long if the last one would else lack more than this fraction of the row.
+  int spare_divisor = 16;
   /// The most rows whose gradients one thread adds up in f32.
   int max_steps = 512;
-  /// The loads in flight on each SM that hide the memory's latency.
-  int bytes_in_flight = 32 << 10;
+  /// The steps between a slice's sums and its results, if the ring has room for them.
+  int lag = 2;
+  /// An SM's loads may be this far ahead of the mean. In fewer than `min_paced_steps` steps, they cannot get far.
+  int lead_bytes = 17 << 10, min_paced_steps = 12;
+  /// A kernel with steps around the norm has less time to make up for a wait.
+  int lead_bytes_with_steps = 64 << 10;
 
   /// Up to this many counts of waves are tried, for one that leaves at most 1 / `idle_divisor` of the GPU idle.
   int wave_counts = 3, idle_divisor = 8;
-  // The GPU balances blocks that come in several waves. For short rows that are at least `min_width_for_waves` wide and
-  // would take `min_steps_for_waves` steps in one wave, that is worth more partial gradients.
-  int min_width_for_waves = 64, min_steps_for_waves = 48, steps_in_waves = 16;
   /// A small call with at most this many rows sums the parameters' gradients by column, which saves a launch.
   int max_rows_for_column_sums = 1024;
-};
-
-/// Groups that are columns.
-struct ColumnPolicy {
-  /// The packs of all inputs that a thread should read. Its sums cost as much as several.
-  int packs = 16;
-  /// A thread of a small block may have 1 / `extra_packs_divisor` more than that.
-  int extra_packs_divisor = 4;
-  /// The fewest packs for each thread, when a small tensor is spread over the SMs.
-  int min_packs = 4;
-  // Sizes of a block. Small ones overlap best.
-  std::array<int, 2> small_threads = {64, 128};
-  int threads = 256, tall_slice_threads = 128;
-  /// A GPU that gives a block no more shared memory than this has no blocks above `threads`.
-  int little_shared_bytes = 64 << 10;
-  int min_shared_bytes_per_block = 32 << 10;
-
-  // Widths of a tile.
-  int min_tile_bytes = 64, max_tile_bytes = 2048, min_chunk_bytes = 256;
-  int max_threads_x = 128;
 };
 
 /// The sums of the parameters' gradients.
@@ -114,13 +103,16 @@ struct ExchangePolicy {
   std::int64_t max_partials = 1024;
   /// How often a block looks for a partial sum before it computes that itself. This takes about a millisecond.
   int max_polls = 1000;
+  /// Up to this many short-lived blocks are a cluster, on a GPU that has clusters.
+  int max_cluster = 8;
+  /// While blocks wait, L2 fetches for those that start this fraction of a wave later. More would not stay there.
+  int lookahead_wave_divisor = 3;
 };
 
 struct Policy {
   RowPolicy rows;
   ShortLivedPolicy short_lived;
   PersistentPolicy persistent;
-  ColumnPolicy columns;
   ParameterSumPolicy parameter_sums;
   ExchangePolicy exchange;
 };

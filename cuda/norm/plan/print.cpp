@@ -1,17 +1,9 @@
-#include <array>
-#include <ostream>
+#include "cuda/norm/plan/print.hpp"
 
-#include "cuda/norm/plan/plan.hpp"
+#include <array>
 
 namespace norma::gpu {
-namespace {
 
-struct Field {
-  const char* name;
-  int64_t value;
-};
-
-/// Leaves out the fields that are zero or false, and a line that has no others.
 void print_line(std::ostream& out, const char* title, std::initializer_list<Field> fields) {
   bool is_open = false;
   for (const Field& field : fields) {
@@ -23,28 +15,27 @@ void print_line(std::ostream& out, const char* title, std::initializer_list<Fiel
   if (is_open) out << '\n';
 }
 
-#define FIELD(of, name) \
-  Field { #name, (of).name }
-
 void print_common(std::ostream& out, const Plan& plan) {
   print_line(out, "launch",
              {FIELD(plan, blocks), FIELD(plan, threads), FIELD(plan, shared_bytes), FIELD(plan, packs_per_thread),
               FIELD(plan, group_batches), FIELD(plan, slices)});
   const ParameterPlan& parameters = plan.parameters;
   print_line(out, "parameters",
-             {FIELD(parameters, per_element), FIELD(parameters, per_group), FIELD(parameters, shifted_pitch),
+             {FIELD(parameters, per_element), FIELD(parameters, per_group), FIELD(parameters, prefetched),
               FIELD(parameters, sums_by_column)});
   if (plan.strategy != Strategy::multi_block) return;
   const Exchange& exchange = plan.exchange;
-  print_line(out, "exchange", {FIELD(exchange, cooperative), FIELD(exchange, max_polls), FIELD(exchange, lookahead)});
+  print_line(out, "exchange",
+             {FIELD(exchange, cooperative), FIELD(exchange, in_cluster), FIELD(exchange, max_polls),
+              FIELD(exchange, lookahead)});
 }
 
 const char* name_of(Strategy strategy) {
   return std::array{"single_block", "multi_block", "two_pass"}.at(static_cast<int>(strategy));
 }
-const char* name_of(Form form) { return std::array{"plain", "aligned", "scalar", "any"}.at(static_cast<int>(form)); }
-
-}  // namespace
+static const char* name_of(Form form) {
+  return std::array{"plain", "aligned", "scalar", "by_element", "unaligned", "any"}.at(static_cast<int>(form));
+}
 
 std::ostream& operator<<(std::ostream& out, const RowPlan& plan) {
   out << "rows, strategy " << name_of(plan.strategy) << ", form " << name_of(plan.form()) << '\n';
@@ -56,27 +47,19 @@ std::ostream& operator<<(std::ostream& out, const RowPlan& plan) {
   print_line(out, "rows",
              {FIELD(tiling, threads_per_row), FIELD(tiling, rows_per_block), FIELD(tiling, rows_per_warp),
               FIELD(tiling, warp_steps)});
-  const RowSharedMemory& shared = plan.shared_memory;
-  print_line(
-      out, "shared memory",
-      {FIELD(shared, staging_offset), FIELD(shared, warp_bytes), FIELD(shared, stages), FIELD(shared, stage_bytes)});
+  if (!plan.persistent.enabled) {
+    const RowSharedMemory& shared = plan.shared_memory;
+    print_line(out, "shared memory", {FIELD(shared, staging_offset), FIELD(shared, warp_bytes)});
+    return out;
+  }
   const Persistent& persistent = plan.persistent;
-  if (!persistent.enabled) return out;
-  print_line(out, "persistent",
-             {FIELD(persistent, row_stride), FIELD(persistent, steps), FIELD(persistent, lag),
-              FIELD(persistent, sums_in_block)});
-  return out;
-}
-
-std::ostream& operator<<(std::ostream& out, const ColumnPlan& plan) {
-  out << "columns, strategy " << name_of(plan.strategy) << '\n';
-  print_common(out, plan);
-  const ColumnTiling& tiling = plan.tiling;
-  print_line(out, "tiles",
-             {FIELD(tiling, tiles), FIELD(tiling, groups_per_tile), FIELD(tiling, bands), FIELD(tiling, chunks)});
-  print_line(out, "threads",
-             {FIELD(tiling, pack_size), FIELD(tiling, threads_x), FIELD(tiling, threads_y),
-              FIELD(tiling, lanes_per_column), FIELD(tiling, lanes_per_group)});
+  print_line(
+      out, "persistent",
+      {FIELD(persistent, row_stride), FIELD(persistent, steps), FIELD(persistent, lag), FIELD(persistent, lead)});
+  print_line(out, "ring",
+             {FIELD(persistent.ring, stages),
+              FIELD(persistent.ring, stage_bytes),
+              {"bulk", persistent.ring.copies == Copies::bulk ? 1 : 0}});
   return out;
 }
 

@@ -20,18 +20,6 @@ bool pays_to_repeat_weights(const Problem& problem) {
          norm.samples * norm.all_channels() * 2 * wide_bytes(norm) > policy.parameter_scratch_bytes;
 }
 
-/// The copies take a launch, which a small call would feel, and memory, which a huge row would.
-int64_t shifted_pitch(const Rows& rows) {
-  if (!rows.parameters.per_element || !rows.segments.unaligned || rows.is_persistent()) return 0;
-  const RowPolicy& policy = kPolicy.rows;
-  const int64_t pack = pack_size(rows.norm);
-  const int64_t pitch =
-      round_up(rows.norm.groups * rows.segments.width, pack) + 2 * pack;  // a pack to spare at each end
-  const bool pays = rows.norm.samples >= policy.samples_for_shifted_parameters && rows.bytes() >= policy.small_bytes &&
-                    pitch * pack * 2 * wide_bytes(rows.norm) <= policy.parameter_scratch_bytes;
-  return pays || rows.tuning.shifts ? pitch : 0;
-}
-
 /// Lanes that write straight to memory stay together, to write whole sectors: two sectors if the chunk is long enough,
 /// and a cache line if chunks start inside a sector.
 int fewest_lanes(const Rows& rows) {
@@ -40,30 +28,30 @@ int fewest_lanes(const Rows& rows) {
   return rows.packs_per_segment % kPacksPerSector == 0 ? 2 * kPacksPerSector : kPacksPerLine;
 }
 
-/// The packs of the longest warp tile.
-int warp_tile_packs(const Rows& rows, const RowPlan& plan) {
-  const RowTiling& tiling = plan.tiling;
-  const int pack = pack_size(rows.norm);
-  if (tiling.chunks_per_segment > 1 && tiling.segments == 1) return tiling.chunk_size / pack;
-  const bool has_whole_rows = tiling.threads_per_row <= kWarpSize && plan.slices == 1;
-  const int64_t chunk = std::min<int64_t>(tiling.segment_size, tiling.chunk_size);
-  const int64_t elements = has_whole_rows ? tiling.width * tiling.rows_per_warp * tiling.warp_steps
-                                          : chunk * (kWarpSize / tiling.lanes_per_chunk);
-  return static_cast<int>(ceil_div(elements + (tiling.unaligned ? pack - 1 : 0), pack));
+/// A kernel for whole packs is compiled for the usual variants alone. The rare ones take their rows as unaligned.
+bool has_aligned_kernel(const Problem& problem) {
+  const auto& [norm, pass, device, tuning] = problem;
+  if (norm.width() % pack_size(norm) != 0 || norm.x_dtype == DType::f64) return false;
+  if (!pass.backward) return !tuning.plain_copies;
+  return norm.width() * size_of(norm.y_dtype) % kPackBytes == 0 && (!norm.silu || pass.step == Step::silu);
 }
-
-}  // namespace
 
 Rows cut_into_segments(const Problem& problem) {
   const Norm& norm = problem.norm;
-  const bool from_output = problem.pass.saves == Saves::output, masked = norm.padding != nullptr;
-  const bool per_group = !from_output && (!problem.pass.has_parameters || norm.channels == 1);
-  const bool per_element = from_output || (!per_group && !masked && pays_to_repeat_weights(problem));
+  const Pass& pass = problem.pass;
+  const bool masked = norm.padding != nullptr;
+  // Without parameters, unaligned rows too go by columns in the forward pass, to have the same bits in any batch.
+  const bool is_bare = !pass.backward && !pass.has_parameters && !norm.has_mask_or_silu();
+  const bool needs_columns = pass.saves == Saves::output || pass.step != Step::none || pass.run_length != 0 ||
+                             (is_bare && norm.width() % pack_size(norm) != 0);
+  const bool per_group = !needs_columns && (!pass.has_parameters || norm.channels == 1);
+  const bool per_element = needs_columns || (!per_group && !masked && pays_to_repeat_weights(problem));
   const int64_t size = per_element || (per_group && !masked) ? norm.width() : norm.positions;
   const int64_t pack = pack_size(norm);
   Rows rows{problem,
             {.per_element = per_element, .per_group = per_group},
-            {.width = norm.width(),
+            {.rows = norm.rows(),
+             .width = norm.width(),
              .elements = norm.rows() * norm.width(),
              .segment_size = size,
              .segments = norm.width() / size,
@@ -71,7 +59,16 @@ Rows cut_into_segments(const Problem& problem) {
              .stages_output = size % pack != 0},  // until the lanes are known
             // A segment that starts inside a pack is covered by the aligned packs around it.
             ceil_div(size + pack - std::gcd(size, pack), pack)};
-  rows.parameters.shifted_pitch = shifted_pitch(rows);
+  return per_element && !has_aligned_kernel(problem) ? as_unaligned(rows) : rows;
+}
+
+}  // namespace
+
+Rows as_unaligned(Rows rows) {
+  rows.segments.unaligned = true;
+  if (rows.pass.backward) return rows;
+  rows.segments.by_element = rows.segments.stages_output = true;
+  rows.packs_per_segment = ceil_div(rows.segments.width, pack_size(rows.norm));
   return rows;
 }
 
@@ -80,7 +77,7 @@ RowTiling choose_lanes(const Rows& rows, int packs) {
   const int fewest = std::min(tuned_or(rows.tuning.lanes_per_chunk, fewest_lanes(rows)), kWarpSize);
   RowTiling tiling = rows.segments;
   tiling.lanes_per_chunk = pow2_ceil(std::clamp<int64_t>(ceil_div(rows.packs_per_segment, packs), fewest, kWarpSize));
-  tiling.stages_output = tiling.unaligned && tiling.lanes_per_chunk < kWarpSize;
+  tiling.stages_output &= tiling.by_element || tiling.lanes_per_chunk < kWarpSize;
   return tiling;
 }
 
@@ -110,24 +107,18 @@ int threads_for_whole_row(const RowTiling& tiling) {
   return static_cast<int>(lanes <= kWarpSize ? pow2_ceil(lanes) : round_up<int64_t>(lanes, kWarpSize));
 }
 
-int resident_threads(const Rows& rows, const RowTiling& tiling) {
-  if (rows.is_persistent()) return kMaxThreads;
-  const bool has_unaligned_parameters =
-      rows.parameters.per_element && rows.norm.centred && tiling.unaligned && !tiling.scalar;
-  return resident_row_threads(element_bytes(rows.norm), has_unaligned_parameters);
-}
-
-int block_threads(const Rows& rows, const RowTiling& tiling, int wanted) {
+int block_threads(const Rows& rows, int wanted) {
+  const int most = rows.is_persistent() ? kMaxThreads : resident_row_threads(element_bytes(rows.norm));
   // Each needs room for two packs of each input and of the result.
-  const int fitting = rows.device.shared_per_block / (2 * kPackBytes * (rows.pass.input_count + 1));
-  return std::min({resident_threads(rows, tiling), std::max(fitting / kWarpSize * kWarpSize, kMaxThreads),
-                   round_up(tuned_or(rows.tuning.threads, wanted), kWarpSize)});
+  const int fitting =
+      rows.device.shared_per_block / (2 * kPackBytes * (rows.pass.input_count + 1)) / kWarpSize * kWarpSize;
+  return std::min({most, std::max(fitting, kMaxThreads), round_up(tuned_or(rows.tuning.threads, wanted), kWarpSize)});
 }
 
-int packs_that_fit(const Rows& rows, const RowTiling& tiling, int threads, int blocks) {
+int packs_that_fit(const Rows& rows, int tensors, int threads, int blocks) {
   const int room = shared_bytes_for_each(rows.device, blocks) - kPolicy.rows.reserved_shared_bytes;
-  const int tensors = rows.pass.input_count + (tiling.stages_output ? 1 : 0);
-  const int spare = tiling.unaligned || rows.is_persistent() ? 1 : 0;  // for a pack that hangs over, or the statistics
+  // One is to spare for a pack that hangs over, or for the statistics.
+  const int spare = rows.segments.unaligned || rows.is_persistent() ? 1 : 0;
   return std::max(1, room / (threads * kPackBytes * tensors) - spare);
 }
 
@@ -136,30 +127,31 @@ RowPlan start_plan(const Rows& rows, const RowTiling& tiling) {
            .packs_per_thread = packs_per_thread(rows, tiling),
            .slices = ceil_div(lanes_per_row(tiling), tiling.threads_per_row),
            .parameters = rows.parameters},
-          tiling};
+          tiling,
+          rows.pass.step,
+          rows.pass.run_length};
 }
 
 bool can_exchange(const Rows& rows, const RowPlan& plan) {
   return plan.slices > 1 && plan.slices <= kPolicy.exchange.max_partials && !rows.tuning.two_pass;
 }
 
-RowPlan with_shared_memory(const Rows& rows, RowPlan plan, int stages, bool exchanges) {
-  const int exchanged = exchanges ? static_cast<int>(plan.slices) * partial_bytes(rows) : 0;
-  const int tensor_bytes = warp_tile_packs(rows, plan) * kPackBytes;
-  const int stats_bytes = rows.is_persistent() ? plan.tiling.rows_per_warp * kMaxStatFields * wide_bytes(rows.norm) : 0;
-  const int stage_bytes = tensor_bytes * rows.pass.input_count + stats_bytes;
-  plan.shared_memory = {.staging_offset = round_up(kThreadGroupSharedBytes + exchanged, kLineBytes),
-                        .tensor_bytes = tensor_bytes,
-                        .stage_bytes = stage_bytes,
-                        .warp_bytes = stages * stage_bytes + (plan.tiling.stages_output ? tensor_bytes : 0),
-                        .stages = stages};
-  plan.shared_bytes = plan.shared_memory.staging_offset + plan.threads / kWarpSize * plan.shared_memory.warp_bytes;
-  return plan;
-}
-
 RowPlan plan_rows(const Problem& problem) {
   const Rows rows = cut_into_segments(problem);
-  return rows.is_persistent() ? plan_persistent_rows(rows) : plan_short_lived_rows(rows);
+  const auto plan = rows.is_persistent() ? plan_persistent_rows : plan_short_lived_rows;
+  const RowPlan usual = plan(rows);
+  const bool is_rare = problem.pass.saves == Saves::output || problem.norm.x_dtype != problem.norm.y_dtype;
+  return is_rare && rows.parameters.per_element && usual.form() == Form::aligned ? plan(as_unaligned(rows)) : usual;
+}
+
+bool can_fuse_step(const Problem& problem) {
+  const Step step = problem.pass.step;
+  if (step == Step::none) return true;
+  if (problem.norm.centred != (step == Step::scaled_add) || !has_aligned_kernel(problem)) return false;
+  const int64_t packs = problem.norm.width() / pack_size(problem.norm);
+  if (step == Step::rotary && (packs % 2 != 0 || packs / 2 > kWarpSize)) return false;
+  const RowPlan plan = plan_rows(problem);
+  return plan.slices == 1 && (step != Step::rotary || plan.tiling.chunks_per_segment == 1);
 }
 
 }  // namespace norma::gpu

@@ -11,7 +11,13 @@ struct Rows : Problem {
   RowTiling segments;             // with only the fields of the row and its segments
   int64_t packs_per_segment = 0;  // those that it touches, if it is unaligned
 
-  bool is_persistent() const { return parameters.per_element && pass.backward; }
+  /// The forward pass of LayerNorm, RMSNorm and L2Norm. The order of its sums must not depend on the count of rows, nor
+  /// on where a row starts.
+  bool is_batch_invariant() const {
+    return !pass.backward && (parameters.per_element || (!pass.has_parameters && !norm.has_mask_or_silu()));
+  }
+  bool is_persistent() const { return pass.backward && parameters.per_element; }
+  bool is_small() const { return bytes() < kPolicy.rows.small_bytes; }
   int64_t bytes() const { return segments.elements * element_bytes(norm); }
   /// The packs of each thread, if `threads` threads on each SM shared the tensor.
   int64_t packs_to_fill(int threads) const {
@@ -19,7 +25,8 @@ struct Rows : Problem {
   }
 };
 
-Rows cut_into_segments(const Problem& problem);
+/// The same rows with a weight for each element, for the kernel that takes any width.
+Rows as_unaligned(Rows rows);
 
 /// The segments, with enough lanes for each to have at most about `packs` packs.
 RowTiling choose_lanes(const Rows& rows, int packs);
@@ -36,17 +43,14 @@ inline int64_t lanes_per_row(const RowTiling& tiling) {
 /// The size of the ThreadGroup that has a whole row.
 int threads_for_whole_row(const RowTiling& tiling);
 
-/// The threads that an SM holds of the kernel for this tiling.
-int resident_threads(const Rows& rows, const RowTiling& tiling);
 /// `wanted` threads in a block, within the tuning and the kernel's limit.
-int block_threads(const Rows& rows, const RowTiling& tiling, int wanted);
-/// The packs for each thread that fit `blocks` blocks of `threads` on an SM.
-int packs_that_fit(const Rows& rows, const RowTiling& tiling, int threads, int blocks);
+int block_threads(const Rows& rows, int wanted);
+/// The packs for each thread that fit `blocks` blocks of `threads` on an SM, if a block holds so many tensors.
+int packs_that_fit(const Rows& rows, int tensors, int threads, int blocks);
 
 /// The plan of a tiling, without its grid and its shared memory.
 RowPlan start_plan(const Rows& rows, const RowTiling& tiling);
 bool can_exchange(const Rows& rows, const RowPlan& plan);
-RowPlan with_shared_memory(const Rows& rows, RowPlan plan, int stages, bool exchanges);
 
 RowPlan plan_short_lived_rows(const Rows& rows);
 RowPlan plan_persistent_rows(const Rows& rows);

@@ -20,6 +20,13 @@ int64_t resident_blocks(const DeviceProperties& device, int resident_threads, co
   return int64_t{device.sm_count} * std::min({device.blocks_per_sm, resident_threads / plan.threads, by_memory});
 }
 
+bool fits_cluster(const Problem& problem, int64_t slices) {
+  const auto& [norm, pass, device, tuning] = problem;
+  // A stream that has only a part of the GPU, and so no cooperative launch, may have no room for a cluster.
+  return device.code_version >= 90 && device.cooperative && slices <= kPolicy.exchange.max_cluster &&
+         !tuning.before_hopper && !tuning.force_timeout;
+}
+
 ParameterSums plan_parameter_sums(const Problem& problem, int64_t rows, int64_t inner, int threads) {
   const ParameterSumPolicy& policy = kPolicy.parameter_sums;
   const Norm& norm = problem.norm;

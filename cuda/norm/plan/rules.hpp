@@ -29,6 +29,9 @@ int shared_bytes_for_each(const DeviceProperties& device, int blocks);
 /// The plan's blocks that the whole GPU holds at once, if the registers of an SM allow `resident_threads`.
 int64_t resident_blocks(const DeviceProperties& device, int resident_threads, const Plan& plan);
 
+/// Whether the short-lived blocks of so many slices should be a cluster.
+bool fits_cluster(const Problem& problem, int64_t slices);
+
 /// `threads` are those of a block, if another kernel has decided that.
 ParameterSums plan_parameter_sums(const Problem& problem, int64_t rows, int64_t inner, int threads = 0);
 
@@ -38,6 +41,7 @@ AnyPlan with_strategy(AnyPlan plan, int64_t resident, const Tuning& tuning) {
   plan.strategy = plan.slices <= resident && !tuning.two_pass ? Strategy::multi_block : Strategy::two_pass;
   if (plan.slices == 1) plan.strategy = Strategy::single_block;
   plan.blocks = plan.group_batches * plan.slices;
+  plan.by_neighbours = FastDivisor(plan.strategy == Strategy::multi_block ? plan.slices : plan.group_batches);
   plan.async_copies = !tuning.plain_copies;
   plan.exchange.max_polls = tuning.force_timeout ? 1 : kPolicy.exchange.max_polls;
   return plan;

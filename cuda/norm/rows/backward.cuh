@@ -6,7 +6,7 @@
 
 namespace norma::gpu {
 
-/// The steps of run_rows() for the backward pass.
+/// The parts of run_short_lived() for the backward pass.
 template <class Config>
 class RowBackward : public RowWorker<Config, NormBackward> {
   using Base = RowWorker<Config, NormBackward>;
@@ -19,7 +19,11 @@ class RowBackward : public RowWorker<Config, NormBackward> {
   using Base::coefficients, Base::job, Base::params, Base::plan, Base::chunk, Base::tile, Base::row_threads, Base::V;
   using Partial = GradSums<Acc>;
 
-  NORMA_DEVICE void start_loads() const { start_backward_loads<Config>(tile, job); }
+  NORMA_DEVICE void start_loads() const {
+    Base::template start_loads<In>(kStagedX);
+    Base::template start_loads<Out>(kStagedDy);
+    if (!Config::kMaskOrSilu) Base::template start_loads<In>(kStagedDsum);
+  }
 
   NORMA_DEVICE void find_parameters() { this->find_channel(); }
   NORMA_DEVICE void load_parameters() {
@@ -65,9 +69,12 @@ class RowBackward : public RowWorker<Config, NormBackward> {
     In* const dx = tile.template start_in<In>(job.dx);
     chunk.each_pack(tile, [&](int at, unsigned valid) {
       const auto of_element = [&](int) { return dx_terms_; };
-      store_input_grad<Config>(tile, job, dx, at,
-                               input_grad_of<Config>(inputs_at(at), coefficients, of_element, this->padded(at), job),
-                               valid);
+      auto grad = input_grad_of<Config>(inputs_at(at), coefficients, of_element, this->padded(at), job);
+      if (!Config::kMaskOrSilu && job.dsum != nullptr) {
+        const auto dsum = tile.template staged<Acc, In>(kStagedDsum, at);
+        each_element<V>([&](int e) { grad[e] += dsum[e]; });
+      }
+      tile.store(dx, at, grad, valid);
     });
   }
 
@@ -87,7 +94,7 @@ class RowBackward : public RowWorker<Config, NormBackward> {
 template <class Config>
 __global__ void __launch_bounds__(kResidentThreads<Config>, 1)
     backward_rows(const __grid_constant__ NormParams<NormBackward, RowPlan> params) {
-  run_rows<Config, RowBackward<Config>>(params);
+  run_short_lived<Config, RowBackward<Config>>(params);
 }
 
 }  // namespace norma::gpu

@@ -1,13 +1,14 @@
-// The forward pass of rows.
+// The forward pass of rows, in short-lived blocks.
 #pragma once
 
 #include "cuda/norm/parameters.cuh"
 #include "cuda/norm/rows/skeleton.cuh"
+#include "cuda/norm/rows/steps.cuh"
 
 namespace norma::gpu {
 
-/// The steps of run_rows() for the forward pass. P is the type of the parameters if there is one for each element, and
-/// else void.
+/// The parts of run_short_lived() for the forward pass. P is the type of the parameters if there is one for each
+/// element, and else void.
 template <class Config, class P>
 class RowForward : public RowWorker<Config, NormForward> {
   using Base = RowWorker<Config, NormForward>;
@@ -15,6 +16,7 @@ class RowForward : public RowWorker<Config, NormForward> {
   using Out = typename Config::Out;
   using Acc = typename Config::Acc;
   static constexpr bool kPerElement = !std::is_void_v<P>;
+  static constexpr Step kStep = Config::kStep;
 
  public:
   using Base::Base;
@@ -22,8 +24,8 @@ class RowForward : public RowWorker<Config, NormForward> {
   using Partial = Moments<Acc>;
 
   NORMA_DEVICE void start_loads() const {
-    tile.template start_loads<In>(job.x, kStagedX);
-    if (!Config::kMaskOrSilu && job.residual != nullptr) tile.template start_loads<In>(job.residual, kStagedResidual);
+    Base::template start_loads<In>(kStagedX);
+    if (!Config::kMaskOrSilu) Base::template start_loads<In>(kStagedResidual);
   }
 
   NORMA_DEVICE void find_parameters() {
@@ -37,30 +39,39 @@ class RowForward : public RowWorker<Config, NormForward> {
   NORMA_DEVICE void load_parameters() {
     RawStats<Acc, Config::kCentred> saved;
     if (this->is(Phase::apply) && this->is_present()) saved.load(job.stats, chunk.row, job);
-    if constexpr (kPerElement) {
-      if (!this->is(Phase::reduce) && is_direct()) request(((chunk.begin + V - 1) & -V) + chunk.lanes.rank() * V);
-    } else {
+    if constexpr (!kPerElement) {
       this->load_channel();
+    } else if constexpr (kStep == Step::rotary) {
+      each_rotation([](int /*at*/, const Acc* cos, const Acc* sin) { prefetch_to_l1(cos), prefetch_to_l1(sin); });
+    } else if constexpr (Config::kAligned) {
+      if (!this->is(Phase::reduce)) request_parameters(first_pack());
+      if (plan.parameters.prefetched) {
+        chunk.each_whole(tile, false,
+                         [&](int at, unsigned /*valid*/) { parameters_.template prefetch<Config::kCentred>(job, at); });
+      }
     }
     if (this->is(Phase::apply)) coefficients.all_stats = saved.get(job);
   }
 
-  /// With a residual, the rounded sum takes x's place in shared memory.
   NORMA_DEVICE void after_loads() const {
     if (!kPerElement) tile.template look_ahead<In>(job.x);
-    if (Config::kMaskOrSilu || job.residual == nullptr) return;
-    constexpr int kVector = Config::kVector;
-    tile.each_pack([&](int at, unsigned valid) {
-      const auto x = tile.template staged<Acc, In, kVector>(kStagedX, at);
-      const auto residual = tile.template staged<Acc, In, kVector>(kStagedResidual, at);
-      const auto sum = narrow<In>(make_pack<kVector>([&](int e) { return x[e] + residual[e]; }));
-      store_raw<In, kVector, Space::shared>(tile.template area<In>(kStagedX) + at, sum);
-      store_raw<In, kVector>(static_cast<In*>(job.sum) + tile.base + at, sum, valid);
-    });
+    if (Config::kMaskOrSilu || kStep != Step::none || job.residual == nullptr) return;
+    tile.each_pack([&](int at, unsigned valid) { add_residual(at, valid, [](int /*e*/) { return Acc{1}; }); });
     __syncwarp();
   }
 
-  NORMA_DEVICE Partial reduce() { return compute_moments<Acc, Config::kCentred>(*this, job); }
+  NORMA_DEVICE Partial reduce() {
+    if constexpr (kStep == Step::scaled_add) {
+      with_branch_scales<In>(params.tensors.branch_scale, [&]<class T>(const T* scales) {
+        scales += chunk.first_parameter(job, plan);
+        chunk.each_whole(tile, false, [&](int at, unsigned valid) {
+          const Values scale = load_pack<Acc, T, V>(scales + at);
+          add_residual(at, valid, [&](int e) { return scale[e]; });
+        });
+      });
+    }
+    return compute_moments<Acc, Config::kCentred>(*this, job);
+  }
 
   NORMA_DEVICE void apply(const Partial& moments) {
     if (this->is(Phase::both)) {
@@ -68,21 +79,14 @@ class RowForward : public RowWorker<Config, NormForward> {
       if (this->leads() && this->task.slice == 0) coefficients.all_stats.save(job.stats, chunk.row, job);
     }
     Out* const y = tile.template start_in<Out>(job.y);
-    const auto write = [&](int at, unsigned valid, bool direct) {
-      if constexpr (kPerElement) take_parameters(at, valid, direct);
-      tile.store(y, at, output_of<Config>(tile.template staged<Acc, In>(kStagedX, at), coefficients, padded(at), job),
-                 valid, direct);
-    };
-    const auto write_any = [&](int at, unsigned valid) { write(at, valid, false); };
-    if constexpr (Config::kScalar) {
-      chunk.each_pack(tile, write_any);
+    if constexpr (Config::kByElement) {
+      write_elements(y);
+    } else if constexpr (kStep == Step::rotary) {
+      write_rotated(y);
+    } else if constexpr (kPerElement) {
+      write_with_parameters(y);
     } else {
-      if (is_direct()) {
-        chunk.each_whole(tile, false, [&](int at, unsigned valid) { write(at, valid, true); });
-      } else {
-        chunk.each_whole(tile, true, write_any);
-      }
-      chunk.each_edge(tile, write_any);
+      write_packs(y);
     }
   }
 
@@ -98,45 +102,138 @@ class RowForward : public RowWorker<Config, NormForward> {
 
   NORMA_DEVICE DeviationSums<Acc> deviations(Acc scale, Acc centre) const {
     DeviationSums<Acc> sums{0, 0};
-    chunk.each_pack(tile, [&](int at, unsigned valid) {
-      auto d = tile.template staged<Acc, In>(kStagedX, at);
-      each_element<V>([&](int e) { d[e] = Config::kCentred ? fma(d[e], scale, -centre) : d[e] * scale; });
-      clear(d, (valid ^ kAll<V>) | padded(at));
-      each_element<V>([&](int e) { sums = {sums.sum + d[e], fma(d[e], d[e], sums.squares)}; });
-    });
+    if constexpr (Config::kByElement) {
+      chunk.each_batch(tile, [&](auto batch) { add_deviations<Config>(sums, inputs(batch), scale, centre, 0); });
+    } else {
+      chunk.each_pack(tile, [&](int at, unsigned valid) {
+        add_deviations<Config>(sums, input(at), scale, centre, (valid ^ kAll<V>) | padded(at));
+      });
+    }
     return sum_over<Config>(row_threads, sums);
   }
 
   NORMA_DEVICE bool any(bool flag) const { return row_threads.any(flag); }
 
  private:
+  using Values = Pack<Acc, V>;
+  using Parameters = RawParameters<std::conditional_t<kPerElement, P, In>, V>;
+
+  NORMA_DEVICE int first_pack() const { return chunk.begin + chunk.lanes.rank() * V; }
+  NORMA_DEVICE int pack_stride() const { return chunk.lanes.size() * V; }
   NORMA_DEVICE bool is_masked() const { return Config::kMaskOrSilu && !kPerElement && job.padding != nullptr; }
   NORMA_DEVICE unsigned padded(int at) const { return kPerElement ? 0 : Base::padded(at); }
 
-  /// Whole packs come in order, with aligned parameters, and go straight to memory.
-  NORMA_DEVICE bool is_direct() const {
-    return !tile.stages_output() && (!kPerElement || tile.has_aligned_parameters());
+  /// The rounded sum takes x's place in shared memory.
+  template <class Scale>
+  NORMA_DEVICE void add_residual(int at, unsigned valid, Scale scale_of_x) const {
+    constexpr int kVector = Config::kVector;
+    const auto x = tile.template staged<Acc, In, kVector>(kStagedX, at);
+    const auto residual = tile.template staged<Acc, In, kVector>(kStagedResidual, at);
+    const auto sum = narrow<In>(make_pack<kVector>([&](int e) { return fma(x[e], scale_of_x(e), residual[e]); }));
+    store_raw<In, kVector, Space::shared>(tile.template area<In>(kStagedX) + at, sum);
+    store_raw<In, kVector>(static_cast<In*>(job.sum) + tile.base + at, sum, valid);
   }
 
-  NORMA_DEVICE void request(int at) {
-    if (at + V <= chunk.end) parameters_.template load<Config::kCentred>(job, at);
+  NORMA_DEVICE Values gated(const Values& x, int at) const {
+    const Values gate = tile.template staged<Acc, In>(kStagedGate, at);
+    return make_pack<V>([&](int e) { return x[e] * (gate[e] * quick_sigmoid(gate[e])); });
   }
 
-  /// The parameters of a direct pack are loaded while the thread works on the one before.
-  NORMA_DEVICE void take_parameters(int at, unsigned valid, bool direct) {
-    if (!direct) parameters_.template load<Config::kCentred>(job, at, tile.has_aligned_parameters(), valid);
-    parameters_.widen_into(coefficients.weights, coefficients.biases);
-    if (!Config::kCentred) each_element<V>([&](int e) { coefficients.weights[e] += Acc(job.weight_offset); });
-    if (direct) request(at + chunk.lanes.size() * V);
+  /// What is normalised.
+  NORMA_DEVICE Values input(int at) const {
+    const Values x = tile.template staged<Acc, In>(kStagedX, at);
+    return kStep == Step::gate_first ? gated(x, at) : x;
+  }
+  template <class Batch>
+  NORMA_DEVICE auto inputs(Batch batch) const {
+    return make_pack<Batch::kCount>([&](int e) { return input(batch.at(e))[0]; });
   }
 
-  RawParameters<std::conditional_t<kPerElement, P, In>, V> parameters_;
+  NORMA_DEVICE void take(const Parameters& parameters) {
+    if (!kPerElement) return;
+    parameters.widen_into(coefficients.weights, coefficients.biases);
+    if (!Config::kCentred || Config::kByElement || job.weight_offset != 0)
+      each_element<V>([&](int e) { coefficients.weights[e] += Acc(job.weight_offset); });
+  }
+  NORMA_DEVICE Values output(const Values& x, int at) const {
+    return output_of<Config>(x, coefficients, padded(at), job);
+  }
+
+  NORMA_DEVICE void request_parameters(int at) {
+    if (at < chunk.end) parameters_.template load<Config::kCentred>(job, at);
+  }
+
+  /// The parameters of a pack are loaded while the thread works on the one before it.
+  NORMA_DEVICE void write_with_parameters(Out* y) {
+#pragma unroll 1
+    for (int at = first_pack(); at < min(chunk.end, tile.last); at += pack_stride()) {
+      take(parameters_);
+      request_parameters(at + pack_stride());
+      const Values z = output(input(at), at);
+      tile.store(y, at, kStep == Step::gate ? gated(z, at) : z, kAll<V>, true);
+    }
+  }
+
+  NORMA_DEVICE void write_packs(Out* y) {
+    const auto write = [&](int at, unsigned valid, bool direct) {
+      tile.store(y, at, output(input(at), at), valid, direct);
+    };
+    const auto write_any = [&](int at, unsigned valid) { write(at, valid, false); };
+    if (!tile.stages_output()) {
+      chunk.each_whole(tile, false, [&](int at, unsigned valid) { write(at, valid, true); });
+    } else {
+      chunk.each_whole(tile, true, write_any);
+    }
+    chunk.each_edge(tile, write_any);
+  }
+
+  NORMA_DEVICE void write_elements(Out* y) {
+    auto parameters = make_pack<kElementBatch>([&](int /*e*/) { return parameters_; });
+    chunk.each_batch(tile, [&]<class Batch>(Batch batch) {
+      if constexpr (kPerElement)
+        each_element<Batch::kCount>([&](int e) { parameters[e].template load<Config::kCentred>(job, batch.at(e)); });
+      const auto x = inputs(batch);
+      each_element<Batch::kCount>([&](int e) {
+        take(parameters[e]);
+        tile.store(y, batch.at(e), output({x[e]}, 0), 1);
+      });
+    });
+  }
+
+  /// Calls visit(at, cos, sin) for this thread's packs in the first half of the row, which is one chunk.
+  template <class Visit>
+  NORMA_DEVICE void each_rotation(Visit visit) const {
+    if (!this->is_present()) return;
+    const Acc* cos = params.tensors.cos.template strided_row<const Acc>(chunk.row) - chunk.begin;
+    const Acc* sin = params.tensors.sin.template strided_row<const Acc>(chunk.row) - chunk.begin;
+    each_whole_pack<V>(chunk.begin, (chunk.begin + chunk.end) / 2, chunk.lanes.rank(), chunk.lanes.size(), false,
+                       [&](int at, unsigned /*valid*/) { visit(at, cos + at, sin + at); });
+  }
+
+  NORMA_DEVICE void write_rotated(Out* y) {
+    const int half = (chunk.end - chunk.begin) / 2;
+    Parameters others = parameters_;
+    each_rotation([&](int at, const Acc* cos, const Acc* sin) {
+      const auto rotation = Rotation<Acc, V>::load(cos, sin);
+      parameters_.template load<false>(job, at);
+      others.template load<false>(job, at + half);
+      take(parameters_);
+      Values first = output(input(at), at);
+      take(others);
+      Values second = output(input(at + half), at + half);
+      rotation.apply(first, second, 1);
+      tile.store(y, at, first, kAll<V>);
+      tile.store(y, at + half, second, kAll<V>);
+    });
+  }
+
+  Parameters parameters_;
 };
 
 template <class Config, class P>
-__global__ void __launch_bounds__(kResidentThreads<Config, !std::is_void_v<P>>, 1)
+__global__ void __launch_bounds__(kResidentThreads<Config>, 1)
     forward_rows(const __grid_constant__ NormParams<NormForward, RowPlan> params) {
-  run_rows<Config, RowForward<Config, P>>(params);
+  run_short_lived<Config, RowForward<Config, P>>(params);
 }
 
 }  // namespace norma::gpu

@@ -25,9 +25,25 @@ class RowWorker {
         tile(chunk.tile(plan)) {}
 
   NORMA_DEVICE bool is(Phase phase) const { return params.template is<Config>(phase); }
-  NORMA_DEVICE bool is_present() const { return chunk.row < plan.persistent.row_stride; }
+  NORMA_DEVICE bool is_present() const { return chunk.row < plan.tiling.rows; }
   NORMA_DEVICE bool leads() const { return row_threads.rank() == 0 && is_present(); }
-  NORMA_DEVICE PartialSlot slot() const { return {chunk.row, 1, 0, leads()}; }  // a slice's block has one row
+
+  /// Starts the copy of an input, if there is one. The lanes of a strided row's chunks copy those.
+  template <class T>
+  NORMA_DEVICE void start_loads(int input) const {
+    const RowTensor& tensor = params.tensors.inputs[input];
+    if (!tensor) return;
+    if (Config::kScalar || (Config::kMaskOrSilu && Config::kStep == Step::none) || !tensor.strided)
+      return tile.template start_loads<T>(tensor.data, input);
+    Chunk<Config> next = chunk;
+#pragma unroll 1
+    for (int step = 0; step < plan.tiling.warp_steps; ++step, next.advance(plan)) {
+      const T* source = tensor.strided_row<T>(next.row) + next.origin;
+      next.each_whole(tile, false, [&](int at, unsigned /*valid*/) {
+        start_copy<T, Config::kVector>(tile.template area<T>(input) + at, source + at, plan.async_copies);
+      });
+    }
+  }
 
   NORMA_DEVICE void find_channel() {
     if (!job.weight && !job.bias) return;
@@ -93,7 +109,7 @@ class RowWorker {
   const std::uint16_t* padding_ = nullptr;
 };
 
-/// The body of a row kernel. The Worker has these steps:
+/// The body of a row kernel. The Worker has these parts:
 ///   find_parameters()  works out the addresses of a row's parameters
 ///   start_loads()      starts the copies of the warp tile to shared memory
 ///   load_parameters()  reads a row's parameters and saved statistics, while those copies are in flight
@@ -102,10 +118,10 @@ class RowWorker {
 ///   apply(sums)        writes the results, from the sums over the whole row
 ///   store_staged()     writes the results that were collected in shared memory
 template <class Config, class Worker, class Job>
-NORMA_DEVICE void run_rows(const NormParams<Job, RowPlan>& params) {
+NORMA_DEVICE void run_short_lived(const NormParams<Job, RowPlan>& params) {
   ThreadGroup row_threads(Config::kScalar ? 1 : params.plan.tiling.threads_per_row, shared_memory());
-  SliceFallback<Config, NormParams<Job, RowPlan>> fallback(params);
-  fallback.run([&](BlockTask task) {
+  SliceExchange<Config, NormParams<Job, RowPlan>> exchange(params, shared_memory() + kThreadGroupSharedBytes);
+  exchange.run([&](BlockTask task) {
     Worker worker(params, row_threads, task);
     worker.find_parameters();
     params.start([&] { worker.start_loads(); });
@@ -125,7 +141,7 @@ NORMA_DEVICE void run_rows(const NormParams<Job, RowPlan>& params) {
       typename Worker::Partial partial = {};
       if (!worker.is(Phase::apply)) {
         partial = worker.reduce();
-        if (!fallback.complete(worker.slot(), ThreadGroup(kWarpSize), partial)) return false;
+        if (!exchange.complete({worker.chunk.row}, ThreadGroup(kWarpSize), partial)) return false;
       }
       worker.apply(partial);
     }
@@ -135,9 +151,7 @@ NORMA_DEVICE void run_rows(const NormParams<Job, RowPlan>& params) {
 }
 
 // A bound on a kernel's threads is at most 1024, and may be more than it is launched with.
-template <class Config, bool PerElement = false>
-inline constexpr int kResidentThreads = resident_row_threads(sizeof(typename Config::In),
-                                                             PerElement&& Config::kCentred && !Config::kAligned &&
-                                                                 !Config::kScalar);
+template <class Config>
+inline constexpr int kResidentThreads = resident_row_threads(sizeof(typename Config::In));
 
 }  // namespace norma::gpu

@@ -39,6 +39,18 @@ NORMA_DEVICE void each_edge_pack(int begin, int end, int lane, int lanes, Body b
   }
 }
 
+/// In the forms that go element by element, a thread has this many in flight.
+inline constexpr int kElementBatch = 8;
+
+/// Some of a thread's elements, which are `spacing` apart.
+template <int Count>
+struct ElementBatch {
+  static constexpr int kCount = Count;
+  int first, spacing;
+
+  NORMA_DEVICE int at(int e) const { return first + e * spacing; }
+};
+
 /// The contiguous elements that one warp stages. Offsets count elements from `base`, which is aligned to a pack.
 template <class Config>
 struct WarpTile {
@@ -127,33 +139,11 @@ struct WarpTile {
   }
 
   NORMA_DEVICE bool is_unaligned() const { return Config::kScalar || (!Config::kAligned && plan.tiling.unaligned); }
-  NORMA_DEVICE bool has_aligned_parameters() const {
-    return Config::kScalar || !is_unaligned() || plan.parameters.shifted_pitch != 0;
-  }
   NORMA_DEVICE bool stages_output() const {
-    return Config::kScalar || (!Config::kAligned && plan.tiling.stages_output);
+    return Config::kByElement || (!Config::kAligned && plan.tiling.stages_output);
   }
   NORMA_DEVICE static int lane() { return threadIdx.x % kWarpSize; }
 };
-
-/// Stages x, dy, and the gradient that reaches x by way of a residual sum.
-template <class Config>
-NORMA_DEVICE void start_backward_loads(const WarpTile<Config>& tile, const NormBackward& job) {
-  tile.template start_loads<typename Config::Saved>(job.x, kStagedX);
-  tile.template start_loads<typename Config::Out>(job.dy, kStagedDy);
-  if (!Config::kMaskOrSilu && job.dsum != nullptr)
-    tile.template start_loads<typename Config::In>(job.dsum, kStagedDsum);
-}
-
-template <class Config, class Acc, int V>
-NORMA_DEVICE void store_input_grad(const WarpTile<Config>& tile, const NormBackward& job, typename Config::In* start,
-                                   int at, Pack<Acc, V> dx, unsigned valid) {
-  if (!Config::kMaskOrSilu && job.dsum != nullptr) {
-    const auto added = tile.template staged<Acc, typename Config::In>(kStagedDsum, at);
-    each_element<V>([&](int e) { dx[e] += added[e]; });
-  }
-  tile.store(start, at, dx, valid);
-}
 
 /// The elements that 1 to 32 lanes reduce together: [begin, end) of their warp's tile.
 template <class Config>
@@ -164,7 +154,7 @@ struct Chunk {
   /// Finds the chunk of this thread. All lanes of a warp call it together.
   NORMA_DEVICE Chunk(const RowPlan& plan, const ThreadGroup& row_threads, BlockTask task)
       : lanes(Config::kScalar ? 1 : plan.tiling.lanes_per_chunk) {
-    first_row = int64_t{task.group_batch} * (plan.tiling.rows_per_block * plan.tiling.warp_steps);
+    const int64_t first_row = int64_t{task.group_batch} * (plan.tiling.rows_per_block * plan.tiling.warp_steps);
     const int own_row = (row_threads.index() & -plan.tiling.rows_per_warp) * plan.tiling.warp_steps +
                         (row_threads.index() & (plan.tiling.rows_per_warp - 1));
     row = first_row + own_row;
@@ -180,7 +170,7 @@ struct Chunk {
     // Lanes past the row's last chunk have an empty one at the row's end.
     const Index start = head + own_row * Index(plan.tiling.width) + min(segment, segments) * length;
     const Index stop = segment < segments ? start + length : start;
-    const Index cut = (start & -V) + (index - segment * chunks) * plan.tiling.chunk_size;
+    const Index cut = (Config::kByElement ? start : start & -V) + (index - segment * chunks) * plan.tiling.chunk_size;
     const Index from = min(max(cut, start), stop);
     const Index warp_start = __shfl_sync(kWholeWarp, from, 0) & -V;
     base = block_start - head + warp_start;
@@ -191,7 +181,7 @@ struct Chunk {
 
   NORMA_DEVICE WarpTile<Config> tile(const RowPlan& plan) const {
     const int last = __shfl_sync(kWholeWarp, end, kWarpSize - 1) + (plan.tiling.warp_steps - 1) * step_distance(plan);
-    const int64_t present = max(min(int64_t{last}, plan.persistent.row_stride * plan.tiling.width - base), int64_t{0});
+    const int64_t present = max(min(int64_t{last}, plan.tiling.elements - base), int64_t{0});
     char* area =
         shared_memory() + plan.shared_memory.staging_offset + threadIdx.x / kWarpSize * plan.shared_memory.warp_bytes;
     return {plan,
@@ -199,7 +189,7 @@ struct Chunk {
             Config::kAligned ? 0 : __shfl_sync(kWholeWarp, begin, 0),
             static_cast<int>(present),
             area,
-            area + plan.shared_memory.stages * plan.shared_memory.stage_bytes};
+            area + plan.shared_memory.results_offset};
   }
 
   /// On to these lanes' next row in the same tile.
@@ -231,12 +221,37 @@ struct Chunk {
     if (tile.is_unaligned()) each_edge_pack<V>(begin, min(end, tile.last), lanes.rank(), lanes.size(), body);
   }
 
+  /// Calls body(ElementBatch) for this thread's elements, in order. They are the same columns wherever a row starts.
+  template <class Body>
+  NORMA_DEVICE void each_batch(const WarpTile<Config>& tile, Body body) const {
+    const int stop = min(end, tile.last);
+    int at = begin + lanes.rank();
+    const auto whole_batches = [&](int spacing) {
+#pragma unroll 1
+      for (; at + (kElementBatch - 1) * spacing < stop; at += kElementBatch * spacing)
+        body(ElementBatch<kElementBatch>{at, spacing});
+    };
+    // 16-bit types have no time to compute addresses, so the usual spacings have a copy of the loop with constant ones.
+    constexpr bool kHasCopies = !Config::kScalar && sizeof(typename Config::In) == 2;
+    if (kHasCopies && lanes.size() == kWarpSize) {
+      whole_batches(kWarpSize);
+    } else if (kHasCopies && lanes.size() == 16) {
+      whole_batches(16);
+    } else if (kHasCopies && lanes.size() == 1) {
+      whole_batches(1);
+    } else if (kHasCopies && lanes.size() == 2) {
+      whole_batches(2);
+    } else {
+      whole_batches(lanes.size());
+    }
+#pragma unroll 1
+    for (; at < stop; at += lanes.size()) body(ElementBatch<1>{at, 0});
+  }
+
   /// Where the per-element parameter of the tile's offset 0 is.
   NORMA_DEVICE int64_t first_parameter(const Norm& norm, const RowPlan& plan) const {
-    const int64_t first = (norm.groups == 1 ? 0 : row % norm.groups * plan.tiling.width) + origin;
-    return Config::kAligned || Config::kScalar || plan.parameters.shifted_pitch == 0
-               ? first
-               : (first & (V - 1)) * plan.parameters.shifted_pitch + (first & -V) + V;
+    if (plan.run_length != 0) return min(row, plan.tiling.rows - 1) / plan.run_length * plan.tiling.width + origin;
+    return (norm.groups == 1 ? 0 : row % norm.groups * plan.tiling.width) + origin;
   }
 
   /// Only rows that fit a warp take more than one step.
@@ -245,8 +260,8 @@ struct Chunk {
   }
 
   ThreadGroup lanes;
-  int64_t first_row, row;  // of the block, and of this thread
-  Index index, segment;    // among the row's chunks and segments
+  int64_t row;
+  Index index, segment;  // among the row's chunks and segments
   int64_t base;
   Index origin;  // where the tile's offset 0 is in the segment
   int begin, end;

@@ -1,5 +1,0 @@
-#include "cuda/norm/kernels.cuh"
-
-namespace norma::gpu {
-template struct NormKernels<F16, NormBackward>;
-}  // namespace norma::gpu

@@ -1,8 +1,0 @@
-#include "cuda/norm/kernels.cuh"
-
-namespace norma::gpu {
-template NormKernel<NormForward, RowPlan> NormKernels<float, NormForward, F16>::find(const NormForward&,
-                                                                                     const RowPlan&);
-template NormKernel<NormBackward, RowPlan> NormKernels<float, NormBackward, F16>::find(const NormBackward&,
-                                                                                       const RowPlan&);
-}  // namespace norma::gpu

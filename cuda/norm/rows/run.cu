@@ -1,0 +1,116 @@
+// Runs a plan for rows: its scratch memory and its launches.
+#include "core/backend/map.hpp"
+#include "cuda/norm/prepare.cuh"
+#include "cuda/norm/rows/run.cuh"
+#include "cuda/norm/run.cuh"
+
+namespace norma::gpu {
+namespace {
+
+template <class In, class Job>
+NormKernel<Job, RowPlan> find_kernel(const Job& job, const RowPlan& plan) {
+  const auto with_result = [&]<class Out>(Out /*type*/) {
+    if constexpr (std::is_same_v<Job, NormBackward>) {
+      if (plan.persistent.enabled) return PersistentKernels<In, Out>::find(job, plan);
+    }
+    return RowKernels<In, Job, Out>::find(job, plan);
+  };
+  if constexpr (std::is_same_v<In, float>) {
+    if (job.y_dtype == DType::f16) return with_result(F16{});
+    if (job.y_dtype == DType::bf16) return with_result(BF16{});
+  }
+  return with_result(In{});
+}
+
+template <class Job>
+using RowParams = NormParams<Job, RowPlan>;
+
+/// The kernels read parameters that are both of x's type or both of its wide type.
+void convert_parameters(Queue& queue, Norm& norm, const ParameterPlan& plan, Preparation& preparation) {
+  const auto is_of = [](Array array, DType dtype) { return !array || array.dtype == dtype; };
+  const bool narrow = is_of(norm.weight, norm.x_dtype) && is_of(norm.bias, norm.x_dtype);
+  const DType dtype = narrow ? norm.x_dtype : wide_dtype(norm.x_dtype);
+  preparation.repeats = plan.per_element ? norm.positions : 1;
+  const auto converted = [&](Array& parameter) -> Array {
+    const bool aligned = !plan.per_element || reinterpret_cast<std::uintptr_t>(parameter.data) % kPackBytes == 0;
+    if (!parameter || (preparation.repeats == 1 && parameter.dtype == dtype && aligned)) return {};
+    preparation.parameters = plan.sums.count * preparation.repeats;
+    return parameter = {queue.scratch<char>(preparation.parameters * size_of(dtype)), dtype};
+  };
+  preparation.weights = converted(norm.weight);
+  preparation.biases = converted(norm.bias);
+}
+
+template <class Acc, class Job>
+Preparation prepare_rows(Queue& queue, RowParams<Job>& params) {
+  Job& job = params.job;
+  Preparation preparation = prepare_exchange<Acc>(queue, params);
+  if (job.padding != nullptr) {
+    preparation.padding_words = job.samples * padding_pitch(job);
+    params.padding_bits = preparation.padding_bits = queue.scratch<std::uint16_t>(preparation.padding_words);
+  }
+  convert_parameters(queue, job, params.plan.parameters, preparation);
+  return preparation;
+}
+
+/// The preparation, one or two passes of the main kernel, and the parameters' gradients.
+template <class Acc, class Job>
+void run_launches(Queue& queue, RowParams<Job>& params, Array dbranch_scale) {
+  const Job& job = params.job;
+  const RowPlan& plan = params.plan;
+  const ParameterPlan& parameters = plan.parameters;
+  // Only copies of 16 bytes pass by the L1 cache, which may be out of date until the kernel has waited.
+  const bool may_copy_early = plan.async_copies && job.x_dtype == job.y_dtype;
+  params.inputs_ready = run_preparation(queue, prepare_rows<Acc>(queue, params)) && may_copy_early;
+  params.tensors.pace_counter = queue.scratch<unsigned>(plan.persistent.lead > 0 ? 1 : 0);
+  if constexpr (std::is_same_v<Job, NormBackward>) {
+    params.dweight = partial_grad_of<Acc>(queue, parameters, job.dweight);
+    params.dbias = partial_grad_of<Acc>(queue, parameters, job.dbias);
+    params.tensors.dbranch_scale = partial_grad_of<Acc>(queue, parameters, dbranch_scale);
+  }
+
+  const auto kernel = with_float_type(job.x_dtype, [&]<class In>(In /*type*/) { return find_kernel<In>(job, plan); });
+  const auto launch_main = [&] {
+    const bool sums_columns = parameters.sums_by_column && params.phase != Phase::apply;
+    launch(queue, kernel, main_grid(plan, sums_columns ? parameters.sums.blocks : 0), params);
+  };
+  if (plan.strategy == Strategy::two_pass) {
+    run_first_pass<Acc>(queue, params, launch_main);
+    params.inputs_ready = may_copy_early;
+  }
+  launch_main();
+
+  if constexpr (std::is_same_v<Job, NormBackward>) {
+    sum_partial_grads<Acc>(queue, parameters, {params.dweight, params.dbias}, {job.dweight, job.dbias});
+    sum_partial_grads<Acc>(queue, parameters, {params.tensors.dbranch_scale}, {dbranch_scale});
+  }
+}
+
+template <class Job>
+void run_plan(Queue& queue, const Job& job, const RowExtras& extras) {
+  Problem problem = problem_of(queue, job);
+  problem.pass = extras.pass;
+  auto params = params_for<RowParams<Job>>(queue, job, plan_rows(problem));
+  params.tensors = extras.tensors;
+  with_wide_float_type(job.x_dtype,
+                       [&]<class Acc>(Acc /*type*/) { run_launches<Acc>(queue, params, extras.dbranch_scale); });
+}
+
+RowTensor contiguous(const Norm& norm, const void* data) {
+  return {.data = const_cast<void*>(data), .jumps = {norm.width()}};
+}
+
+}  // namespace
+
+void run_rows(Queue& queue, const NormForward& job) {
+  const auto rows = [&](const void* data) { return contiguous(job, data); };
+  run_plan(queue, job, {Pass::of(job), {{rows(job.x), rows(job.residual)}, {rows(job.y), rows(job.sum)}}});
+}
+void run_rows(Queue& queue, const NormBackward& job) {
+  const auto rows = [&](const void* data) { return contiguous(job, data); };
+  run_plan(queue, job, {Pass::of(job), {{rows(job.x), rows(job.dy), rows(job.dsum)}, {rows(job.dx)}}});
+}
+void run_rows(Queue& queue, const NormForward& job, const RowExtras& extras) { run_plan(queue, job, extras); }
+void run_rows(Queue& queue, const NormBackward& job, const RowExtras& extras) { run_plan(queue, job, extras); }
+
+}  // namespace norma::gpu
