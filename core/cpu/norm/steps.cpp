@@ -77,6 +77,7 @@ class StepBatch {
     } else if (job_.has(Role::residual)) {
       apply(MapOp::add, Role::sum, {Role::x, Role::residual});
     }
+    if (needs_no_buffer()) return forward_without_buffer();
     kernels().forward_rows({norm_, load_input(), z_, stats()});
     // The last step writes y, unless that takes a transposing copy.
     const bool ends_in_copy = job_.has(Role::cos) || job_.tensors[Role::y].strides[0] != 1;
@@ -86,6 +87,28 @@ class StepBatch {
     if (gates_result()) apply(MapOp::multiply, last, {z_, gate_});
     if (job_.has(Role::cos)) rotate(z_, 1);
     if (ends_in_copy || !(is_modulated() || activates() || gates_result())) apply(MapOp::copy, Role::y, {z_});
+  }
+
+  /// Whether the batch is contiguous rows under one scale and shift, and those are all that follows the sum.
+  bool needs_no_buffer() const {
+    const auto has_row_stride = [&](Role role, int64_t stride) {
+      return job_.has(role) && job_.tensors[role].strides[0] == 1 && job_.tensors[role].strides[1] == stride;
+    };
+    if (job_.weight || job_.bias || activates() || job_.has(Role::gate) || job_.has(Role::cos)) return false;
+    return has_row_stride(Role::scale, 0) && (job_.centred ? has_row_stride(Role::shift, 0) : !job_.has(Role::shift)) &&
+           has_row_stride(Role::sum, width_) && has_row_stride(Role::y, width_) &&
+           job_.tensors[Role::sum].array.dtype == job_.tensors[Role::y].array.dtype &&
+           first_ % job_.sizes[1] + norm_.samples <= job_.sizes[1];
+  }
+
+  /// The row kernel takes the scale and the shift as its parameters, which gives the same bits.
+  void forward_without_buffer() const {
+    const auto rows = [&](Role role) { return operand(role, first_).array; };
+    NormForward pass{norm_, rows(Role::sum).data, rows(Role::y).data, stats()};
+    pass.x_dtype = pass.y_dtype = rows(Role::y).dtype;
+    pass.weight = rows(Role::scale);
+    if (job_.centred) pass.bias = rows(Role::shift);
+    kernels().forward_rows(pass);
   }
 
   void backward() {
