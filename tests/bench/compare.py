@@ -30,6 +30,19 @@ def measure(bench: Path, cases: Path, device: str) -> str:
     return ours + subprocess.check_output(peers, text=True).split("\n", 1)[1]
 
 
+def measure_forms(bench: Path, device: str) -> str:
+    """More rows for the same file, which have no shape."""
+    ours = subprocess.check_output([bench, "ops", "--only", "forms", "--device", device], text=True)
+    passes = list(csv.DictReader(ours.splitlines()))
+    rows = ""
+    for both in zip(passes[::2], passes[1::2], strict=True):
+        limits = ",".join(f"{float(row['us']) * float(row['of_stream']):.1f}" for row in both)
+        rows += f"{both[0]['op']},,,bf16,stream,{limits},\n"
+        rows += f"{both[0]['op']},,,bf16,norma,{both[0]['us']},{both[1]['us']},\n"
+    peers = subprocess.check_output([sys.executable, HERE / "forms.py", "--device", device], text=True)
+    return rows + peers.split("\n", 1)[1]
+
+
 def read_times(path: Path) -> Times:
     times: Times = defaultdict(dict)
     for row in csv.DictReader(path.read_text().splitlines()):
@@ -47,7 +60,9 @@ def shares(case: dict[str, list[float]], index: int) -> tuple[float, float, str]
     return case["stream"][index] / case["norma"][index], case["stream"][index] / best, name
 
 
-def family(op: str, arg: str) -> str:
+def family(op: str, shape: str, arg: str) -> str:
+    if not shape:
+        return "BatchNorm" if op.startswith("batch_norm") else "The norms with their steps"
     if op == "weight_norm":
         return "WeightNorm, axis 0" if arg == "0" else "WeightNorm, later axes"
     names = {
@@ -60,8 +75,8 @@ def family(op: str, arg: str) -> str:
 
 def family_means(times: Times, index: int) -> dict[str, tuple[float, float]]:
     members = defaultdict(list)
-    for (op, _, arg, _), case in times.items():
-        members[family(op, arg)].append(shares(case, index))
+    for (op, shape, arg, _), case in times.items():
+        members[family(op, shape, arg)].append(shares(case, index))
     return {
         name: (geometric_mean(s[0] for s in found), geometric_mean(s[1] for s in found))
         for name, found in members.items()
@@ -85,7 +100,7 @@ def draw_chart(times: Times, path: Path) -> None:
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "norma", "font.size": 9})
-    figure, plots = plt.subplots(1, 2, figsize=(8.5, 3), sharey=True, layout="constrained")
+    figure, plots = plt.subplots(1, 2, figsize=(8.5, 3.8), sharey=True, layout="constrained")
     for index, plot in enumerate(plots):
         means = family_means(times, index)
         for side, (label, colour) in enumerate((("Norma", "#1b6ca8"), ("best peer of each case", "#b8b8b8"))):
@@ -104,13 +119,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("times", type=Path, help="the CSV file of times; the chart goes beside it, as SVG")
     parser.add_argument("--reuse", action="store_true")
+    parser.add_argument("--forms", action="store_true", help="also time the cases of forms.cpp")
     parser.add_argument("--cases", type=Path, default=HERE / "cases.csv")
     parser.add_argument("--bench", type=Path, default=HERE / "../../build/bin/norma-bench")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
     args = parser.parse_args()
     if not args.reuse:
         beside = args.times.with_suffix(".tmp")
-        beside.write_text(measure(args.bench, args.cases, args.device))
+        forms = measure_forms(args.bench, args.device) if args.forms else ""
+        beside.write_text(measure(args.bench, args.cases, args.device) + forms)
         beside.replace(args.times)
     times = read_times(args.times)
     print_table(times)

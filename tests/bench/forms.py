@@ -90,14 +90,14 @@ def main() -> None:
     torch._functorch.config.donated_buffer = False
     if device == "cuda":
         torch.cuda.set_stream(torch.cuda.Stream())
-    print("form,peer,fwd_us,bwd_us")
+    print("op,shape,arg,dtype,peer,fwd_us,bwd_us,note")
     for name, (make, function) in cases(device).items():
         sets = [[t.detach().requires_grad_() for t in make()] for _ in range(4 if device == "cuda" else 1)]
         reference = function(*sets[0]).detach().float()
         found = {"torch": function} | ({"compile": torch.compile(function, dynamic=False)} if device == "cuda" else {})
         for peer, call in found.items():
             times = peers.time_peer(call, sets, reference, peers.replay_us if device == "cuda" else settled_cpu_us)
-            print("{},{},{:.1f},{:.1f}".format(name, peer, *times), flush=True)
+            print("{},,,bf16,{},{:.1f},{:.1f},".format(name, peer, *times), flush=True)
 
 
 if __name__ == "__main__":
