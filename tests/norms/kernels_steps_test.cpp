@@ -205,6 +205,9 @@ DEVICE_TEST("kernels: a wrong buffer for a step is refused before anything is wr
   CHECK_ERROR(group_norm_backward(x, x, 2, {}, {}, {}, {.dscale = out}, {}, {.shift = x}), "needs the option scale");
   CHECK_ERROR(batch_norm_forward(x, mean, variance, {}, {}, row.clone(), {}, {}),
               "batch_norm_forward: y is f32 [1, 8]");
+  const Tensor in_out = out.reshape(32).slice(0, 0, 8);
+  CHECK_ERROR(batch_norm_forward(x, mean, variance, in_out, {}, out, {}, {}), "y overlaps weight");
+  CHECK_ERROR(group_norm_forward(x, 2, {}, in_out, out, {}, {}, {.shift = x}), "y overlaps bias");
   CHECK(values(out) == Values(32, 0));
   CHECK(values(mean) == Values(8, 0));
 }
