@@ -31,7 +31,7 @@ Tensor as_rows(const Tensor& tensor, std::optional<DType> dtype = {}) {
 }
 Tensor as_factor(const Tensor& factor, const Tensor& sum) {
   if (!factor.defined() || !factor.device().is_cuda()) return factor;
-  return packed_for_gpu(factor, factor.dtype() == sum.dtype() ? sum.dtype() : backend::wide_dtype(sum.dtype()));
+  return aligned(factor, factor.dtype() == sum.dtype() ? sum.dtype() : backend::wide_dtype(sum.dtype()));
 }
 
 using TensorsByRole = std::vector<std::pair<RowSteps::Role, Tensor>>;

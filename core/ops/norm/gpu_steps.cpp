@@ -38,14 +38,8 @@ void fold_parameters(StepsCall& call) {
 
 }  // namespace
 
-Tensor packed_for_gpu(const Tensor& tensor, DType dtype) {
-  const Tensor result = packed(tensor, dtype);
-  return starts_at_pack(result) ? result : copy_of(result, result.options());
-}
-
 Tensor rows_for_gpu(const Tensor& tensor, DType dtype) {
-  return tensor.defined() && tensor.dtype() == dtype && has_rows_of_packs(tensor) ? tensor
-                                                                                  : packed_for_gpu(tensor, dtype);
+  return tensor.defined() && tensor.dtype() == dtype && has_rows_of_packs(tensor) ? tensor : aligned(tensor, dtype);
 }
 
 bool is_read_as_view(const RowNormInputs& inputs, const Shape& normalized_shape, const RowNormOptions& options) {
@@ -63,8 +57,8 @@ std::optional<AddNormResult> fused_steps_on_gpu(StepsCall call, int64_t run) {
     if (tensor->defined()) *tensor = with_axis_moved(*tensor, axis, -1);
   }
   fold_parameters(call);
-  call.cos = packed_for_gpu(call.cos, DType::f32);
-  call.sin = packed_for_gpu(call.sin, DType::f32);
+  call.cos = aligned(call.cos, DType::f32);
+  call.sin = aligned(call.sin, DType::f32);
   std::optional<AddNormResult> result = run_steps_job(call, run, Layout::row_major);
   if (!result) return {};
   for (Tensor* tensor : {&result->out, &result->sum}) {

@@ -13,13 +13,6 @@
 namespace norma::detail {
 namespace {
 
-/// The kernels move 16 bytes at a time, from the start of a tensor.
-Tensor aligned(const Tensor& tensor, DType dtype) {
-  Tensor result = packed(tensor, dtype);
-  const auto address = reinterpret_cast<std::uintptr_t>(array_of(result).data);
-  return address % 16 == 0 ? result : copy_of(result, result.options());
-}
-
 /// Restates the problem in the simplest sizes that mean the same, so that the kernels see fewer cases.
 void simplify(backend::Norm& norm, const NormCall& call) {
   const bool has_parameters =
@@ -114,6 +107,12 @@ struct NormGradient {
 };
 
 }  // namespace
+
+Tensor aligned(const Tensor& tensor, DType dtype) {
+  Tensor result = packed(tensor, dtype);
+  const auto address = reinterpret_cast<std::uintptr_t>(array_of(result).data);
+  return address % 16 == 0 ? result : copy_of(result, result.options());
+}
 
 backend::Norm plan_norm(const NormCall& call, DType in) {
   backend::Norm norm = call.norm;

@@ -17,6 +17,10 @@ struct NormCall {
   Tensor sample_scale = {}, sample_shift = {};  // only if the planned norm has channels_last
 };
 
+/// The kernels move 16 bytes at a time, from the start of a tensor. This is `tensor` itself if it has the dtype, is
+/// contiguous and starts at a multiple of 16 bytes, and else such a copy.
+[[nodiscard]] Tensor aligned(const Tensor& tensor, DType dtype);
+
 /// The call's sizes and dtypes as the kernels take them, for an input of dtype `in`.
 NORMA_INTERNAL_API backend::Norm plan_norm(const NormCall& call, DType in);
 /// Completes a planned norm with its contiguous parameters and mask.

@@ -45,9 +45,7 @@ struct StepsCall {
 [[nodiscard]] std::optional<AddNormResult> fused_steps_on_gpu(StepsCall call, int64_t run);
 /// Whether x is strided, and a GPU's job reads it with no copy.
 bool is_read_as_view(const RowNormInputs& inputs, const Shape& normalized_shape, const RowNormOptions& options);
-/// `tensor` itself if it has the dtype, is contiguous and starts at a multiple of 16 bytes, and else such a copy.
-[[nodiscard]] Tensor packed_for_gpu(const Tensor& tensor, DType dtype);
-/// The same, but it is enough that each row is so.
+/// As `aligned`, but it is enough that each row is so.
 [[nodiscard]] Tensor rows_for_gpu(const Tensor& tensor, DType dtype);
 
 /// A view with the axis `from` at `to`, and the others in their order. -1 is the last axis.

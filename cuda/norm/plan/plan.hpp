@@ -27,15 +27,12 @@ struct Pass {
   Saves saves = Saves::input;
   bool has_parameters = false;  // a weight or a bias
   int input_count = 1;          // the tensors of x's size that are read
-  int output_count = 1;         // and that are written
   Step step = Step::none;
   int64_t run_length = 0;  // if not 0, each run of so many rows has parameters of its own
   bool strided = false;    // this decides how rows are copied, and nothing that would change a bit
 
   static Pass of(const NormForward& job) {
-    return {.has_parameters = job.weight || job.bias,
-            .input_count = job.residual != nullptr ? 2 : 1,
-            .output_count = job.residual != nullptr ? 2 : 1};
+    return {.has_parameters = job.weight || job.bias, .input_count = job.residual != nullptr ? 2 : 1};
   }
   static Pass of(const NormBackward& job) {
     return {.backward = true,

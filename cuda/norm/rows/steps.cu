@@ -92,7 +92,6 @@ Pass pass_of(const RowSteps& job, const Norm& norm, Step step, bool backward) {
   return {.backward = backward,
           .has_parameters = norm.weight || norm.bias,
           .input_count = backward && step == Step::scaled_add ? kMaxInputs : (backward ? 2 : 1) + (has_second ? 1 : 0),
-          .output_count = job.has(Role::residual) ? 2 : 1,
           .step = step,
           .run_length = has_runs(job) ? job.run : 0};
 }
