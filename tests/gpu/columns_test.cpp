@@ -1,5 +1,5 @@
 // Each path of the column kernels, forced on small input. These are also tests to run under compute-sanitizer.
-#include "cuda/norm/plan/column_plan.hpp"
+#include "tests/gpu/tuning.hpp"
 #include "tests/support/guards.hpp"
 #include "tests/support/test.hpp"
 
@@ -24,14 +24,6 @@ std::vector<NormCase> column_cases(DType dtype) {
   for (NormCase& c : cases) c.dtype = dtype;
   return cases;
 }
-
-class ColumnTuning {
- public:
-  explicit ColumnTuning(const gpu::Tuning& tuning) { gpu::tuning() = tuning; }
-  ~ColumnTuning() { gpu::tuning() = {}; }
-  ColumnTuning(const ColumnTuning&) = delete;
-  ColumnTuning& operator=(const ColumnTuning&) = delete;
-};
 
 using ColumnForm = std::function<Tensor(const Tensors&)>;
 
@@ -76,7 +68,7 @@ void check_column_forms() {
 void check_columns_with(const gpu::Tuning& tuning) {
   manual_seed(1);
   const GuardBytes guards(Device::cuda());
-  const ColumnTuning scope(tuning);
+  const TuningGuard scope(tuning);
   int turn = 0;
   for (const DType dtype : kFloats) {
     for (NormCase c : column_cases(dtype)) {
@@ -112,7 +104,7 @@ GPU_TEST("columns: two passes") {
 
 GPU_TEST("columns: hard input in an exchange and in two passes") {
   for (const gpu::Tuning& tuning : {kExchange, gpu::Tuning{.two_pass = true, .slice_bytes = 2048}}) {
-    const ColumnTuning scope(tuning);
+    const TuningGuard scope(tuning);
     for (NormCase c : column_cases(DType::f32)) {
       NormInputs inputs = draw_inputs(c, Device::cuda());
       const Tensor unit = rand(c.shape, inputs.x.options()) * 2 - 1;

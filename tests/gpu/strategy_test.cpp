@@ -1,6 +1,7 @@
 // Each path of the norm kernels, forced on small input. These are also the tests to run under compute-sanitizer.
 #include "cuda/norm/plan/plan.hpp"
 #include "cuda/runtime/context.hpp"
+#include "tests/gpu/tuning.hpp"
 #include "tests/norms/table.hpp"
 #include "tests/support/guards.hpp"
 
@@ -8,7 +9,7 @@ namespace {
 
 void check_with(const gpu::Tuning& tuning, std::initializer_list<int64_t> widths, int64_t samples) {
   GuardBytes guards(Device::cuda());
-  gpu::tuning() = tuning;
+  const TuningGuard scope(tuning);
   std::size_t turn = 0;
   for (const int64_t width : widths) {
     for (NormCase c : layouts(kFloats[++turn % 4], width, samples)) {
@@ -16,7 +17,6 @@ void check_with(const gpu::Tuning& tuning, std::initializer_list<int64_t> widths
       CHECK_MESSAGE(verify(c, draw_inputs(c, Device::cuda())), c.text());
     }
   }
-  gpu::tuning() = {};
 }
 
 }  // namespace
@@ -52,8 +52,11 @@ GPU_TEST("strategies: two passes") {
 }
 GPU_TEST("strategies: without cp.async") { check_with({.plain_copies = true}, {7, 1000, 33001, 129}, 3); }
 
-GPU_TEST("strategies: a few huge unaligned rows") {
+GPU_TEST("strategies: a few huge unaligned rows keep no partial gradients") {
   const NormCase c{Kind::layer, {9, 600001}, 1, DType::bf16};
+  const backend::Norm norm{.samples = 9, .channels = 600001, .centred = true, .x_dtype = DType::bf16};
+  const gpu::Pass pass{.backward = true, .has_parameters = true, .input_count = 2};
+  CHECK(gpu::plan_rows({norm, pass, gpu::Context::of(0).properties()}).parameters.sums_by_column);
   CHECK(verify(c, draw_inputs(c, Device::cuda())));
 }
 

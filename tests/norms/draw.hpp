@@ -11,6 +11,8 @@ class Draw {
  public:
   int below(int count) { return static_cast<int>(random_() % count); }
   bool one_in(int count) { return below(count) == 0; }
+  /// At most 2^(bits - 1), and half of the time a power of two.
+  int size(int bits) { return one_in(2) ? 1 << below(bits) : 1 + below(1 << below(bits)); }
   DType dtype() { return kFloats[below(4)]; }
 
   NormCase any_case() {

@@ -1,9 +1,7 @@
 #include "cuda/norm/plan/column_plan.hpp"
 
-#include <random>
-
+#include "tests/norms/draw.hpp"
 #include "tests/plan/devices.hpp"
-#include "tests/support/test.hpp"
 
 using namespace norma::gpu;
 
@@ -32,34 +30,30 @@ bool finds_groups(const ColumnTiling& tiling, const Norm& norm) {
 }
 
 bool can_run(const ColumnPlan& plan, const DeviceProperties& device) {
-  if (plan.shared_bytes > device.shared_per_block || plan.threads % kWarpSize != 0) return false;
   const bool is_resident =
       plan.strategy != Strategy::multi_block || plan.slices <= int64_t{device.sm_count} * device.blocks_per_sm;
-  return plan.threads <= kMaxSliceThreads && (plan.slices == 1) == (plan.strategy == Strategy::single_block) &&
-         is_resident;
+  return can_launch(plan, device) && plan.threads <= kMaxSliceThreads && is_resident;
 }
 
 }  // namespace
 
 CPU_TEST("column plans: any problem, device and tuning gives a launch that fits and covers the tensor") {
-  std::mt19937 random(7);
-  const auto below = [&](int count) { return static_cast<int>(random() % count); };
-  const auto size = [&](int bits) { return below(2) == 0 ? 1 << below(bits) : 1 + below(1 << below(bits)); };
+  Draw draw;
   for (int trial = 0; trial < 50000; ++trial) {
-    Norm norm{size(16), size(10), size(18), size(18), true, below(2) == 0};
-    norm.weight_per_position = norm.centred && below(4) == 0;
+    Norm norm{draw.size(16), draw.size(10), draw.size(18), draw.size(18), true, draw.below(2) == 0};
+    norm.weight_per_position = norm.centred && draw.below(4) == 0;
     if (norm.weight_per_position) norm.channels = 1;
-    norm.x_dtype = norm.y_dtype = kFloats[below(4)];
-    const bool backward = below(2) == 0;
-    const Pass pass{backward, Saves::input, below(4) != 0, 1 + int(backward)};
-    const DeviceProperties& properties = kDevices[below(4)];
+    norm.x_dtype = norm.y_dtype = draw.dtype();
+    const bool backward = draw.below(2) == 0;
+    const Pass pass{backward, Saves::input, draw.below(4) != 0, 1 + int(backward)};
+    const DeviceProperties& properties = kDevices[draw.below(4)];
     Tuning tuned;
-    if (below(2) == 0) {
-      tuned = {.packs = below(20),
-               .threads = 32 * below(40),
-               .tile_bytes = 16 * below(200),
-               .two_pass = below(4) == 0,
-               .slice_bytes = 512 * below(200)};
+    if (draw.below(2) == 0) {
+      tuned = {.packs = draw.below(20),
+               .threads = 32 * draw.below(40),
+               .tile_bytes = 16 * draw.below(200),
+               .two_pass = draw.below(4) == 0,
+               .slice_bytes = 512 * draw.below(200)};
     }
     INFO("trial ", trial);
     const ColumnPlan plan = plan_columns({norm, pass, properties, tuned});

@@ -4,8 +4,8 @@
 #include <numeric>
 #include <random>
 
+#include "tests/norms/draw.hpp"
 #include "tests/plan/devices.hpp"
-#include "tests/support/test.hpp"
 
 using namespace norma::gpu;
 
@@ -55,21 +55,20 @@ Pass usual_pass(bool backward) {
 }  // namespace
 
 CPU_TEST("plans: any problem, device and tuning gives a launch that fits and covers the tensor") {
-  std::mt19937 random(7);
-  const auto below = [&](int count) { return static_cast<int>(random() % count); };
-  const auto size = [&](int bits) { return below(2) == 0 ? 1 << below(bits) : 1 + below(1 << below(bits)); };
+  Draw draw;
   for (int trial = 0; trial < 100000; ++trial) {
-    Norm norm{size(16), size(10), size(18), size(18), false, below(2) == 0};
-    norm.silu = norm.centred && below(2) == 0;
-    norm.x_dtype = kFloats[below(4)];
+    Norm norm{draw.size(16), draw.size(10), draw.size(18), draw.size(18), false, draw.below(2) == 0};
+    norm.silu = norm.centred && draw.below(2) == 0;
+    norm.x_dtype = draw.dtype();
     norm.y_dtype = norm.x_dtype;
-    const bool backward = below(2) == 0;
-    const Pass pass{backward, backward && !norm.silu && below(4) == 0 ? Saves::output : Saves::input, below(4) != 0,
-                    1 + int(backward) + below(2)};
-    const DeviceProperties& properties = kDevices[below(4)];
+    const bool backward = draw.below(2) == 0;
+    const Pass pass{backward, backward && !norm.silu && draw.below(4) == 0 ? Saves::output : Saves::input,
+                    draw.below(4) != 0, 1 + int(backward) + draw.below(2)};
+    const DeviceProperties& properties = kDevices[draw.below(4)];
     Tuning tuned;
-    if (below(2) == 0)
-      tuned = {below(20), 32 * below(40), below(40), below(10), below(10), 16 * below(40), below(4) == 0};
+    if (draw.below(2) == 0)
+      tuned = {draw.below(20), 32 * draw.below(40), draw.below(40),    draw.below(10),
+               draw.below(10), 16 * draw.below(40), draw.below(4) == 0};
     INFO("trial ", trial);
     const RowPlan plan = plan_rows({norm, pass, properties, tuned});
     REQUIRE(can_launch(plan, properties));
