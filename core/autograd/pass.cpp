@@ -76,7 +76,7 @@ void BackwardPass::run_node(std::size_t index) {
     send_slice(edges[0].slot, *slice, grads[0]);
   } else if (std::ranges::any_of(grads, &Tensor::defined) && std::ranges::any_of(edges, &Edge::needed)) {
     try {
-      input_grads = call(index, {.grads = grads, .edges = edges, .is_retained = options_.retain});
+      input_grads = call(index, {.grads = grads, .edges = edges, .is_retained = options_.retain, .pass = this});
     } catch (const OutOfMemory&) {
       throw;
     } catch (const Error& error) {
@@ -140,6 +140,19 @@ void BackwardPass::send_slice(int64_t slot, const Slice& slice, const Tensor& pa
   make_unshared(total, whole.layout);
   const Tensor place = make_tensor(slice_view(total, slice));
   map_into(place.impl(), MapOp::add, total.dtype(), {place, part});
+}
+
+Tensor BackwardPass::claim_place(const Edge& edge, Suits suits) {
+  if (options_.record || edge.slot < 0 || (selection_ && selection_->slot_grads.contains(edge.slot))) return {};
+  const std::optional<Slice>& slice = tape_.slots_[edge.slot].slice;
+  if (!slice) return {};
+  const auto next_node =
+      std::ranges::upper_bound(tape_.nodes_, static_cast<std::size_t>(edge.slot), {}, &TapeImpl::Node::first_slot);
+  const int64_t slot = edges_[std::prev(next_node)->first_edge - start_.edge].slot;
+  if (slot < 0 || grads_[slot - start_.slot].defined()) return {};
+  const TapeImpl::Slot& whole = tape_.slots_[slot];
+  if (whole.layout != Layout::row_major) return {};
+  return partial_.try_emplace(slot, whole.shape, whole.options, *slice).first->second.claim(*slice, suits);
 }
 
 void BackwardPass::accumulate(Tensor& total, Tensor grad) const {

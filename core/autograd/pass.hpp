@@ -21,6 +21,10 @@ class BackwardPass {
   /// Hands over the gradient of each selected tensor. It is undefined where none arrived.
   std::vector<Tensor> take_selected();
 
+  /// If the edge leads to a slice, this may give the slice's place in the gradient of the whole tensor. The backward
+  /// function then writes its gradient there, and does not return it. Otherwise the result is undefined.
+  Tensor claim_place(const Edge& edge, Suits suits);
+
  private:
   bool leads_to_selected(const Edge& edge) const;
   std::vector<bool> first_uses_of_leaves() const;

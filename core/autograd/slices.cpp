@@ -49,6 +49,9 @@ PartialGradient::PartialGradient(const Shape& shape, Layout layout, const Slice&
   map_into(slice_view(whole_, slice), MapOp::copy, part.dtype(), {part});
 }
 
+PartialGradient::PartialGradient(const Shape& shape, const TensorOptions& options, const Slice& next)
+    : whole_(empty(shape, options)), written_{next.axis, next.begin, next.begin} {}
+
 bool PartialGradient::is_in_place(const Slice& slice, const Tensor& part) const {
   const View place = slice_view(whole_, slice);
   const View& given = part.impl();
@@ -59,21 +62,38 @@ bool PartialGradient::is_in_place(const Slice& slice, const Tensor& part) const 
   return is_there;
 }
 
+bool PartialGradient::adjoins(const Slice& slice) const {
+  return slice.axis == written_.axis && (slice.end == written_.begin || slice.begin == written_.end);
+}
+
 void PartialGradient::own_the_buffer() {
-  if (whole_.is_sole_owner()) return;
+  if (std::exchange(owns_buffer_, true) || whole_.is_sole_owner()) return;
   const Tensor written = make_tensor(slice_view(whole_, written_));
   whole_ = make_tensor(with_new_buffer(whole_.impl()));
   map_into(slice_view(whole_, written_), MapOp::copy, written.dtype(), {written});
 }
 
+void PartialGradient::grow_by(const Slice& slice) {
+  written_ = {slice.axis, std::min(slice.begin, written_.begin), std::max(slice.end, written_.end)};
+}
+
 bool PartialGradient::extend(const Slice& slice, const Tensor& part) {
-  if (slice.axis != written_.axis || (slice.end != written_.begin && slice.begin != written_.end)) return false;
+  if (!adjoins(slice)) return false;
   if (!is_in_place(slice, part)) {
     own_the_buffer();
     map_into(slice_view(whole_, slice), MapOp::copy, part.dtype(), {part});
   }
-  written_ = {slice.axis, std::min(slice.begin, written_.begin), std::max(slice.end, written_.end)};
+  grow_by(slice);
   return true;
+}
+
+Tensor PartialGradient::claim(const Slice& slice, Suits suits) {
+  if (!adjoins(slice)) return {};
+  own_the_buffer();
+  Tensor place = make_tensor(slice_view(whole_, slice));
+  if (!suits(place)) return {};
+  grow_by(slice);
+  return place;
 }
 
 Tensor PartialGradient::finish() && {

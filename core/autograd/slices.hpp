@@ -12,23 +12,34 @@ struct Slice {
   int64_t begin, end;
 };
 
+/// Whether a backward function can write its gradient to this view.
+using Suits = bool (*)(const Tensor& place);
+
 /// A gradient of which only one slice has been written. All the rest stands for zeros.
 class PartialGradient {
  public:
   /// Starts with `part` at `slice`. If that already lies there in a buffer of the whole's size, it is not copied.
   PartialGradient(const Shape& shape, Layout layout, const Slice& slice, const Tensor& part);
+  /// Starts with a row-major buffer and nothing written, so that `next` can be claimed.
+  PartialGradient(const Shape& shape, const TensorOptions& options, const Slice& next);
 
   /// Takes another part, unless that is not next to what is written.
   bool extend(const Slice& slice, const Tensor& part);
+  /// The place of another part, which the caller has to fill. It is undefined unless that is next to what is written
+  /// and `suits` the caller.
+  Tensor claim(const Slice& slice, Suits suits);
   /// The gradient, with zeros in the rest.
   Tensor finish() &&;
 
  private:
   bool is_in_place(const Slice& slice, const Tensor& part) const;
+  bool adjoins(const Slice& slice) const;
   void own_the_buffer();
+  void grow_by(const Slice& slice);
 
   Tensor whole_;
   Slice written_;
+  bool owns_buffer_ = false;  // which it then shares with claimed places alone
 };
 
 /// A view that is not recorded.

@@ -42,6 +42,13 @@ NORMA_DEVICE char* shared_memory() {
   return reinterpret_cast<char*>(dynamic_shared);
 }
 
+/// threadIdx.x, read anew, so that what follows from it is not computed before a loop and then kept in registers.
+NORMA_DEVICE int fresh_thread_index() {
+  int index = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 /// A pointer into shared memory, as PTX takes it.
 NORMA_DEVICE unsigned shared_address(const void* shared) {
   return static_cast<unsigned>(__cvta_generic_to_shared(shared));

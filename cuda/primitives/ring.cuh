@@ -101,18 +101,18 @@ class Ring {
 /// word, and a block that is ahead of the mean waits before it loads more.
 ///
 /// Only the speed depends on that word. So block 0 clears it with no barrier, and a block whose wait is in vain, as
-/// when the others are not resident, stops waiting. One thread of each block uses a Pacer.
+/// when the others are not resident, stops waiting. The first thread acts for its block.
 class Pacer {
  public:
   /// With no `counter`, it does nothing. A block may be `lead` quarters of a step ahead.
   NORMA_DEVICE Pacer(unsigned* counter, int lead)
       : counter_(counter), needed_(-lead * static_cast<int>(gridDim.x) / 4) {
-    if (counter != nullptr && blockIdx.x == 0) atomicExch(counter, 0);
+    if (counter != nullptr && blockIdx.x == 0 && threadIdx.x == 0) atomicExch(counter, 0);
   }
 
   /// Comes before each refill of a stage, and not before the first filling.
   NORMA_DEVICE void step() {
-    if (counter_ == nullptr) return;
+    if (counter_ == nullptr || threadIdx.x != 0) return;
 #pragma unroll 1
     for (int polls = 0; seen_ < needed_; ++polls) {
       seen_ = static_cast<int>(*static_cast<volatile unsigned*>(counter_));

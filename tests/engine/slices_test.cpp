@@ -34,3 +34,47 @@ DEVICE_TEST("slices: gradients that already lie side by side are not copied, and
   CHECK(identical(backward(false), where(arange(6, x.options()) >= 2, dy, 0)));
   CHECK(identical(given, dy));
 }
+
+DEVICE_TEST("slices: norms of the slices of a projection give the gradients that norms of their copies give") {
+  const Tensor x = randn({2, 5, 6, 16}, {.device = device}).set_requires_grad(), weight = randn(16, x.options());
+  const Tensor angles = randn({5, 1, 8}, x.options());
+  for (int trial = 0; trial < 60; ++trial) {
+    const auto drawn = ops::randint(6, 12).to_vector<int64_t>();
+    const auto gradients = [&](bool copies) {
+      Tape tape;
+      const Tensor whole = x * 2;
+      Tensors wanted = {x};
+      const auto part = [&](int64_t index) {
+        const Tensor slice = whole.slice(2, index % 3 * 2, index % 3 * 2 + 2);
+        if (trial % 7 == 0) wanted.push_back(slice);
+        return copies ? slice.clone() : slice;
+      };
+      Tensor loss = trial % 4 == 0 ? sum(sin(whole)) : zeros({}, x.options());
+      for (std::size_t i = 0; i < 12; i += 3) {
+        const Tensor rows = part(drawn[i]);
+        RowNormOptions options;
+        if (drawn[i + 1] < 2) options.gate = part(drawn[i + 2]), options.gate_first = drawn[i + 1] == 0;
+        if (drawn[i + 1] == 2) options.cos = cos(angles), options.sin = sin(angles);
+        if (drawn[i + 1] == 3) options.activation = Activation::silu;
+        const auto norm = [=](const Tensor& t) { return rms_norm(t, 16, weight, options); };
+        loss = loss + sum(sin(drawn[i + 1] == 5 ? rows : (trial % 3 == 0 ? ops::checkpoint(norm, rows) : norm(rows))));
+        if (drawn[i + 2] == 5) loss = loss + sum(cos(rows));
+      }
+      return tape.gradients(trial % 4 == 1 ? loss + sum(cos(whole)) : loss, wanted);
+    };
+    const Tensors got = gradients(false), expected = gradients(true);
+    for (std::size_t i = 0; i < got.size(); ++i) CHECK(distance(got[i], expected[i]) < 1e-5);
+  }
+}
+
+DEVICE_TEST("slices: a norm writes the gradients of its input and its gate inside that of their projection") {
+  const Tensor x = randn({1 << 14, 2, 64}, {.device = device}).set_requires_grad();
+  const Tensor dy = randn({1 << 14, 1, 64}, x.options());
+  Tape tape;
+  const Tensors parts = ops::split(x.reshape(x.shape()), 1, 1);
+  const Tensor y = rms_norm(parts[0], 64, {}, {.gate = parts[1]});
+  reset_peak_memory(device);
+  const int64_t before = memory_stats(device).in_use;
+  tape.backward(y, dy);
+  CHECK(memory_stats(device).peak - before < 6 * x.numel());  // its gradient has 4 bytes for each element
+}

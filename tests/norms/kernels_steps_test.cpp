@@ -78,6 +78,20 @@ DEVICE_TEST("kernels: each form of the row norms gives the bits of the recorded 
   }
 }
 
+DEVICE_TEST("kernels: a strided dx may lie between the rows of x, but needs a place for each element") {
+  const Tensor whole = randn({6, 64}, {.device = device}), dy = randn({6, 32}, whole.options()), y = nans_like(dy);
+  const Tensor x = whole.slice(1, 0, 32), dx = whole.slice(1, 32, 64), expected = nans_like(dy);
+  const OwnBuffers own(kernels::rms_norm_sizes(x, 32), device);
+  const auto backward = [&](const Tensor& to) {
+    kernels::rms_norm_backward(dy, x, 32, {}, own.stats, {to}, own.workspace);
+  };
+  kernels::rms_norm_forward(x, 32, {}, y, own.stats, own.workspace);
+  backward(expected);
+  backward(dx);
+  CHECK(identical(dx, expected));
+  CHECK_ERROR(backward(y.slice(0, 0, 1).expand(y.shape())), "axis 0 of the target is expanded");
+}
+
 DEVICE_TEST("kernels: the backward pass of a residual addition with steps works from the sum") {
   for (const DType dtype : kFloats) {
     for (const bool scales : {false, true}) {
@@ -205,6 +219,9 @@ DEVICE_TEST("kernels: a wrong buffer for a step is refused before anything is wr
   CHECK_ERROR(group_norm_backward(x, x, 2, {}, {}, {}, {.dscale = out}, {}, {.shift = x}), "needs the option scale");
   CHECK_ERROR(batch_norm_forward(x, mean, variance, {}, {}, row.clone(), {}, {}),
               "batch_norm_forward: y is f32 [1, 8]");
+  const Tensor in_out = out.reshape(32).slice(0, 0, 8);
+  CHECK_ERROR(batch_norm_forward(x, mean, variance, in_out, {}, out, {}, {}), "y overlaps weight");
+  CHECK_ERROR(group_norm_forward(x, 2, {}, in_out, out, {}, {}, {.shift = x}), "y overlaps bias");
   CHECK(values(out) == Values(32, 0));
   CHECK(values(mean) == Values(8, 0));
 }

@@ -155,7 +155,8 @@ DEVICE_TEST("property: the usual forms follow their formulas, and the strides of
   check_forms(device, true);
 }
 
-DEVICE_TEST("property: a norm of strided rows, with a strided dy, has the bits of their contiguous copies") {
+DEVICE_TEST("property: a norm whose x, dy and dx are strided rows has the bits of their contiguous copies") {
+  GuardBytes guards(device);
   Draw draw;
   for (int trial = 0; trial < 100; ++trial) {
     const int64_t width = 8 * int64_t{1 + draw.below(2 << draw.below(12))};
@@ -164,14 +165,36 @@ DEVICE_TEST("property: a norm of strided rows, with a strided dy, has the bits o
     const bool centred = draw.one_in(2), has_weight = !draw.one_in(4);
     INFO(fmt::format("{} {}, centred {}, weight {}", shape, options.dtype, centred, has_weight));
     const Tensor x = randn(shape, options), dy = randn(shape, options), values = randn(width, options);
-    const auto results = [&](Tensor input, const Tensor& grad) {
-      input = input.detach().set_requires_grad();
+    const auto results = [&](Tensor leaf, const Tensor& grad, const std::function<Tensor(const Tensor&)>& part) {
+      leaf = leaf.detach().set_requires_grad();
       const Tensor weight = has_weight ? values.detach().set_requires_grad() : Tensor();
       Tape tape;
-      const Tensor y = centred ? layer_norm(input, width, weight) : rms_norm(input, width, weight);
+      const Tensor y = centred ? layer_norm(part(leaf), width, weight) : rms_norm(part(leaf), width, weight);
       tape.backward(y, grad);
-      return Tensors{y, input.grad(), has_weight ? weight.grad() : y};
+      return Tensors{y, leaf.grad(), has_weight ? weight.grad() : y};
     };
-    CHECK(identical(results(draw.with_strided_rows(x), draw.with_strided_rows(dy)), results(x, dy)));
+    const Tensors expected = results(x, dy, std::identity());
+    CHECK(identical(results(draw.with_strided_rows(x), draw.with_strided_rows(dy), std::identity()), expected));
+
+    const int axis = draw.below(4);
+    const auto middle_of_three = [&](const Tensor& t) {
+      return cat({dy, t, dy}, axis).slice(axis, shape[axis], 2 * shape[axis]);
+    };
+    CHECK(identical(results(x, dy, middle_of_three), expected));
+
+    const Tensor weight = has_weight ? values : Tensor(), view = draw.with_strided_rows(x);
+    const Tensor y = empty(shape, options), dx = draw.with_strided_rows(y), dweight = empty(width, options);
+    const auto [stats_bytes, workspace_bytes] =
+        (centred ? kernels::layer_norm_sizes : kernels::rms_norm_sizes)(x, width, {});
+    const Tensor stats = empty(stats_bytes, {DType::u8, device}), workspace = empty(workspace_bytes, stats.options());
+    const kernels::RowNormGrads grads = {dx, has_weight ? dweight : Tensor()};
+    if (centred) {
+      kernels::layer_norm_forward(view, width, weight, {}, y, stats, workspace);
+      kernels::layer_norm_backward(draw.with_strided_rows(dy), view, width, weight, {}, stats, grads, workspace);
+    } else {
+      kernels::rms_norm_forward(view, width, weight, y, stats, workspace);
+      kernels::rms_norm_backward(draw.with_strided_rows(dy), view, width, weight, stats, grads, workspace);
+    }
+    CHECK(identical({y, dx, has_weight ? dweight : y}, expected));
   }
 }

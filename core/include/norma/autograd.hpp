@@ -22,6 +22,7 @@ class Module;
 }  // namespace nn
 
 namespace detail {
+class BackwardPass;
 class TapeImpl;
 
 /// Where the gradient of one input of a recorded operation goes.
@@ -128,6 +129,8 @@ struct NORMA_API BackwardContext {
   bool is_recorded = false;
   /// Whether the function may be called again, so that it must leave what it has saved as it is.
   bool is_retained = false;
+  /// The pass that makes this call, for Norma's own operations.
+  detail::BackwardPass* pass = nullptr;
   /// Whether the input at this position needs a gradient. Throws Error if there is no such input.
   bool needs(int input) const;
 };

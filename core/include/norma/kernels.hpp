@@ -12,10 +12,12 @@
 // the arguments and the `stats` of its forward pass, with y in the place of x under `memory_efficient`. It overwrites
 // the gradients and does not add to them. A workspace keeps nothing between calls.
 //
-// Two kinds of call take temporaries from the caching allocator on any device, and copy results from them. One is a
-// LayerNorm or RMSNorm in which a tensor of x's shape is strided. The other is BatchNorm, or a norm with a step: one of
-// the row norms' options from `scale` on, or GroupNorm's scale, shift or ReLU. That kind takes any strides and
-// addresses but not `memory_efficient`, and its backward pass repeats the forward pass.
+// Two kinds of call may take temporaries from the caching allocator on any device. One is a LayerNorm or RMSNorm in
+// which a tensor of x's shape is strided. It copies such tensors, unless a GPU can take x, and with it dy and dx, as
+// views: these have up to four axes, and contiguous rows that start at multiples of 16 bytes. The other is BatchNorm,
+// or a norm with a step: one of the row norms' options from `scale` on, or GroupNorm's scale, shift or ReLU. That kind
+// takes any strides and addresses but not `memory_efficient`. It copies its results, and its backward pass repeats the
+// forward pass.
 #pragma once
 
 #include <cstdint>

@@ -2,7 +2,7 @@
 #include <norma/create.hpp>
 #include <norma/ops.hpp>
 
-#include "core/autograd/tape.hpp"
+#include "core/autograd/pass.hpp"
 #include "core/ops/broadcast.hpp"
 #include "core/ops/norm/steps.hpp"
 #include "core/tensor/layout.hpp"
@@ -29,35 +29,10 @@ int64_t run_of(const Shape& factor, const Shape& x, int norm_axis) {
 Tensor as_rows(const Tensor& tensor, std::optional<DType> dtype = {}) {
   return tensor.defined() && tensor.device().is_cuda() ? rows_for_gpu(tensor, dtype.value_or(tensor.dtype())) : tensor;
 }
+bool is_writable_as_rows(const Tensor& view) { return !view.device().is_cuda() || has_rows_of_packs(view); }
 Tensor as_factor(const Tensor& factor, const Tensor& sum) {
   if (!factor.defined() || !factor.device().is_cuda()) return factor;
   return aligned(factor, factor.dtype() == sum.dtype() ? sum.dtype() : backend::wide_dtype(sum.dtype()));
-}
-
-using TensorsByRole = std::vector<std::pair<RowSteps::Role, Tensor>>;
-
-/// Points the job to tensors that broadcast to x's shape, and joins the axes of rows that all of them walk as one.
-void point_to_rows(RowSteps& job, const Shape& shape, int norm_axis, const TensorsByRole& tensors) {
-  std::array<Strides, RowSteps::roles> strides = {};
-  for (const auto& [role, tensor] : tensors) {
-    if (!tensor.defined()) continue;
-    const bool is_half = role == RowSteps::cos || role == RowSteps::sin;
-    strides[role] = broadcast_view("norm", tensor, is_half ? shape.with(-1, shape[-1] / 2) : shape).strides;
-    job.tensors[role] = {array_of(tensor), {strides[role][norm_axis]}};
-  }
-  job.sizes = {shape[norm_axis], 1};
-  job.rank = 1;
-  for (int axis = shape.rank() - 1; axis >= 0; --axis) {
-    if (axis == norm_axis || shape[axis] == 1) continue;
-    bool joins = job.rank > 1;
-    for (int role = 0; role < RowSteps::roles; ++role) {
-      auto& found = job.tensors[role].strides;
-      found[job.rank] = strides[role][axis];
-      joins = joins && found[job.rank] == found[job.rank - 1] * job.sizes[job.rank - 1];
-    }
-    joins ? job.sizes[job.rank - 1] *= shape[axis] : job.sizes[job.rank++] = shape[axis];
-  }
-  job.rank = std::max(job.rank, 2);
 }
 
 RowSteps job_for(const StepsCall& call, const Tensor& weight, const Tensor& bias, const Tensor& stats, int64_t run) {
@@ -114,8 +89,15 @@ struct StepsGradient {
   std::vector<Tensor> fused(const BackwardContext& context, const Tensor& dsum) const {
     const Tensor total = sum.get();
     const Shape shape = total.shape();
+    // An input that is a slice of a projection may get its gradient inside the projection's, with no copy.
+    std::vector<int> placed;
     const auto like_x = [&](int input, DType dtype) {
-      return context.needs(input) ? empty_in(layout, shape, {dtype, total.device()}) : Tensor();
+      if (!context.needs(input)) return Tensor();
+      const bool adds = context.grads.size() > 1;
+      Tensor place = adds ? Tensor() : context.pass->claim_place(context.edges[input], is_writable_as_rows);
+      if (!place.defined()) return empty_in(layout, shape, {dtype, total.device()});
+      placed.push_back(input);
+      return place;
     };
     const auto like = [&](int input, const Saved& saved) {
       return context.needs(input) ? empty(saved.get().shape(), saved.get().options()) : Tensor();
@@ -156,6 +138,7 @@ struct StepsGradient {
     if (!backend_of(total).row_steps(job))
       fail("{}: the device has fused the steps forward, but not backward", call.norm.name);
     if (shares_dx) grads[0] = grads[1];
+    for (const int input : placed) grads[input] = {};
     return grads;
   }
 };
@@ -174,6 +157,29 @@ int64_t common_run(const StepsCall& call) {
 }
 
 }  // namespace
+
+void point_to_rows(RowSteps& job, const Shape& shape, int norm_axis, const TensorsByRole& tensors) {
+  std::array<Strides, RowSteps::roles> strides = {};
+  for (const auto& [role, tensor] : tensors) {
+    if (!tensor.defined()) continue;
+    const bool is_half = role == RowSteps::cos || role == RowSteps::sin;
+    strides[role] = broadcast_view("norm", tensor, is_half ? shape.with(-1, shape[-1] / 2) : shape).strides;
+    job.tensors[role] = {array_of(tensor), {strides[role][norm_axis]}};
+  }
+  job.sizes = {shape[norm_axis], 1};
+  job.rank = 1;
+  for (int axis = shape.rank() - 1; axis >= 0; --axis) {
+    if (axis == norm_axis || shape[axis] == 1) continue;
+    bool joins = job.rank > 1;
+    for (int role = 0; role < RowSteps::roles; ++role) {
+      auto& found = job.tensors[role].strides;
+      found[job.rank] = strides[role][axis];
+      joins = joins && found[job.rank] == found[job.rank - 1] * job.sizes[job.rank - 1];
+    }
+    joins ? job.sizes[job.rank - 1] *= shape[axis] : job.sizes[job.rank++] = shape[axis];
+  }
+  job.rank = std::max(job.rank, 2);
+}
 
 std::optional<AddNormResult> fused_steps(const StepsCall& call) {
   const StepsCall::Inputs& in = call.inputs;

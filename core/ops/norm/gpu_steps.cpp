@@ -14,16 +14,6 @@ bool starts_at_pack(const Tensor& tensor) {
   return reinterpret_cast<std::uintptr_t>(array_of(tensor).data) % kPackBytes == 0;
 }
 
-bool has_rows_of_packs(const Tensor& tensor) {
-  const int rank = tensor.rank(), in_pack = kPackBytes / size_of(tensor.dtype());
-  const Strides& strides = tensor.impl().strides;
-  if (rank < 2 || rank > kMostStridedAxes || strides[rank - 1] != 1 || tensor.size(-1) % in_pack != 0) return false;
-  for (int axis = 0; axis < rank - 1; ++axis) {
-    if (tensor.size(axis) > 1 && strides[axis] % in_pack != 0) return false;
-  }
-  return starts_at_pack(tensor) && tensor.numel() / tensor.size(-1) <= std::numeric_limits<int>::max();
-}
-
 /// norm(x)·weight + bias, then ·scale + shift, is norm(x)·(weight·scale) + (bias·scale + shift).
 void fold_parameters(StepsCall& call) {
   auto& [x, residual, weight, bias, scale, shift, branch_scale, gate] = call.inputs;
@@ -37,6 +27,16 @@ void fold_parameters(StepsCall& call) {
 }
 
 }  // namespace
+
+bool has_rows_of_packs(const Tensor& tensor) {
+  const int rank = tensor.rank(), in_pack = kPackBytes / size_of(tensor.dtype());
+  const Strides& strides = tensor.impl().strides;
+  if (rank < 2 || rank > kMostStridedAxes || strides[rank - 1] != 1 || tensor.size(-1) % in_pack != 0) return false;
+  for (int axis = 0; axis < rank - 1; ++axis) {
+    if (tensor.size(axis) > 1 && strides[axis] % in_pack != 0) return false;
+  }
+  return starts_at_pack(tensor) && tensor.numel() / tensor.size(-1) <= std::numeric_limits<int>::max();
+}
 
 Tensor rows_for_gpu(const Tensor& tensor, DType dtype) {
   return tensor.defined() && tensor.dtype() == dtype && has_rows_of_packs(tensor) ? tensor : aligned(tensor, dtype);

@@ -1,6 +1,7 @@
 // The steps that models put before and after a norm.
 #pragma once
 
+#include "core/backend/steps.hpp"
 #include "core/ops/norm/describe.hpp"
 #include "core/tensor/layout.hpp"
 
@@ -39,10 +40,15 @@ struct StepsCall {
 
 /// The same steps with the scale, the shift and the branch's scale in the wide dtype, and the scale's offset added.
 [[nodiscard]] StepsCall with_wide_factors(StepsCall call);
+using TensorsByRole = std::vector<std::pair<backend::RowSteps::Role, Tensor>>;
+/// Points the job to tensors that broadcast to x's shape, and joins the axes of rows that all of them walk as one.
+void point_to_rows(backend::RowSteps& job, const Shape& shape, int norm_axis, const TensorsByRole& tensors);
 /// Runs and records the device's job, for factors of which `run` rows share each row, and results in the layout.
 [[nodiscard]] std::optional<AddNormResult> run_steps_job(const StepsCall& call, int64_t run, Layout layout);
 
 [[nodiscard]] std::optional<AddNormResult> fused_steps_on_gpu(StepsCall call, int64_t run);
+/// Whether a GPU's job can read or write this view.
+bool has_rows_of_packs(const Tensor& tensor);
 /// Whether x is strided, and a GPU's job reads it with no copy.
 bool is_read_as_view(const RowNormInputs& inputs, const Shape& normalized_shape, const RowNormOptions& options);
 /// As `aligned`, but it is enough that each row is so.

@@ -10,11 +10,11 @@ constexpr int kAlignment = 16;
 
 }  // namespace
 
-Arguments::Arguments(const NormCall& call) : op_(call.name), x_(call.x) {
+Arguments::Arguments(const NormCall& call, Rows rows) : op_(call.name), x_(call.x), rows_(rows) {
   if (call.weight.defined() && call.bias.defined() && call.bias.dtype() != call.weight.dtype()) {
     fail("{}: bias is {}, but needs its weight's {}", op_, call.bias.dtype(), call.weight.dtype());
   }
-  add("x", x_, kAlignment);
+  add_rows("x", x_, false);
   if (call.residual.defined()) like_x("residual", call.residual, x_.dtype(), false);
   add("weight", call.weight);
   add("bias", call.bias);
@@ -28,7 +28,13 @@ Arguments::Arguments(std::string_view op, const Tensor& x) : op_(op), x_(x), tak
 
 void* Arguments::like_x(std::string_view name, const Tensor& tensor, DType dtype, bool written) {
   require_like(name, tensor, x_.shape(), dtype);
-  return add(name, tensor, kAlignment, written);
+  return add_rows(name, tensor, written);
+}
+
+void* Arguments::add_rows(std::string_view name, const Tensor& tensor, bool written) {
+  if (rows_ == Rows::contiguous || tensor.is_contiguous()) return add(name, tensor, kAlignment, written);
+  require_same_device(op_, name, tensor, x_);
+  return check_overlap(name, tensor, written);
 }
 
 backend::Array Arguments::gradient(std::string_view name, const Tensor& grad, const Tensor& parameter) {
@@ -66,13 +72,17 @@ void* Arguments::add(std::string_view name, const Tensor& tensor, int alignment,
   if (!takes_views_ && reinterpret_cast<std::uintptr_t>(data) % alignment != 0) {
     fail("{}: {} is at address {}, but needs a multiple of {}", op_, name, data, alignment);
   }
+  return check_overlap(name, tensor, written);
+}
+
+void* Arguments::check_overlap(std::string_view name, const Tensor& tensor, bool written) {
   for (const Known& other : std::span(known_).first(count_)) {
     if ((written || other.written) && may_overlap(tensor.impl(), other.tensor->impl())) {
       fail("{}: {} overlaps {}, but a result needs memory of its own", op_, name, other.name);
     }
   }
   known_.at(count_++) = {name, &tensor, written};
-  return data;
+  return array_of(tensor).data;
 }
 
 void Arguments::count_changes() const {

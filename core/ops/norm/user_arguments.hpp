@@ -7,11 +7,14 @@
 
 namespace norma::kernels {
 
+/// How the tensors of x's shape may lie in memory.
+enum class Rows { contiguous, strided };
+
 /// Checks the tensors of one call, each on its own and against those before it. They have to outlive it.
 class Arguments {
  public:
-  /// For a job, whose tensors are contiguous and aligned.
-  explicit Arguments(const detail::NormCall& call);
+  /// For a job, whose tensors are contiguous and aligned. The caller has checked any strided rows that it allows.
+  explicit Arguments(const detail::NormCall& call, Rows rows = Rows::contiguous);
   /// For recorded operations, which take any view.
   Arguments(std::string_view op, const Tensor& x);
 
@@ -33,10 +36,13 @@ class Arguments {
     bool written;
   };
 
+  void* add_rows(std::string_view name, const Tensor& tensor, bool written);
+  void* check_overlap(std::string_view name, const Tensor& tensor, bool written);
   void require_like(std::string_view name, const Tensor& tensor, const Shape& shape, DType dtype) const;
 
   std::string_view op_;
   const Tensor& x_;
+  Rows rows_ = Rows::contiguous;
   bool takes_views_ = false;
   std::array<Known, 20> known_ = {};
   std::size_t count_ = 0;

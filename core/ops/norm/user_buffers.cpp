@@ -16,6 +16,7 @@ using backend::Array;
 using backend::Centre;
 using backend::NormBackward;
 using backend::NormForward;
+using backend::RowSteps;
 
 namespace {
 
@@ -36,11 +37,21 @@ int64_t stats_bytes(const NormCall& call, const backend::Norm& norm) {
 /// Inference keeps its statistics at the start of the workspace.
 int64_t room_for_stats(int64_t stats) { return backend::round_up(stats, 256); }
 
+/// A GPU takes strided rows in its job for steps, which here has none.
+void run_on_views(const NormCall& call, void* stats, const TensorsByRole& tensors, Array dweight = {},
+                  Array dbias = {}) {
+  RowSteps job{call.norm};
+  point_to(job, call.weight, call.bias, {});
+  point_to_rows(job, call.x.shape(), call.x.rank() - 1, tensors);
+  job.stats = stats, job.dweight = dweight, job.dbias = dbias;
+  if (!backend_of(call.x).row_steps(job)) fail("{}: the device has refused strided rows", call.name);
+}
+
 void forward(const NormCall& call, const Tensor& y, const Tensor& stats, const Tensor& workspace,
-             const Tensor& sum = {}) {
+             const Tensor& sum = {}, Rows rows = Rows::contiguous) {
   const backend::Trace trace(call.name);
   NormForward job{direct_norm(call)};
-  Arguments arguments(call);
+  Arguments arguments(call, rows);
   job.y = arguments.like_x("y", y, job.y_dtype, true);
   if (call.residual.defined()) job.sum = arguments.like_x("sum", sum, job.x_dtype, true);
   if (call.x.numel() == 0) return;
@@ -57,12 +68,13 @@ void forward(const NormCall& call, const Tensor& y, const Tensor& stats, const T
       arguments.bytes("workspace", workspace, reserved + device.workspace_bytes(job), true);
   if (!stats.defined()) job.stats = memory.data();
   arguments.count_changes();
+  if (rows == Rows::strided) return run_on_views(call, job.stats, {{RowSteps::sum, call.x}, {RowSteps::y, y}});
   device.norm_forward(job, memory.subspan(reserved));
 }
 
 /// Under memory_efficient, call.x is y.
 void backward(const NormCall& call, const Tensor& dy, const Tensor& stats, const RowNormGrads& grads,
-              const Tensor& workspace, const Tensor& dsum = {}) {
+              const Tensor& workspace, const Tensor& dsum = {}, Rows rows = Rows::contiguous) {
   const backend::Trace trace(call.name);
   refuse_unused_gradients(call.name, grads, {});
   NormBackward job{direct_norm(call)};
@@ -70,7 +82,7 @@ void backward(const NormCall& call, const Tensor& dy, const Tensor& stats, const
   if (job.from_output && grads.dx.defined() && grads.dx.dtype() == DType::f32 && size_of(job.y_dtype) == 2) {
     job.x_dtype = DType::f32;
   }
-  Arguments arguments(call);
+  Arguments arguments(call, rows);
   job.dy = arguments.like_x("dy", dy, job.y_dtype, false);
   if (grads.dx.defined()) job.dx = arguments.like_x("dx", grads.dx, job.x_dtype, true);
   if (grads.dx.defined() && dsum.defined()) job.dsum = arguments.like_x("dsum", dsum, job.x_dtype, false);
@@ -89,7 +101,9 @@ void backward(const NormCall& call, const Tensor& dy, const Tensor& stats, const
   backend::Backend& device = backend_of(call.x);
   const std::span<std::byte> memory = arguments.bytes("workspace", workspace, device.workspace_bytes(job), true);
   arguments.count_changes();
-  device.norm_backward(job, memory);
+  if (rows == Rows::contiguous) return device.norm_backward(job, memory);
+  run_on_views(call, const_cast<void*>(job.stats),
+               {{RowSteps::sum, call.x}, {RowSteps::dy, dy}, {RowSteps::dx, grads.dx}}, job.dweight, job.dbias);
 }
 
 /// The largest workspace of the forward pass and of each backward pass, for one choice of parameters. `added` stands
@@ -165,14 +179,23 @@ void scatter(const Tensor& dense, Tensor result) {
   if (result.defined() && !result.is_contiguous()) result.copy_from(dense);
 }
 
+/// False may be a false alarm, since views can lie between one another. So such a view gets a temporary, not an Error.
+bool has_own_memory(const Tensor& view, std::initializer_list<Tensor> others) {
+  const auto strides = std::span(view.impl().strides).first(view.rank());
+  const auto overlaps = [&](const Tensor& other) { return other.defined() && may_overlap(view.impl(), other.impl()); };
+  return std::ranges::count(strides, 0) == 0 && std::ranges::none_of(others, overlaps);
+}
+
 void row_forward(std::string_view op, Centre centre, const RowNormInputs& inputs, const Shape& normalized_shape,
                  const AddNormResult& results, const Tensor& stats, const Tensor& workspace,
                  const RowNormOptions& options) {
   if (has_steps(options)) return row_steps_forward(op, centre, inputs, normalized_shape, results, options);
   const Tensor y = dense_for(results.out), sum = dense_for(results.sum);
-  forward(describe_row_norm(op, centre, {packed(inputs.x), inputs.weight, inputs.bias, packed(inputs.residual)},
-                            normalized_shape, options),
-          y, stats, workspace, sum);
+  const bool is_view = is_read_as_view(inputs, normalized_shape, options);
+  const RowNormInputs taken = {is_view ? inputs.x : packed(inputs.x), inputs.weight, inputs.bias,
+                               packed(inputs.residual)};
+  forward(describe_row_norm(op, centre, taken, normalized_shape, options), y, stats, workspace, sum,
+          is_view ? Rows::strided : Rows::contiguous);
   scatter(y, results.out);
   scatter(sum, results.sum);
 }
@@ -184,11 +207,15 @@ void row_backward(std::string_view op, Centre centre, const RowNormInputs& input
   if (has_steps(options)) {
     return row_steps_backward(op, centre, inputs, residual != Residual::never, normalized_shape, given, grads, options);
   }
-  RowNormGrads dense = grads;
-  dense.dx = dense_for(grads.dx);
-  backward(describe_row_norm(op, centre, {packed(inputs.x), inputs.weight, inputs.bias}, normalized_shape, options),
-           packed(given.out), stats, dense, workspace, packed(given.sum));
-  scatter(dense.dx, grads.dx);
+  const bool is_view = !given.sum.defined() && is_read_as_view(inputs, normalized_shape, options);
+  const auto stays = [&](const Tensor& t) { return is_view && t.defined() && has_rows_of_packs(t); };
+  const Tensor x = is_view ? inputs.x : packed(inputs.x), dy = stays(given.out) ? given.out : packed(given.out);
+  const bool writes_view = stays(grads.dx) && has_own_memory(grads.dx, {x, dy});
+  RowNormGrads taken = grads;
+  if (!writes_view) taken.dx = dense_for(grads.dx);
+  backward(describe_row_norm(op, centre, {x, inputs.weight, inputs.bias}, normalized_shape, options), dy, stats, taken,
+           workspace, packed(given.sum), is_view ? Rows::strided : Rows::contiguous);
+  if (!writes_view) scatter(taken.dx, grads.dx);
 }
 
 }  // namespace

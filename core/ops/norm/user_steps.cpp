@@ -122,6 +122,10 @@ void row_steps_backward(std::string_view op, backend::Centre centre, const RowNo
 void group_steps_forward(std::string_view op, const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias,
                          Tensor y, const GroupNormOptions& options) {
   Arguments arguments(op, x);
+  arguments.add("weight", weight);
+  arguments.add("bias", bias);
+  arguments.add("scale", options.scale);
+  arguments.add("shift", options.shift);
   arguments.like_x("y", y, x.dtype(), true);
   const NoGrad constant;
   y.copy_from(group_norm(x, groups, weight, bias, options));
@@ -152,6 +156,10 @@ void batch_norm_forward(const Tensor& x, Tensor running_mean, Tensor running_var
                         const Tensor& bias, Tensor y, Tensor /*stats*/, Tensor /*workspace*/,
                         const BatchNormOptions& options) {
   Arguments arguments("batch_norm_forward", x);
+  arguments.add("running_mean", running_mean);
+  arguments.add("running_var", running_var);
+  arguments.add("weight", weight);
+  arguments.add("bias", bias);
   arguments.like_x("y", y, x.dtype(), true);
   const NoGrad constant;
   y.copy_from(ops::batch_norm(x, running_mean, running_var, weight, bias, options));

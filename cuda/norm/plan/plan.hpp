@@ -149,7 +149,7 @@ struct Persistent {
   /// unaligned rows. A stage has each input's tile, and from `values_offset` on, the rows' statistics.
   RingLayout ring;
   int inputs = 1, tensor_bytes = 0, values_offset = 0;
-  bool strided = false;  // some input is
+  bool strided = false;  // some tensor is
 };
 
 struct RowPlan : Plan {

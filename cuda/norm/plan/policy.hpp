@@ -54,7 +54,9 @@ struct ShortLivedPolicy {
   int scalar_thread_bytes = 280;
 
   // A slice waits for the others, so it takes more packs to keep memory busy.
-  RowSlicePolicy forward_slices = {256, 12}, backward_slices = {256, 8}, per_element_slices = {128, 12};
+  RowSlicePolicy forward_slices = {256, 12}, backward_slices = {256, 8};
+  /// In a forward pass with a weight for each element. Unaligned rows take the first.
+  RowSlicePolicy layer_norm_slices = {128, 12}, rms_norm_slices = {256, 8};
   int slices_per_sm = 3;
   /// Parameters of this size do not stay in L2 from row to row, and would cost as much to read as a second pass.
   std::int64_t huge_parameter_bytes = 8 << 20;

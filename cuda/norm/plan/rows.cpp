@@ -110,7 +110,8 @@ bool has_huge_parameters(const Rows& rows) {
 const RowSlicePolicy& slice_policy(const Rows& rows) {
   if (has_huge_parameters(rows)) return policy.huge_parameter_slices;
   if (rows.pass.backward) return policy.backward_slices;
-  return rows.parameters.per_element ? policy.per_element_slices : policy.forward_slices;
+  if (!rows.parameters.per_element) return policy.forward_slices;
+  return rows.norm.centred || rows.segments.unaligned ? policy.layer_norm_slices : policy.rms_norm_slices;
 }
 
 RowTiling cut_into_slices(const Rows& rows, int packs) {

@@ -66,7 +66,10 @@ class RowBackward : public RowWorker<Config, NormBackward> {
       dx_terms_ = coefficients.all_stats.dx_terms(sums, job);
     }
     if (job.dx == nullptr) return;
-    In* const dx = tile.template start_in<In>(job.dx);
+    const RowTensor& result = params.tensors.outputs[0];
+    In* const dx = !Config::kScalar && !Config::kMaskOrSilu && result.strided
+                       ? keep_in_register(result.strided_row<In>(chunk.row) + chunk.origin)
+                       : tile.template start_in<In>(job.dx);
     chunk.each_pack(tile, [&](int at, unsigned valid) {
       const auto of_element = [&](int) { return dx_terms_; };
       auto grad = input_grad_of<Config>(inputs_at(at), coefficients, of_element, this->padded(at), job);

@@ -96,14 +96,15 @@ class PersistentWorker {
   /// Starts the copies of a step's rows, in the warps that are producers.
   NORMA_DEVICE void fill(Ring& ring, RingCursor at, int step) const {
     const Persistent& persistent = plan.persistent;
-    const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+    const unsigned thread = fresh_thread_index();
+    const int warp = thread / kWarpSize, lane = thread % kWarpSize;
     if (warp >= persistent.ring.producers) return;
     const Tile tile = tile_at(step, ring.stage(at));
     if (persistent.strided) each_element<kInputs>([&](int input) { copy_strided(ring, tile, input); });
     const bool alone = persistent.ring.copies == Copies::bulk;  // then each input has a warp of its own
 #pragma unroll 1
     for (int input = alone ? warp : 0; input < persistent.inputs; input += alone ? persistent.ring.producers : 1) {
-      copy_contiguous(ring, at, tile, input, alone ? lane : threadIdx.x);
+      copy_contiguous(ring, at, tile, input, alone ? lane : thread);
     }
     // The last producers copy the rows' values, since the first ones have the bulk copies.
     const int threads = persistent.ring.producers * kWarpSize, rank = (threads - kWarpSize - warp * kWarpSize) + lane;
@@ -327,7 +328,7 @@ NORMA_DEVICE void run_persistent(const NormParams<NormBackward, RowPlan>& params
   ThreadGroup row_threads(params.plan.tiling.threads_per_row, shared_memory());
   const Ring ring(params.plan.persistent.ring);
   wait_for_earlier_kernels();
-  Pipeline pipeline{ring, Pacer(threadIdx.x == 0 ? params.tensors.pace_counter : nullptr, params.plan.persistent.lead)};
+  Pipeline pipeline{ring, Pacer(params.tensors.pace_counter, params.plan.persistent.lead)};
   const auto tasks = static_cast<unsigned>(params.plan.group_batches * params.plan.slices);
   for (unsigned task = blockIdx.x; task < tasks; task += gridDim.x) {
     Worker worker(params, row_threads, params.template task<Config>(task));
