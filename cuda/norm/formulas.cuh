@@ -23,6 +23,8 @@ struct Variant {
   static constexpr bool kPlain = Rows == Form::plain, kScalar = Rows == Form::scalar;
   static constexpr bool kAligned = kPlain || Rows == Form::aligned,
                         kSingleBlock = kPlain || kScalar || Rows == Form::unaligned;
+  /// With a mask or SiLU, the aligned form also takes the rows that fit one block.
+  static constexpr bool kSliced = Rows == Form::aligned && !kMaskOrSilu;
   static constexpr bool kByElement = kScalar || Rows == Form::by_element;
   static constexpr Step kStep = Fused;
   static constexpr int kVector = kPackBytes / sizeof(In);  // elements that move together

@@ -16,7 +16,8 @@ NORMA_DEVICE GradSums<Acc> store_partial_grads(const Params& params, GradSums<Ac
   return {rounded_product(sums.g, weight), sums.g_x_hat * weight};
 }
 
-/// One block's share. terms_at(index) gives a function of the row, which gives one term as GradSums.
+/// One block's share. terms_at(index) gives a function of `first`, `i` and `present`. That gives the term of row
+/// first + i·plan.z as GradSums, or zeros if there is no such row.
 template <class Acc, class TermsAt>
 NORMA_DEVICE void sum_parameter_grads(const ParameterSums& plan, unsigned block, Array dweight, Array dbias,
                                       TermsAt terms_at) {
@@ -32,11 +33,9 @@ NORMA_DEVICE void sum_parameter_grads(const ParameterSums& plan, unsigned block,
 #pragma unroll 1
     for (int64_t first = z; first < plan.rows; first += kBatch * plan.z) {
       const auto left = static_cast<int>(min(plan.rows - first, int64_t{kBatch * plan.z}));
-      const auto batch = make_pack<kBatch>([&](int i) { return term(first + (i * plan.z < left ? i * plan.z : 0)); });
+      const auto batch = make_pack<kBatch>([&](int i) { return term(first, i, i * plan.z < left); });
       GradSums<Acc> sum{0, 0};
-      each_element<kBatch>([&](int i) {
-        if (i * plan.z < left) sum = add_fields(sum, batch[i]);
-      });
+      each_element<kBatch>([&](int i) { sum = add_fields(sum, batch[i]); });
       total = add_fields(total, convert_fields<double>(sum));
     }
   }
@@ -61,9 +60,13 @@ __global__ void __launch_bounds__(kMaxThreads)
                  Array dbias) {
   wait_for_earlier_kernels();
   sum_parameter_grads<Acc>(plan, blockIdx.x, dweight, dbias, [&](int64_t index) {
-    return [&, index](int64_t row) {
-      const int64_t at = row * (plan.count * plan.inner) + index;
-      return GradSums<Acc>{dbias ? dbiases[at] : 0, dweight ? dweights[at] : 0};
+    return [&, index](int64_t first, int i, bool present) {
+      const int64_t pitch = plan.count * plan.inner, at = first * pitch + index, step = plan.z * pitch;
+      const auto term = [&](const Acc* partials) {
+        const Acc* address = keep_in_register(partials + at + i * step);  // else the load gets a branch
+        return present & (partials != nullptr) ? *address : 0;
+      };
+      return GradSums<Acc>{term(dbiases), term(dweights)};
     };
   });
 }
@@ -77,12 +80,14 @@ NORMA_DEVICE void sum_columns(const ParameterSums& plan, unsigned block, const N
   sum_parameter_grads<Acc>(plan, block, job.dweight, job.dbias, [&](int64_t column) {
     const Affine<Acc> parameters =
         Config::kFromOutput ? parameters_at<typename Config::In, Config::kCentred>(job, column) : Affine<Acc>{1, 0};
-    return [&, column, parameters](int64_t row) {
+    return [&, column, parameters](int64_t first, int i, bool present) {
+      const int64_t row = first + (present ? i * plan.z : 0);  // with no branch, all loads of a batch start together
       const Acc x = convert<Acc>(tensors.inputs[kStagedX].strided_row<typename Config::Saved>(row)[column]);
       const Acc dy = convert<Acc>(tensors.inputs[kStagedDy].strided_row<typename Config::Out>(row)[column]);
       const RowCoefficients<Config, 1> coefficients{
           StatsOf<Config>::load(job.stats, row, job), {}, {parameters.bias}, {reciprocal(parameters.weight)}};
-      return GradSums<Acc>{dy, dy * normalised<Config>(Pack<Acc, 1>{x}, coefficients, 0, job)[0]};
+      const Acc x_hat = normalised<Config>(Pack<Acc, 1>{x}, coefficients, 0, job)[0];
+      return GradSums<Acc>{present ? dy : 0, present ? dy * x_hat : 0};
     };
   });
 }

@@ -17,6 +17,9 @@ struct BlockTask {
   unsigned group_batch, slice;
 };
 
+template <class Job>
+inline constexpr bool kIsBackward = std::is_same_v<Job, NormBackward>;
+
 /// The one argument of a norm kernel.
 template <class Job, class AnyPlan>
 struct NormParams {

@@ -11,7 +11,7 @@
 namespace norma::gpu {
 
 template <class Job, class Acc>
-using PartialOf = std::conditional_t<std::is_same_v<Job, NormBackward>, GradSums<Acc>, Moments<Acc>>;
+using PartialOf = std::conditional_t<kIsBackward<Job>, GradSums<Acc>, Moments<Acc>>;
 
 /// Between two passes: each group's partials become its statistics, or its DxTerms.
 template <class Acc, bool Centred, class Job>
@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     const auto* partials = static_cast<const PartialOf<Job, Acc>*>(params.partials) + row * params.plan.slices;
     auto whole = merge<Centred, double>(partials, params.plan.slices, threads, job);
     if (!active || threads.rank() != 0) return;
-    if constexpr (std::is_same_v<Job, NormForward>) {
+    if constexpr (!kIsBackward<Job>) {
       Stats<Acc, Centred>::of(whole, job).save(job.stats, row, job);
     } else {
       if (params.plan.parameters.per_group) {
@@ -65,7 +65,7 @@ void run_first_pass(Queue& queue, Params& params, LaunchMain launch_main) {
   using Job = decltype(params.job);
   const Job& job = params.job;
   params.partials = queue.scratch<PartialOf<Job, Acc>>(job.rows() * params.plan.slices);
-  params.dx_terms = queue.scratch<DxTerms<Acc>>(std::is_same_v<Job, NormBackward> ? job.rows() : 0);
+  params.dx_terms = queue.scratch<DxTerms<Acc>>(kIsBackward<Job> ? job.rows() : 0);
   params.phase = Phase::reduce;
   launch_main();
   const int threads = threads_for(params.plan.slices, kMaxThreads);

@@ -106,8 +106,11 @@ class Pacer {
  public:
   /// With no `counter`, it does nothing. A block may be `lead` quarters of a step ahead.
   NORMA_DEVICE Pacer(unsigned* counter, int lead)
-      : counter_(counter), needed_(-lead * static_cast<int>(gridDim.x) / 4) {
-    if (counter != nullptr && blockIdx.x == 0 && threadIdx.x == 0) atomicExch(counter, 0);
+      : counter_(counter), needed_(-lead * static_cast<int>(gridDim.x) / 4) {}
+
+  /// Comes first, once the kernel may touch global memory.
+  NORMA_DEVICE void start() const {
+    if (counter_ != nullptr && blockIdx.x == 0 && threadIdx.x == 0) atomicExch(counter_, 0);
   }
 
   /// Comes before each refill of a stage, and not before the first filling.
@@ -118,8 +121,9 @@ class Pacer {
       seen_ = static_cast<int>(*static_cast<volatile unsigned*>(counter_));
       if (polls == kMaxPolls) needed_ = INT_MIN;
     }
-    // The result is not awaited until the next step. With atomicAdd it would be: the compiler shares that in the warp.
-    seen_ = static_cast<int>(atomicInc(counter_, UINT_MAX));
+    // The result is not awaited until the next step. That of an addition would be, because the compiler shares it in
+    // the warp, and with a limit of UINT_MAX this would become one.
+    seen_ = static_cast<int>(atomicInc(counter_, INT_MAX));
     needed_ += static_cast<int>(gridDim.x);
   }
 

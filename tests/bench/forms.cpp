@@ -41,6 +41,9 @@ std::vector<Form> forms_on(Device device) {
        [](In t) { return rms_norm(t[0], 4096, t[2], {.gate = t[1], .gate_first = true}); }},
       {"rms_norm_silu", 2, 3, [=] { return List{batch({399360, 192}), draw(192)}; },
        [](In t) { return rms_norm(t[0], 192, t[1], {.activation = kSilu}); }},
+      {"group_norm_silu_channels_last", 2, 3,
+       [=] { return List{batch({32, 320, 64, 64}).channels_last(), draw(320), draw(320)}; },
+       [](In t) { return group_norm(t[0], 32, t[1], t[2], {.activation = kSilu}); }},
       {"modulated_group_norm_silu_channels_last", 2, 3,
        [=] {
          return List{batch({32, 320, 64, 64}).channels_last(), draw(320), draw(320), batch({32, 320}), batch({32, 320})};

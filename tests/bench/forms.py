@@ -24,6 +24,14 @@ def modulated(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return torch.addcmul(shift, F.layer_norm(x, [x.shape[-1]]), scale + 1)
 
 
+def added_and_modulated(
+    x: Tensor, residual: Tensor, scale: Tensor, shift: Tensor, factor: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The sum is a result too, as in Norma, and no gradient is timed through it."""
+    total = torch.addcmul(residual, x, factor)
+    return modulated(total, scale, shift), total.detach()
+
+
 def cases(device: str) -> dict[str, tuple[Callable[[], Tensors], Function]]:
     def draw(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return torch.randn(shape, dtype=dtype, device=device)
@@ -51,7 +59,7 @@ def cases(device: str) -> dict[str, tuple[Callable[[], Tensors], Function]]:
         "modulated_layer_norm": (lambda: [batch(4, n, 3072) for n in (4096, 1, 1)], modulated),
         "scaled_add_modulated_layer_norm": (
             lambda: [batch(4, n, 3072) for n in (4096, 4096, 1, 1, 1)],
-            lambda x, residual, scale, shift, factor: modulated(torch.addcmul(residual, x, factor), scale, shift),
+            added_and_modulated,
         ),
         "rms_norm_then_gate": (
             lambda: [batch(524288, 128), batch(524288, 128), draw(128)],
@@ -62,6 +70,10 @@ def cases(device: str) -> dict[str, tuple[Callable[[], Tensors], Function]]:
             lambda x, gate, w: rms(F.silu(gate) * x, w),
         ),
         "rms_norm_silu": (lambda: [batch(399360, 192), draw(192)], lambda x, w: F.silu(rms(x, w))),
+        "group_norm_silu_channels_last": (
+            lambda: [last(32, 320, 64, 64), *draw(2, 320)],
+            lambda x, w, b: F.silu(F.group_norm(x, 32, w, b)).to(memory_format=torch.channels_last),
+        ),
         "modulated_group_norm_silu_channels_last": (
             lambda: [last(32, 320, 64, 64), *draw(2, 320), batch(32, 320, 1, 1), batch(32, 320, 1, 1)],
             lambda x, w, b, scale, shift: F.silu(torch.addcmul(shift, F.group_norm(x, 32, w, b), scale + 1)).to(
@@ -93,7 +105,7 @@ def main() -> None:
     print("op,shape,arg,dtype,peer,fwd_us,bwd_us,note")
     for name, (make, function) in cases(device).items():
         sets = [[t.detach().requires_grad_() for t in make()] for _ in range(4 if device == "cuda" else 1)]
-        reference = function(*sets[0]).detach().float()
+        reference = peers.results(function, sets[0])[0].detach().float()
         found = {"torch": function} | ({"compile": torch.compile(function, dynamic=False)} if device == "cuda" else {})
         for peer, call in found.items():
             times = peers.time_peer(call, sets, reference, peers.replay_us if device == "cuda" else settled_cpu_us)

@@ -198,7 +198,7 @@ def results(fn: Function, inputs: Tensors) -> Tensors:
 
 
 def time_peer(fn: Function, sets: list[Tensors], reference: torch.Tensor, timer: Function) -> tuple[float, float]:
-    outs = [results(fn, inputs) for inputs in sets]
+    outs = [[y for y in results(fn, inputs) if y.requires_grad] for inputs in sets]
     error = ((outs[0][0].float() - reference).norm() / reference.norm()).item()
     if not error < 2e-2:
         raise ArithmeticError(f"wrong result, relative error {error:.2g}")

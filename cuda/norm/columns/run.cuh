@@ -12,9 +12,6 @@ void run_columns(Queue& queue, const NormForward& job);
 void run_columns(Queue& queue, const NormBackward& job);
 
 template <class Job>
-inline constexpr bool kIsBackward = std::is_same_v<Job, NormBackward>;
-
-template <class Job>
 using ColumnParams = NormParams<Job, ColumnPlan>;
 
 template <class Config>

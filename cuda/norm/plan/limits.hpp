@@ -42,6 +42,9 @@ constexpr int packs_in_registers(const PersistentKind& kind) {
   return std::min(kColumnRegisters / (arrays * registers_per_pack), int{kMaxPersistentPacks});
 }
 
+/// The registers in which a thread of the forward pass awaits parameters. With more, the kernels spill.
+inline constexpr int kParameterBytesAhead = 64;
+
 /// The threads on an SM of a row kernel with short-lived blocks, which sets its limit of registers.
 constexpr int resident_row_threads(int element_bytes) { return element_bytes == 8 ? 512 : 1024; }
 

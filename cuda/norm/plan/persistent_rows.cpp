@@ -203,6 +203,7 @@ RowPlan plan_persistent_rows(const Rows& rows) {
     persistent.lead = std::max(0, tuned_or(rows.tuning.lead, std::max(1, 4 * lead_bytes / step_bytes)));
   }
   plan.exchange.cooperative = exchanges;
+  persistent.prefetched_steps = exchanges ? 0 : policy.prefetched_steps;  // a cooperative launch cannot start early
   if (exchanges) plan.blocks = std::min(plan.blocks, resident / plan.slices * plan.slices);
   persistent.lag = exchanges ? std::min(persistent.lag, persistent.steps) : 0;
   plan = with_ring(rows, plan, std::min(persistent.ring.stages, persistent.steps), exchanges);

@@ -140,10 +140,11 @@ struct Persistent {
   bool enabled = false;
   int64_t run_length = 0, row_stride = 0;
   unsigned runs = 1, batches_per_run = 1;
-  int steps = 1;       // of the threads that have the most rows
-  int slice_size = 0;  // in elements
-  int lag = 0;         // the steps between sending a sum and needing the others'
-  int lead = 0;        // the quarter steps that a block may be ahead of the mean, or 0 for no pacing
+  int steps = 1;             // of the threads that have the most rows
+  int slice_size = 0;        // in elements
+  int lag = 0;               // the steps between sending a sum and needing the others'
+  int lead = 0;              // the quarter steps that a block may be ahead of the mean, or 0 for no pacing
+  int prefetched_steps = 0;  // whose x L2 fetches before the kernel may read anything
 
   /// A block has the scratch of a ThreadGroup, the partial sums of an exchange, the ring, and the staged results of
   /// unaligned rows. A stage has each input's tile, and from `values_offset` on, the rows' statistics.

@@ -71,6 +71,7 @@ std::optional<RowTiling> fit_one_block(const Rows& rows, int packs) {
   const int64_t nearest_chunks = std::max<int64_t>(1, (rows.packs_per_segment + warp_packs / 2) / warp_packs);
   const int resident = resident_row_threads(element_bytes(rows.norm));
   for (const int blocks : policy.blocks_per_sm) {
+    if (blocks == 1 && tiling.by_element) break;
     const int threads =
         std::min(block_threads(rows, resident), resident / std::max(blocks, rows.pass.backward ? 2 : 1));
     const int64_t chunks = std::min(nearest_chunks, threads / tiling.lanes_per_chunk / tiling.segments);
@@ -90,11 +91,11 @@ std::optional<RowTiling> fit_one_block(const Rows& rows, int packs) {
 /// Fills a block with whole rows. A warp whose rows are short takes several sets of them in turn.
 RowTiling with_whole_rows(const Rows& rows, RowTiling tiling, int packs) {
   const int threads_per_row = threads_for_whole_row(tiling);
-  const int short_row_threads = tiling.unaligned ? policy.unaligned_row_threads : policy.threads;
-  const int wanted = threads_per_row > kWarpSize ? policy.multi_warp_row_threads : short_row_threads;
+  const bool is_short_unaligned = tiling.unaligned && threads_per_row <= kWarpSize;
+  const int wanted = is_short_unaligned ? policy.unaligned_row_threads : policy.whole_row_threads;
   const int64_t to_fill = round_up<int64_t>(ceil_div(tiling.rows * threads_per_row, rows.device.sm_count), kWarpSize);
   const int most =
-      static_cast<int>(std::min<int64_t>(tiling.scalar ? policy.max_scalar_threads : policy.threads, to_fill));
+      static_cast<int>(std::min<int64_t>(tiling.scalar ? policy.whole_row_threads : policy.threads, to_fill));
   tiling = with_threads(tiling, threads_per_row, std::min(block_threads(rows, wanted), most));
   if (threads_per_row > kWarpSize) return tiling;
   const int fitting = fitting_packs(rows, tiling, tiling.rows_per_block * threads_per_row, 1);
@@ -110,8 +111,7 @@ bool has_huge_parameters(const Rows& rows) {
 const RowSlicePolicy& slice_policy(const Rows& rows) {
   if (has_huge_parameters(rows)) return policy.huge_parameter_slices;
   if (rows.pass.backward) return policy.backward_slices;
-  if (!rows.parameters.per_element) return policy.forward_slices;
-  return rows.norm.centred || rows.segments.unaligned ? policy.layer_norm_slices : policy.rms_norm_slices;
+  return rows.segments.by_element ? policy.by_element_slices : policy.forward_slices;
 }
 
 RowTiling cut_into_slices(const Rows& rows, int packs) {
@@ -180,10 +180,8 @@ RowPlan plan_short_lived_rows(const Rows& rows) {
   if (plan.strategy == Strategy::two_pass) plan = with_shared_memory(rows, plan, false);
   if (plan.strategy == Strategy::multi_block) {
     plan.exchange.in_cluster = fits_cluster(rows, plan.slices);
-    // Parameters for each element would queue behind what L2 fetches ahead.
-    if (!plan.parameters.per_element)
-      plan.exchange.lookahead =
-          (resident + plan.slices) / (kPolicy.exchange.lookahead_wave_divisor * plan.slices) * tiling.width;
+    plan.exchange.lookahead =
+        (resident + plan.slices) / (kPolicy.exchange.lookahead_wave_divisor * plan.slices) * tiling.width;
   }
 
   plan.parameters.prefetched = plan.parameters.per_element && rows.is_small();

@@ -44,17 +44,23 @@ class RowForward : public RowWorker<Config, NormForward> {
     } else if constexpr (kStep == Step::rotary) {
       each_rotation([](int /*at*/, const Acc* cos, const Acc* sin) { prefetch_to_l1(cos), prefetch_to_l1(sin); });
     } else if constexpr (Config::kAligned) {
-      if (!this->is(Phase::reduce)) request_parameters(first_pack());
+      if (!this->is(Phase::reduce)) {
+        each_element<kAhead>([&](int i) {
+          ahead_[i] = parameters_;
+          request_parameters(ahead_[i], first_pack() + i * pack_stride());
+        });
+      }
       if (plan.parameters.prefetched) {
         chunk.each_whole(tile, false,
                          [&](int at, unsigned /*valid*/) { parameters_.template prefetch<Config::kCentred>(job, at); });
       }
     }
     if (this->is(Phase::apply)) coefficients.all_stats = saved.get(job);
+    if (Config::kCentred && !this->is(Phase::apply)) count_ = count_elements();
   }
 
   NORMA_DEVICE void after_loads() const {
-    if (!kPerElement) tile.template look_ahead<In>(job.x);
+    tile.template look_ahead<In>(job.x);
     if (Config::kMaskOrSilu || kStep != Step::none || job.residual == nullptr) return;
     tile.each_pack([&](int at, unsigned valid) { add_residual(at, valid, [](int /*e*/) { return Acc{1}; }); });
     __syncwarp();
@@ -93,12 +99,7 @@ class RowForward : public RowWorker<Config, NormForward> {
   NORMA_DEVICE void store_staged() const { tile.template store_staged<Out>(job.y); }
 
   // The row's slice as a source for compute_moments(). The first guess of the mean is zero.
-  NORMA_DEVICE SumAndCount<Acc> total(Acc /*scale*/) const {
-    if (!params.template is_sliced<Config>() && !is_masked()) return {0, job.template as<Acc>().width};
-    int count = chunk.lanes.rank() == 0 ? max(min(chunk.end, tile.last) - chunk.begin, 0) : 0;
-    if (is_masked()) count -= this->padded_count;
-    return {0, row_threads.sum(Acc(count))};
-  }
+  NORMA_DEVICE SumAndCount<Acc> total(Acc /*scale*/) const { return {0, count_}; }
 
   NORMA_DEVICE DeviationSums<Acc> deviations(Acc scale, Acc centre) const {
     DeviationSums<Acc> sums{0, 0};
@@ -117,11 +118,23 @@ class RowForward : public RowWorker<Config, NormForward> {
  private:
   using Values = Pack<Acc, V>;
   using Parameters = RawParameters<std::conditional_t<kPerElement, P, In>, V>;
+  /// A trip to L2 takes longer than the work on a pack, so the parameters of this many packs are on their way at a
+  /// time.
+  static constexpr int kAhead =
+      std::max<int>(1, kParameterBytesAhead / (sizeof(Parameters::weights) * (Config::kCentred ? 2 : 1)));
 
   NORMA_DEVICE int first_pack() const { return chunk.begin + chunk.lanes.rank() * V; }
   NORMA_DEVICE int pack_stride() const { return chunk.lanes.size() * V; }
   NORMA_DEVICE bool is_masked() const { return Config::kMaskOrSilu && !kPerElement && job.padding != nullptr; }
   NORMA_DEVICE unsigned padded(int at) const { return kPerElement ? 0 : Base::padded(at); }
+
+  /// Of the slice, without its padding. The threads count while they wait for x.
+  NORMA_DEVICE Acc count_elements() const {
+    if (!params.template is_sliced<Config>() && !is_masked()) return job.template as<Acc>().width;
+    int count = chunk.lanes.rank() == 0 ? max(min(chunk.end, tile.last) - chunk.begin, 0) : 0;
+    if (is_masked()) count -= this->padded_count;
+    return row_threads.sum(Acc(count));
+  }
 
   /// The rounded sum takes x's place in shared memory.
   template <class Scale>
@@ -159,18 +172,32 @@ class RowForward : public RowWorker<Config, NormForward> {
     return output_of<Config>(x, coefficients, padded(at), job);
   }
 
-  NORMA_DEVICE void request_parameters(int at) {
-    if (at < chunk.end) parameters_.template load<Config::kCentred>(job, at);
+  NORMA_DEVICE void request_parameters(Parameters& parameters, int at) const {
+    if (at < chunk.end) parameters.template load<Config::kCentred>(job, at);
   }
 
-  /// The parameters of a pack are loaded while the thread works on the one before it.
+  /// Each pack's parameters make room for those of a later one. The last few packs need no more loads.
   NORMA_DEVICE void write_with_parameters(Out* y) {
-#pragma unroll 1
-    for (int at = first_pack(); at < min(chunk.end, tile.last); at += pack_stride()) {
-      take(parameters_);
-      request_parameters(at + pack_stride());
+    const int end = min(chunk.end, tile.last), stride = pack_stride();
+    int at = first_pack();
+    const auto write = [&] {
       const Values z = output(input(at), at);
       tile.store(y, at, kStep == Step::gate ? gated(z, at) : z, kAll<V>, true);
+      at += stride;
+    };
+#pragma unroll 1
+    while (at + (kAhead - 1) * stride < end) {
+      each_element<kAhead>([&](int i) {
+        take(ahead_[i]);
+        request_parameters(ahead_[i], at + kAhead * stride);
+        write();
+      });
+    }
+#pragma unroll 1
+    while (kAhead > 1 && at < end) {
+      take(ahead_[0]);
+      each_element<kAhead - 1>([&](int i) { ahead_[i] = ahead_[i + 1]; });
+      write();
     }
   }
 
@@ -227,7 +254,8 @@ class RowForward : public RowWorker<Config, NormForward> {
     });
   }
 
-  Parameters parameters_;
+  Parameters parameters_, ahead_[kAhead];
+  Acc count_ = 0;
 };
 
 template <class Config, class P>

@@ -17,7 +17,7 @@ NormKernel<NormForward, RowPlan> per_element_kernel(const Norm& norm) {
 template <class Job, class In, class Out, Centre Around, Extras With, Form Rows>
 NormKernel<Job, RowPlan> row_kernel(const Job& job, const RowPlan& plan) {
   using Config = Variant<In, Out, Around, With, Saves::input, Rows>;
-  if constexpr (std::is_same_v<Job, NormBackward>) {
+  if constexpr (kIsBackward<Job>) {
     return backward_rows<Config>;
   } else {
     if (!plan.parameters.per_element) return forward_rows<Config, void>;
@@ -43,7 +43,7 @@ template <class In, class Job, class Out>
 NormKernel<Job, RowPlan> RowKernels<In, Job, Out>::find(const Job& job, const RowPlan& plan) {
   if constexpr (std::is_same_v<In, Out>) {
     if constexpr (!std::is_same_v<In, double>) {
-      if constexpr (std::is_same_v<Job, NormForward>) {
+      if constexpr (!kIsBackward<Job>) {
         if (plan.step != Step::none)
           return with_step<In>(plan.step, [&](auto variant) { return per_element_kernel<decltype(variant)>(job); });
       }

@@ -117,6 +117,21 @@ class PersistentWorker {
     ring.commit(at);
   }
 
+  /// Has L2 fetch the first tiles of x while the kernel before this one ends. That is safe even if that kernel writes
+  /// x, because L2 is never out of date.
+  NORMA_DEVICE void prefetch_saved() const {
+    using Saved = typename Config::Saved;
+    constexpr int kLine = kLineBytes / sizeof(Saved);
+    if (tensors.inputs[kStagedX].strided) return;
+#pragma unroll 1
+    for (int step = 0; step < min(plan.persistent.prefetched_steps, steps); ++step) {
+      const Tile tile = tile_at(step);
+      const Saved* x = static_cast<const Saved*>(tensors.inputs[kStagedX].data) + start_of(tile);
+#pragma unroll 1
+      for (int at = threadIdx.x * kLine; at < tile.rows * length; at += blockDim.x * kLine) prefetch_line_to_l2(x + at);
+    }
+  }
+
   template <class T>
   NORMA_DEVICE Values staged(const Tile& tile, int input, int pack) const {
     const T* rows = reinterpret_cast<const T*>(tile.stage + input * plan.persistent.tensor_bytes);
@@ -327,11 +342,15 @@ template <class Config, class Worker>
 NORMA_DEVICE void run_persistent(const NormParams<NormBackward, RowPlan>& params) {
   ThreadGroup row_threads(params.plan.tiling.threads_per_row, shared_memory());
   const Ring ring(params.plan.persistent.ring);
-  wait_for_earlier_kernels();
   Pipeline pipeline{ring, Pacer(params.tensors.pace_counter, params.plan.persistent.lead)};
   const auto tasks = static_cast<unsigned>(params.plan.group_batches * params.plan.slices);
   for (unsigned task = blockIdx.x; task < tasks; task += gridDim.x) {
     Worker worker(params, row_threads, params.template task<Config>(task));
+    if (Config::kSingleBlock || task == blockIdx.x) {
+      worker.prefetch_saved();
+      wait_for_earlier_kernels();
+      pipeline.pacer.start();
+    }
     run_steps<Config>(worker, pipeline);
     worker.finish();
     if (Config::kSingleBlock) return;

@@ -10,7 +10,7 @@ namespace {
 template <class In, class Job>
 NormKernel<Job, RowPlan> find_kernel(const Job& job, const RowPlan& plan) {
   const auto with_result = [&]<class Out>(Out /*type*/) {
-    if constexpr (std::is_same_v<Job, NormBackward>) {
+    if constexpr (kIsBackward<Job>) {
       if (plan.persistent.enabled) return PersistentKernels<In, Out>::find(job, plan);
     }
     return RowKernels<In, Job, Out>::find(job, plan);
@@ -63,7 +63,7 @@ void run_launches(Queue& queue, RowParams<Job>& params, Array dbranch_scale) {
   const bool may_copy_early = plan.async_copies && job.x_dtype == job.y_dtype;
   params.inputs_ready = run_preparation(queue, prepare_rows<Acc>(queue, params)) && may_copy_early;
   params.tensors.pace_counter = queue.scratch<unsigned>(plan.persistent.lead > 0 ? 1 : 0);
-  if constexpr (std::is_same_v<Job, NormBackward>) {
+  if constexpr (kIsBackward<Job>) {
     params.dweight = partial_grad_of<Acc>(queue, parameters, job.dweight);
     params.dbias = partial_grad_of<Acc>(queue, parameters, job.dbias);
     params.tensors.dbranch_scale = partial_grad_of<Acc>(queue, parameters, dbranch_scale);
@@ -80,7 +80,7 @@ void run_launches(Queue& queue, RowParams<Job>& params, Array dbranch_scale) {
   }
   launch_main();
 
-  if constexpr (std::is_same_v<Job, NormBackward>) {
+  if constexpr (kIsBackward<Job>) {
     sum_partial_grads<Acc>(queue, parameters, {params.dweight, params.dbias}, {job.dweight, job.dbias});
     sum_partial_grads<Acc>(queue, parameters, {params.tensors.dbranch_scale}, {dbranch_scale});
   }

@@ -126,8 +126,9 @@ NORMA_DEVICE void run_short_lived(const NormParams<Job, RowPlan>& params) {
     worker.find_parameters();
     params.start([&] { worker.start_loads(); });
     commit_copies();
+    const int steps = Config::kSliced ? 1 : params.plan.tiling.warp_steps;
 #pragma unroll 1
-    for (int step = 0; step < params.plan.tiling.warp_steps; ++step) {
+    for (int step = 0; step < steps; ++step) {
       if (step > 0) {
         worker.chunk.advance(params.plan);
         worker.find_parameters();
