@@ -46,10 +46,8 @@ struct ShortLivedPolicy {
   int short_segment = 16, medium_segment = 6 * kWarpSize, long_segment = 256;
   int threads_to_fill_sm = 512;
 
-  /// A thread has no more packs than fit a block of this size.
-  int threads = 256;
-  /// The threads of a block that has whole rows, and of one whose unaligned rows take a warp or less.
-  int whole_row_threads = 128, unaligned_row_threads = 64;
+  // Threads of a block that has whole rows: the most, and the usual ones by the kind of row.
+  int threads = 256, max_scalar_threads = 128, short_row_threads = 64, multi_warp_row_threads = 128;
   /// The blocks on an SM that a long row is tried with, in this order. A row that goes element by element is never
   /// alone, because memory would be idle for too long.
   std::array<int, 3> blocks_per_sm = {4, 2, 1};
@@ -57,7 +55,7 @@ struct ShortLivedPolicy {
   int scalar_thread_bytes = 280;
 
   // A slice waits for the others, so it takes more packs to keep memory busy.
-  RowSlicePolicy forward_slices = {256, 12}, backward_slices = {256, 8}, by_element_slices = {128, 12};
+  RowSlicePolicy forward_slices = {256, 12}, backward_slices = {256, 8}, by_element_slices = {128, 8};
   int slices_per_sm = 3;
   /// Parameters of this size do not stay in L2 from row to row, and would cost as much to read as a second pass.
   std::int64_t huge_parameter_bytes = 8 << 20;
@@ -96,10 +94,10 @@ struct PersistentPolicy {
 /// The sums of the parameters' gradients.
 struct ParameterSumPolicy {
   int threads = 128;
-  /// With more rows than this and fewer than `threads_per_sm` parameters for each SM, a block reads half a cache line
-  /// of each row and not a whole one, so that there are more blocks.
+  /// With more rows than this and fewer than `threads_per_sm` parameters for each SM, a block reads one sector of each
+  /// row and not a cache line, so that there are more blocks.
   int many_rows = 64, threads_per_sm = 64;
-  int narrow_threads_across = 16;
+  int narrow_threads_across = 8;
 };
 
 /// Blocks that trade their slices' sums.

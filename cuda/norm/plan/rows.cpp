@@ -91,11 +91,10 @@ std::optional<RowTiling> fit_one_block(const Rows& rows, int packs) {
 /// Fills a block with whole rows. A warp whose rows are short takes several sets of them in turn.
 RowTiling with_whole_rows(const Rows& rows, RowTiling tiling, int packs) {
   const int threads_per_row = threads_for_whole_row(tiling);
-  const bool is_short_unaligned = tiling.unaligned && threads_per_row <= kWarpSize;
-  const int wanted = is_short_unaligned ? policy.unaligned_row_threads : policy.whole_row_threads;
+  const int wanted = threads_per_row > kWarpSize ? policy.multi_warp_row_threads : policy.short_row_threads;
   const int64_t to_fill = round_up<int64_t>(ceil_div(tiling.rows * threads_per_row, rows.device.sm_count), kWarpSize);
   const int most =
-      static_cast<int>(std::min<int64_t>(tiling.scalar ? policy.whole_row_threads : policy.threads, to_fill));
+      static_cast<int>(std::min<int64_t>(tiling.scalar ? policy.max_scalar_threads : policy.threads, to_fill));
   tiling = with_threads(tiling, threads_per_row, std::min(block_threads(rows, wanted), most));
   if (threads_per_row > kWarpSize) return tiling;
   const int fitting = fitting_packs(rows, tiling, tiling.rows_per_block * threads_per_row, 1);

@@ -56,7 +56,6 @@ class RowForward : public RowWorker<Config, NormForward> {
       }
     }
     if (this->is(Phase::apply)) coefficients.all_stats = saved.get(job);
-    if (Config::kCentred && !this->is(Phase::apply)) count_ = count_elements();
   }
 
   NORMA_DEVICE void after_loads() const {
@@ -99,7 +98,16 @@ class RowForward : public RowWorker<Config, NormForward> {
   NORMA_DEVICE void store_staged() const { tile.template store_staged<Out>(job.y); }
 
   // The row's slice as a source for compute_moments(). The first guess of the mean is zero.
-  NORMA_DEVICE SumAndCount<Acc> total(Acc /*scale*/) const { return {0, count_}; }
+  NORMA_DEVICE SumAndCount<Acc> total(Acc /*scale*/) const {
+    if (!params.template is_sliced<Config>() && !is_masked()) return {0, job.template as<Acc>().width};
+    if constexpr (kPerElement) {
+      const int64_t usual = int64_t{plan.tiling.chunk_size} * chunk.lanes.groups_in_block();
+      return {0, Acc(min(usual, plan.tiling.width - this->task.slice * usual))};
+    }
+    int count = chunk.lanes.rank() == 0 ? max(min(chunk.end, tile.last) - chunk.begin, 0) : 0;
+    if (is_masked()) count -= this->padded_count;
+    return {0, row_threads.sum(Acc(count))};
+  }
 
   NORMA_DEVICE DeviationSums<Acc> deviations(Acc scale, Acc centre) const {
     DeviationSums<Acc> sums{0, 0};
@@ -127,14 +135,6 @@ class RowForward : public RowWorker<Config, NormForward> {
   NORMA_DEVICE int pack_stride() const { return chunk.lanes.size() * V; }
   NORMA_DEVICE bool is_masked() const { return Config::kMaskOrSilu && !kPerElement && job.padding != nullptr; }
   NORMA_DEVICE unsigned padded(int at) const { return kPerElement ? 0 : Base::padded(at); }
-
-  /// Of the slice, without its padding. The threads count while they wait for x.
-  NORMA_DEVICE Acc count_elements() const {
-    if (!params.template is_sliced<Config>() && !is_masked()) return job.template as<Acc>().width;
-    int count = chunk.lanes.rank() == 0 ? max(min(chunk.end, tile.last) - chunk.begin, 0) : 0;
-    if (is_masked()) count -= this->padded_count;
-    return row_threads.sum(Acc(count));
-  }
 
   /// The rounded sum takes x's place in shared memory.
   template <class Scale>
@@ -165,8 +165,7 @@ class RowForward : public RowWorker<Config, NormForward> {
   NORMA_DEVICE void take(const Parameters& parameters) {
     if (!kPerElement) return;
     parameters.widen_into(coefficients.weights, coefficients.biases);
-    if (!Config::kCentred || Config::kByElement || job.weight_offset != 0)
-      each_element<V>([&](int e) { coefficients.weights[e] += Acc(job.weight_offset); });
+    each_element<V>([&](int e) { coefficients.weights[e] += Acc(job.weight_offset); });
   }
   NORMA_DEVICE Values output(const Values& x, int at) const {
     return output_of<Config>(x, coefficients, padded(at), job);
@@ -180,7 +179,8 @@ class RowForward : public RowWorker<Config, NormForward> {
   NORMA_DEVICE void write_with_parameters(Out* y) {
     const int end = min(chunk.end, tile.last), stride = pack_stride();
     int at = first_pack();
-    const auto write = [&] {
+    const auto write = [&](const Parameters& parameters) {
+      take(parameters);
       const Values z = output(input(at), at);
       tile.store(y, at, kStep == Step::gate ? gated(z, at) : z, kAll<V>, true);
       at += stride;
@@ -188,16 +188,14 @@ class RowForward : public RowWorker<Config, NormForward> {
 #pragma unroll 1
     while (at + (kAhead - 1) * stride < end) {
       each_element<kAhead>([&](int i) {
-        take(ahead_[i]);
-        request_parameters(ahead_[i], at + kAhead * stride);
-        write();
+        write(ahead_[i]);
+        request_parameters(ahead_[i], at + (kAhead - 1) * stride);
       });
     }
 #pragma unroll 1
     while (kAhead > 1 && at < end) {
-      take(ahead_[0]);
+      write(ahead_[0]);
       each_element<kAhead - 1>([&](int i) { ahead_[i] = ahead_[i + 1]; });
-      write();
     }
   }
 
@@ -255,7 +253,6 @@ class RowForward : public RowWorker<Config, NormForward> {
   }
 
   Parameters parameters_, ahead_[kAhead];
-  Acc count_ = 0;
 };
 
 template <class Config, class P>
