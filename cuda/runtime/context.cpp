@@ -141,13 +141,17 @@ Context::Context(int device)
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties");
   name_ = properties.name;
+  int memory_khz = 0;
+  check(cudaDeviceGetAttribute(&memory_khz, cudaDevAttrMemoryClockRate, device), "cudaDeviceGetAttribute");
   properties_ = {.sm_count = properties.multiProcessorCount,
                  .blocks_per_sm = properties.maxBlocksPerMultiProcessor,
                  .shared_per_sm = static_cast<int>(properties.sharedMemPerMultiprocessor),
                  .shared_per_block = static_cast<int>(properties.sharedMemPerBlockOptin),
                  .shared_reserved = static_cast<int>(properties.reservedSharedMemPerBlock),
                  .cooperative = properties.cooperativeLaunch != 0,
-                 .compute_capability = 10 * properties.major + properties.minor};
+                 .compute_capability = 10 * properties.major + properties.minor,
+                 .bandwidth = 2e3 * memory_khz * properties.memoryBusWidth / 8,  // two transfers in each cycle
+                 .l2_bytes = properties.l2CacheSize};
   if (const cudaError_t status = probe_code_version(properties_.code_version); status != cudaSuccess) {
     cudaGetLastError();
     fail(

@@ -26,6 +26,8 @@ struct DeviceProperties {
   /// The architecture that the running code was compiled for, which may be older than the GPU.
   int code_version = 90;
   int compute_capability = 90;  // of the GPU itself
+  double bandwidth = 3.35e12;   // of its memory, in bytes a second
+  int l2_bytes = 50 << 20;
 };
 
 }  // namespace norma::gpu

@@ -46,7 +46,7 @@ CPU_TEST("column plans: any problem, device and tuning gives a launch that fits 
     norm.x_dtype = norm.y_dtype = draw.dtype();
     const bool backward = draw.below(2) == 0;
     const Pass pass{backward, Saves::input, draw.below(4) != 0, 1 + int(backward)};
-    const DeviceProperties& properties = kDevices[draw.below(4)];
+    const DeviceProperties& properties = kDevices[draw.below(kDevices.size())];
     Tuning tuned;
     if (draw.below(2) == 0) {
       tuned = {.packs = draw.below(20),

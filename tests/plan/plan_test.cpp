@@ -64,7 +64,7 @@ CPU_TEST("plans: any problem, device and tuning gives a launch that fits and cov
     const bool backward = draw.below(2) == 0;
     const Pass pass{backward, backward && !norm.silu && draw.below(4) == 0 ? Saves::output : Saves::input,
                     draw.below(4) != 0, 1 + int(backward) + draw.below(2)};
-    const DeviceProperties& properties = kDevices[draw.below(4)];
+    const DeviceProperties& properties = kDevices[draw.below(kDevices.size())];
     Tuning tuned;
     if (draw.below(2) == 0)
       tuned = {draw.below(20), 32 * draw.below(40), draw.below(40),    draw.below(10),
