@@ -19,7 +19,7 @@ Tensor per_channel(const backend::Norm& norm, const Tensor& parameter, int64_t s
 
 }  // namespace
 
-Tensor composed_norm(const backend::Norm& norm, const Tensor& x, const NormParameters& parameters) {
+Tensor composed_norm(const backend::Norm& norm, const Tensor& x, const NormParameters& parameters, const Tensor& dy) {
   const auto& [weight, bias, padding_mask, scale, shift] = parameters;
   const Axes group = {norm.channels_last ? 1 : 2, 3};
   Tensor d = x.reshape(in_order_of(norm, norm.samples, norm.groups, norm.channels, norm.positions));
@@ -46,6 +46,12 @@ Tensor composed_norm(const backend::Norm& norm, const Tensor& x, const NormParam
   Tensor unit = max(abs(counted(d.detach())), group, true) + least_divisor;
   unit = where(ne(unit, 0), unit, 1);
   d = d / unit;
+  if (valid.defined()) {
+    // A dy of zero must not meet a value that is not finite, or overflows later. Padding of a usual size stays, since
+    // the gradients' derivative for its dy needs it.
+    constexpr double kUsualSize = 0x1p20;
+    d = where(valid + ne(dy.detach().reshape(d.shape()), 0) + (abs(d.detach()) < kUsualSize), d, 0);
+  }
   const Tensor eps = pow(least_divisor / unit, 2), squares = pow(counted(d), 2);
   Tensor square = norm.divisor == backend::Divisor::root_mean_square ? average(squares) : sum(squares, group, true);
   square = clamps ? where(square < eps, eps, square) : square + eps;

@@ -34,9 +34,14 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def formula(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, padding_mask: Tensor | None, options: Options
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    padding_mask: Tensor | None,
+    options: Options,
+    dy: Tensor | None = None,
 ) -> Tensor:
-    """The norm's result y."""
+    """The norm's result y. Where `dy`, the gradient that y will get, is zero, padding changes no gradient."""
     kind, sizes, eps = options.kind, list(options.sizes), options.eps
     wide, out_dtype = wide_dtype(x.dtype), options.out_dtype or x.dtype
     x = x.to(wide)
@@ -56,7 +61,7 @@ def formula(
         r = _rsqrt_or_zero(x.square().sum(others, keepdim=True) if others else x.square())
         y = x * (r * weight.reshape(r.shape))
     else:
-        y = _grouped(x, weight, bias, padding_mask, options)
+        y = _grouped(x, weight, bias, padding_mask, options, dy)
     return y.to(out_dtype)
 
 
@@ -65,13 +70,15 @@ def _rsqrt_or_zero(square: Tensor) -> Tensor:
     return square.masked_fill(is_zero, 1).rsqrt().masked_fill(is_zero, 0)
 
 
-def _grouped(x: Tensor, weight: Tensor | None, bias: Tensor | None, mask: Tensor | None, options: Options) -> Tensor:
+def _grouped(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mask: Tensor | None, options: Options, dy: Tensor | None
+) -> Tensor:
     if options.kind == "batch_norm":
         y = torch.batch_norm(x, None, None, None, None, True, 0.0, options.eps, False)
     elif mask is None:
         y = torch.group_norm(x.contiguous(), options.sizes[0], eps=options.eps)
     else:
-        y = _masked_groups(x, mask.unsqueeze(1), options)
+        y = _masked_groups(x, mask.unsqueeze(1), options, dy)
 
     def along_x(parameter: Tensor) -> Tensor:
         # A row-major batch norm has its parameters repeated for each position.
@@ -84,7 +91,7 @@ def _grouped(x: Tensor, weight: Tensor | None, bias: Tensor | None, mask: Tensor
     return y.masked_fill(mask.unsqueeze(1), 0) if mask is not None and options.zero_padding else y
 
 
-def _masked_groups(x: Tensor, padding: Tensor, options: Options) -> Tensor:
+def _masked_groups(x: Tensor, padding: Tensor, options: Options, dy: Tensor | None) -> Tensor:
     shape = (x.shape[0], options.sizes[0], x.shape[1:].numel() // options.sizes[0])
     padding = padding.expand_as(x).reshape(shape)
     count = (~padding).sum(-1, keepdim=True)
@@ -95,4 +102,9 @@ def _masked_groups(x: Tensor, padding: Tensor, options: Options) -> Tensor:
     deviations = x.reshape(shape).masked_fill(padding if options.zero_padding else count == 0, 0)
     deviations = deviations - average(deviations)
     variance = average(deviations.masked_fill(padding, 0).square())
-    return (deviations * _rsqrt_or_zero(variance + options.eps)).reshape(x.shape)
+    r = _rsqrt_or_zero(variance + options.eps)
+    if dy is not None:
+        # Padding of a usual size stays, as in core/composed/norm.cpp.
+        is_usual = (deviations * r).abs() < 2**20
+        deviations = deviations.masked_fill(padding & (dy.reshape(shape) == 0) & ~is_usual, 0)
+    return (deviations * r).reshape(x.shape)

@@ -149,7 +149,8 @@ def _formula_gradients(
     x, weight, bias = (t if t is None else t.view_as(t) for t in tensors)
     assert x is not None
     inputs = [t for t, is_needed in zip((x, weight, bias), needs, strict=True) if is_needed and t is not None]
-    y = formula(x, weight, bias, padding_mask, options._replace(out_dtype=dy.dtype))
+    # A result that depends on a batched dy could not be differentiated.
+    y = formula(x, weight, bias, padding_mask, options._replace(out_dtype=dy.dtype), None if _is_batched(dy) else dy)
     return list(torch.autograd.grad(y, inputs, dy, create_graph=is_recorded))
 
 

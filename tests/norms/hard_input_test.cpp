@@ -16,6 +16,8 @@ std::vector<NormCase> hard_layouts(DType dtype) {
   return cases;
 }
 
+constexpr std::array kHardPadding = {kNan, kInf, -kInf, 1e38, -3e38};
+
 bool is_centred(const NormCase& c) { return c.kind == Kind::layer || c.kind == Kind::group; }
 bool is_finite(const Tensor& t) { return sum(abs(t) < kInf).item<int64_t>() == t.numel(); }
 
@@ -195,6 +197,72 @@ DEVICE_TEST("hard input: NaN under the mask") {
     CHECK(is_finite(out.y.slice(0, 0, 1)));
     if (out.dx.defined()) CHECK(max(abs(out.dx.slice(0, 0, 1))).item<double>() == 0);
   }
+}
+
+DEVICE_TEST("hard input: padding whose dy is zero changes no gradient of the kernels") {
+  for (const DType dtype : kFloats) {
+    std::vector<NormCase> cases = hard_layouts(dtype);
+    std::ranges::copy(variants(dtype), std::back_inserter(cases));
+    for (const NormCase& c : cases) {
+      if (!c.masked) continue;
+      NormInputs inputs = draw_inputs(c, device);
+      // The other padded elements keep their dy, which still counts.
+      const Tensor ignored =
+          ne(inputs.mask.reshape(c.shape.with(c.channel_axis(), 1)), 0) * (rand(c.shape, {.device = device}) < 0.8);
+      inputs.dy = ops::masked_fill(inputs.dy, ignored, 0);
+      const NormOutputs clean = run(c, inputs);
+      for (const double padding : kHardPadding) {
+        INFO(c.text(), " padding ", padding);
+        inputs.x = ops::masked_fill(inputs.x, ignored, padding);
+        const NormOutputs out = run(c, inputs);
+        CHECK(identical({out.dx, out.dweight, out.dbias}, {clean.dx, clean.dweight, clean.dbias}));
+        if (std::isnan(padding)) CHECK(compare(c, inputs, out));
+      }
+    }
+  }
+}
+
+DEVICE_TEST("hard input: padding whose dy is zero changes no gradient with steps, or in a recorded pass") {
+  const TensorOptions on{.device = device};
+  for (const Shape& shape : {Shape(3, 8, 21), Shape(2, 1, 40), Shape(4, 6, 1)}) {
+    const Shape each = {shape[0], shape[1]};
+    const int64_t groups = std::min<int64_t>(shape[1], 2);
+    const Tensor lengths = (arange(shape[0], on) * 9).reshape({-1, 1}), mask = arange(shape[2], on) >= lengths;
+    const Tensor padded = ops::unsqueeze(mask, 1), dy = ops::masked_fill(randn(shape, on), padded, 0);
+    const Tensors drawn = {randn(shape, on) / 100, randn(shape[1], on), randn(shape[1], on), randn(each, on),
+                           randn(each, on)};
+    for (int choice = 0; choice < 24; ++choice) {
+      const bool channels_last = (choice & 1) != 0, modulated = (choice & 2) != 0, recorded = (choice & 4) != 0;
+      const Activation activation = std::array{Activation::none, Activation::silu, Activation::relu}.at(choice / 8);
+      const auto gradients = [&](double padding) {
+        Tensors t(drawn.begin(), drawn.begin() + (modulated ? 5 : 3));
+        t[0] = ops::masked_fill(t[0], padded, padding);
+        for (Tensor& leaf : t) leaf = leaf.detach().set_requires_grad();
+        GroupNormOptions options = {.padding_mask = mask, .activation = activation};
+        if (modulated) options.scale = t[3], options.shift = t[4];
+        Tape tape;
+        const Tensor y = group_norm(channels_last ? t[0].channels_last() : t[0], groups, t[1], t[2], options);
+        Tensors all = tape.gradients(sum(y * dy), t, {.record = recorded});
+        if (recorded) all.push_back(tape.gradients(sum(all[0] * all[0]), {t[1]})[0]);
+        return all;
+      };
+      const Tensors clean = gradients(0);
+      for (const Tensor& gradient : clean) CHECK(is_finite(gradient));
+      for (const double padding : kHardPadding) {
+        CHECK_MESSAGE(identical(gradients(padding), clean), fmt::format("{} choice {}, {}", shape, choice, padding));
+      }
+    }
+  }
+}
+
+DEVICE_TEST("hard input: a gradient's derivative for a padded dy is right where that dy is zero") {
+  const TensorOptions on{DType::f64, device};
+  const Tensor x = randn({1, 2, 5}, on), mask = arange(5, on).reshape({1, 5}) > 2;
+  const Tensor weight = randn(2, on).set_requires_grad(), dy = zeros(x.shape(), on).set_requires_grad();
+  Tape tape;
+  const Tensor y = group_norm(x, 1, weight, {}, {.padding_mask = mask});
+  const Tensor dweight = tape.gradients(sum(y * dy), {weight}, {.record = true})[0];
+  CHECK(distance(tape.gradients(sum(dweight), {dy})[0], group_norm(x, 1, {}, {}, {.padding_mask = mask})) < 1e-12);
 }
 
 DEVICE_TEST("hard input: 65536 rows and more") {

@@ -36,6 +36,21 @@ def test_functorch_falls_back_to_the_same_results(name, device):
     assert_near(got, expected, 1e-11)
 
 
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_padding_whose_dy_is_zero_changes_no_gradient(is_recorded, device):
+    mask = torch.arange(6, device=device) >= torch.tensor([[6], [3]], device=device)
+    values, dy = (torch.randn(2, 4, 6, device=device).masked_fill(mask[:, None], 0) / 100 for _ in range(2))
+    weight = torch.randn(4, device=device, requires_grad=True)
+
+    def gradients(padding):
+        x = values.masked_fill(mask[:, None], padding).requires_grad_()
+        y = N.group_norm(x, 2, weight, padding_mask=mask, activation="silu")
+        return torch.autograd.grad(y, (x, weight), dy, create_graph=is_recorded)
+
+    for padding in (torch.nan, torch.inf, 1e38):
+        assert all(map(torch.equal, gradients(padding), gradients(0)))
+
+
 def test_a_weight_that_is_used_twice_has_the_right_second_derivative(device):
     tensors = [torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True) for shape in ((3, 8), (8,))]
 

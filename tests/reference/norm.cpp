@@ -44,6 +44,7 @@ void normalise(const Formula& formula, std::vector<Element>& group) {
     return s.count == 0 || (e.padded && formula.zero_padding) ? 0 : static_cast<double>((e.x - s.mean) * s.r);
   };
   const auto backward_normal_of = [&](const Element& e) {
+    if (e.padded && e.dy == 0) return 0.0;  // whatever the padding holds
     return formula.from_output ? (e.rounded_y - e.bias) / e.weight : normal_of(e);
   };
 
@@ -60,7 +61,8 @@ void normalise(const Formula& formula, std::vector<Element>& group) {
       const double sigmoid_size = std::max(sigmoid, 0x1p-126 / 1e-5);
       dy = {e.dy * sigmoid * (1 + z * (1 - sigmoid)), dy.size * sigmoid_size * (1 + z_size * (1 - sigmoid))};
     }
-    if (e.padded && formula.zero_padding) e.y = dy = {};
+    if (e.padded && formula.zero_padding) e.y = {};
+    if (e.padded && (formula.zero_padding || e.dy == 0)) dy = {};
 
     const double normal = backward_normal_of(e);
     e.dbias = dy;

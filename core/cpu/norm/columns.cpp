@@ -157,7 +157,7 @@ class Coefficients {
             weight_,
             bias_,
             {tile_.is_padded(position) ? all_padded_.data() : nullptr, tile_.norm.zero_padding, empty_sample_,
-             tile_.norm.silu, false, tile_.norm.relu}};
+             tile_.norm.padding != nullptr, tile_.norm.silu, false, tile_.norm.relu}};
   }
 
  private:

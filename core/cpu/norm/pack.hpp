@@ -115,6 +115,12 @@ HWY_INLINE Pack<D, N> zero_unless_positive(Pack<D, N> test, Pack<D, N> values) {
                            NORMA_IN_LOOP { return hn::IfThenZeroElse(hn::Le(test[k], hn::Zero(D())), values[k]); });
 }
 
+template <class D, int N>
+HWY_INLINE Pack<D, N> zero_where_zero(Pack<D, N> test, Pack<D, N> values) {
+  return test.generate([&](int k)
+                           NORMA_IN_LOOP { return hn::IfThenZeroElse(hn::Eq(test[k], hn::Zero(D())), values[k]); });
+}
+
 /// In f32 this has half the instructions of math::sigmoid, because 1 + e^-z needs no subnormal e^-z.
 template <class D, int N>
 HWY_INLINE Pack<D, N> sigmoid(Pack<D, N> z) {

@@ -84,7 +84,7 @@ class Stretches {
     // Unless it is cleared, padding is like the rest in all but the statistics and dx.
     const bool needs_mask = for_dx || norm_.zero_padding || stats.count == 0;
     const std::uint8_t* mask = needs_mask ? padding_of<(Centred && !Plain)>(norm_, tile, row, buffer).mask : nullptr;
-    const Extras extras{mask, norm_.zero_padding, stats.count == 0, norm_.silu, from_output_};
+    const Extras extras{mask, norm_.zero_padding, stats.count == 0, norm_.padding != nullptr, norm_.silu, from_output_};
     const int64_t group = norm_.groups == 1 ? 0 : row % norm_.groups;
     const A *weight = parameters_.weight(), *bias = parameters_.bias();
     if constexpr (PerElement) {

@@ -79,6 +79,7 @@ struct Extras {
   const std::uint8_t* padded;  // null if no element is
   bool zero_padding;
   bool all_padding;  // of its sample
+  bool masked;       // whether the norm has a mask at all
   bool silu;
   bool from_output = false;
   bool relu = false;
@@ -111,7 +112,7 @@ struct RowStrip {
   GradSums<A> sums(const T* x, const T* dy, A* dweight, A* dbias, Upcoming<2> upcoming) const {
     return accumulate<GradSums, T, 2>(
         count, upcoming, [&](auto p, int64_t i, auto fresh, [[maybe_unused]] auto& sum, auto& weighted) NORMA_IN_LOOP {
-          const auto x_hat = backward_x_hat_at(p, x, i);
+          const auto x_hat = as_dy_meets(dy, backward_x_hat_at(p, x, i), i);
           auto g = fresh(inner_dy_at(dy, x_hat, i));
           if constexpr (std::is_pointer_v<W>) {
             if (dweight != nullptr) mul_add(g, x_hat, p.load(dweight + i)).store(dweight + i);
@@ -127,7 +128,7 @@ struct RowStrip {
   void backward(const T* x, const T* dy, DxTerms<S> negated, const T* dsum, Target<T> dx, Upcoming<2> upcoming) const {
     transform(count, dx, upcoming, [&](auto p, int64_t i) NORMA_IN_LOOP {
       const auto x_hat = backward_x_hat_at(p, x, i);
-      const auto g = inner_dy_at(dy, x_hat, i) * load(p, weight, i);
+      const auto g = inner_dy_at(dy, as_dy_meets(dy, x_hat, i), i) * load(p, weight, i);
       auto result = mul_add(x_hat, load(p, negated.slope, i), Centred ? g + load(p, negated.offset, i) : g);
       // A padded element has no part in the statistics.
       result = where_padded(true, g, result, i);
@@ -182,6 +183,15 @@ struct RowStrip {
         return (Centred ? load(p, saved, i) - load(p, bias, i) : load(p, saved, i)) / load(p, weight, i);
     }
     return x_hat_at(p, saved, i);
+  }
+
+  /// Padding may hold anything, so under a mask a dy of zero meets an x̂ of zero. For a valid element that is the same.
+  template <class P>
+  HWY_INLINE P as_dy_meets([[maybe_unused]] const T* dy, P x_hat, [[maybe_unused]] int64_t i) const {
+    if constexpr (kMaskOrSilu) {
+      if (extras.masked) return zero_where_zero(P::load(dy + i), x_hat);
+    }
+    return x_hat;
   }
 
   /// The dy that reaches the affine part.

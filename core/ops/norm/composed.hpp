@@ -12,7 +12,9 @@ struct NormParameters {
 };
 
 /// What the kernels compute, for an x that is f32 or f64 and not empty. It reads no pointer of `norm`.
-[[nodiscard]] Tensor composed_norm(const backend::Norm& norm, const Tensor& x, const NormParameters& parameters);
+/// `dy` is the gradient that the result will get. Where it is zero, padding changes no gradient, whatever it holds.
+[[nodiscard]] Tensor composed_norm(const backend::Norm& norm, const Tensor& x, const NormParameters& parameters,
+                                   const Tensor& dy);
 
 /// An input for which plain rows have the result y and these statistics. Its rows have no mean, if they were centred.
 [[nodiscard]] Tensor rebuilt_norm_input(const backend::Norm& norm, const Tensor& y, const Tensor& stats,

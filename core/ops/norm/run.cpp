@@ -15,10 +15,11 @@ namespace {
 
 /// Restates the problem in the simplest sizes that mean the same, so that the kernels see fewer cases.
 void simplify(backend::Norm& norm, const NormCall& call) {
-  const bool has_parameters =
-      call.weight.defined() || call.bias.defined() || call.sample_scale.defined() || call.sample_shift.defined();
+  const bool modulated = call.sample_scale.defined() || call.sample_shift.defined();
+  const bool has_parameters = call.weight.defined() || call.bias.defined() || modulated;
   const bool one_scale_per_group = norm.weight_per_group || !has_parameters;
   const bool masked = call.padding_mask.defined();
+  if (masked && modulated) return;  // only the kernels for columns take both
   if (norm.positions == 1 || norm.all_channels() == 1) norm.channels_last = false;
   if (norm.groups == 1 && one_scale_per_group && !masked) norm.channels_last = false;
   if (!norm.channels_last && one_scale_per_group && !masked) {
@@ -61,13 +62,13 @@ struct NormGradient {
     // Only x + residual matters, so the saved sum stands in for x, and zeros for the residual.
     const bool adds = context.grads.size() > 1;
     const Tensor residual = adds ? zeros({}, x.options()).expand(x.shape()) : Tensor();
-    return differentiate(
-        context, {x, parameters.weight, parameters.bias, residual, parameters.scale, parameters.shift},
-        [&](const std::vector<Tensor>& in) {
-          const Tensor sum = adds ? in[0] + in[3] : in[0];
-          const Tensor y = composed_norm(norm, sum, {in[1], in[2], parameters.padding_mask, in[4], in[5]});
-          return adds ? std::vector{y, sum} : std::vector{y};
-        });
+    return differentiate(context, {x, parameters.weight, parameters.bias, residual, parameters.scale, parameters.shift},
+                         [&](const std::vector<Tensor>& in) {
+                           const Tensor sum = adds ? in[0] + in[3] : in[0];
+                           const Tensor y = composed_norm(
+                               norm, sum, {in[1], in[2], parameters.padding_mask, in[4], in[5]}, context.grads[0]);
+                           return adds ? std::vector{y, sum} : std::vector{y};
+                         });
   }
 
   std::vector<Tensor> fused(const BackwardContext& context, const Tensor& dsum) const {
