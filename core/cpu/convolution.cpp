@@ -265,10 +265,13 @@ bool is_in_range(const Convolution& job) {
   return bytes < 0x1p31;
 }
 
-/// oneDNN 2.6 gives wrong values for such a gradient if the image is wide.
 bool is_known_to_fail(const Convolution& job) {
-  return job.pass == ConvolutionPass::weight_grad && job.image.dtype == DType::bf16 && job.groups > 1 &&
-         job.y.dilation > 1;
+  if (job.pass != ConvolutionPass::weight_grad) return false;
+  // A strided 1x1 kernel gathers its pixels first, and overruns that buffer if their channels do not fill a vector.
+  if (job.y.kernel * job.x.kernel == 1 && job.y.stride * job.x.stride > 1 && job.channels / job.groups < 16)
+    return true;
+  // oneDNN 2.6 gives wrong values for this one if the image is wide.
+  return job.image.dtype == DType::bf16 && job.groups > 1 && job.y.dilation > 1;
 }
 
 /// The kernels compute 8 or 16 channels at once. With fewer to write, im2col is up to five times as fast.

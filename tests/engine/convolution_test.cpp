@@ -195,6 +195,21 @@ CPU_TEST("convolution: the weight's gradient in bf16 is right where oneDNN 2.6 a
   }
 }
 
+DEVICE_TEST("convolution: a strided 1x1 kernel has the right gradients, with few channels too") {
+  for (const int64_t channels : {1, 4, 15, 16, 17}) {
+    for (const Geometry& geometry :
+         {Geometry{{2, channels, 96, 96}, {8, channels, 1, 1}, {.stride = 2}},
+          Geometry{{2, channels, 48, 96}, {8, channels, 1, 1}, {.stride = {2, 1}}},
+          Geometry{{2, channels, 6000}, {8, channels, 1}, {.stride = 3}},
+          Geometry{{2, 8, 48, 48}, {8, channels, 1, 1}, {.stride = 2, .output_padding = 1}, true}}) {
+      INFO(geometry.x, " ", geometry.weight);
+      const Tensors inputs = geometry.inputs(DType::f32);
+      const Tensors got = in_layout(geometry, inputs, {DType::f32, device}, true);
+      check_close(got, with_gradients(geometry, inputs, {DType::f64}), DType::f32);
+    }
+  }
+}
+
 CPU_TEST("convolution: threads share the plans, and a plan that was dropped is made again") {
   const Tensor weight = randn({8, 8, 1}), x = randn({1, 8, 600}).channels_last(), expected = conv1d(x, weight);
   std::array<double, 2> worst = {};
