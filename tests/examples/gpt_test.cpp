@@ -67,7 +67,9 @@ CPU_TEST("norma-gpt: a file or a model of the wrong size, or no file, is refused
   CHECK_REFUSES(here.run(kGpt + " --data nothing"), "No such file");
   CHECK_REFUSES(here.run("norma-gpt"), "train a model on --data first");
   resize_file(here / "text.txt", 1 << 21);
-  CHECK_REFUSES(here.run(kGpt + " --context 65536 --heads 16 --layers 256"), "lower --context or --batch");
+  CHECK_REFUSES(here.run(kGpt + " --context 65536 --width 1024 --layers 256"), "lower --context or --batch");
+  resize_file(here / "text.txt", 3 * 8192 + 1);
+  CHECK_SAYS(here.run(kGpt + " --context 8192 --epochs 1 --sample 0"), "validation loss: ");
   resize_file(here / "text.txt", 25);
   CHECK_REFUSES(here.run(kGpt + " --heads 3"), "heads");
   CHECK_SAYS(here.run(kGpt), "validation loss: ");

@@ -2,7 +2,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cmath>
 #include <norma/format.hpp>
 
 #include "examples/apps/gpt/corpus.hpp"
@@ -15,15 +14,15 @@ using namespace example;
 namespace {
 
 /// Linux grants more memory than it has, and later kills the program without a word.
-void require_room_for_attention(const GptConfig& config, int64_t windows) {
+void require_room_for_activations(const GptConfig& config, int64_t windows) {
   constexpr double kGiB = 1 << 30;
-  const int64_t matrices = windows * config.heads * (config.layers + 2);  // each layer's, and two at work
-  const double needed = static_cast<double>(matrices) * std::pow(config.context, 2) * sizeof(float);
+  constexpr double kBytesOfAFeature = 48;  // that a layer keeps for backward, in bf16; in f32 it keeps more
+  const double needed = kBytesOfAFeature * static_cast<double>(windows * config.context) *
+                        static_cast<double>(config.width * config.layers);
   const auto memory = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   if (needed <= memory) return;
-  throw Error(
-      fmt::format("attention needs at least {:.1f} GiB, but this machine has {:.1f}; lower --context or --batch",
-                  needed / kGiB, memory / kGiB));
+  throw Error(fmt::format("a step needs at least {:.1f} GiB, but this machine has {:.1f}; lower --context or --batch",
+                          needed / kGiB, memory / kGiB));
 }
 
 void train(Program& program, const GptConfig& config, const Sampling& sampling) {
@@ -34,7 +33,7 @@ void train(Program& program, const GptConfig& config, const Sampling& sampling) 
   if (program.rank() == 0) fmt::print(stderr, "{}", warning_about_bytes(options.data));
   program.say(corpus.summary());
   const Share share = program.world().share(std::min(options.batch, corpus.epoch_size()));
-  if (!program.device().is_cuda()) require_room_for_attention(config, share.size());
+  if (!program.device().is_cuda()) require_room_for_activations(config, share.size());
 
   manual_seed(options.seed);
   Gpt model(config);
