@@ -2,6 +2,7 @@
 #include "core/backend/backend.hpp"
 #include "core/base/fail.hpp"
 #include "core/base/trace.hpp"
+#include "core/capture/modes.hpp"
 
 namespace norma {
 namespace {
@@ -15,6 +16,7 @@ backend::Trace::~Trace() = default;
 
 int gpu::device_count() { return 0; }
 void gpu::allow_tf32(bool /*on*/) {}
+bool gpu::is_tf32_allowed() { return false; }
 void* gpu::current_stream(Device /*device*/) { fail("current_stream: {}", kNoCuda); }
 gpu::StreamGuard::StreamGuard(void* /*stream*/) { fail("StreamGuard: {}", kNoCuda); }
 gpu::StreamGuard::StreamGuard(void* stream, Unordered /*tag*/) : StreamGuard(stream) {}

@@ -1,16 +1,39 @@
 // A Graph's first call runs the body as it is, which shows its device and creates any state that is made at its first
-// use. On a GPU, the second call captures the body, and later ones replay it.
+// use. On a GPU, the second call captures the body, and later ones replay it. Under other settings, it starts again.
 #include <algorithm>
+#include <map>
 #include <norma/autograd.hpp>
 #include <norma/graph.hpp>
 #include <optional>
 #include <utility>
 
+#include "core/autograd/scopes.hpp"
+#include "core/capture/modes.hpp"
 #include "core/tensor/capture_record.hpp"
 
 namespace norma {
+namespace detail {
 
-class detail::GraphImpl {
+/// What a body finds on the host that changes its work.
+struct BodySettings {
+  bool still_hold() const {
+    return autocast == scope_state().autocast && tf32 == gpu::is_tf32_allowed() &&
+           std::ranges::all_of(modes, [](const auto& mode) { return *mode.first == mode.second; });
+  }
+  std::optional<DType> autocast = scope_state().autocast;
+  bool tf32 = gpu::is_tf32_allowed();
+  std::map<std::shared_ptr<bool>, bool> modes;
+};
+
+namespace {
+thread_local BodySettings* settings_of_body = nullptr;  // valid while there is a current CaptureRecord
+}  // namespace
+
+void note_mode(const std::shared_ptr<bool>& mode) {
+  if (CaptureRecord::current() != nullptr) settings_of_body->modes.emplace(mode, *mode);
+}
+
+class GraphImpl {
  public:
   explicit GraphImpl(std::function<void()> body) : body_(std::move(body)) {}
 
@@ -18,17 +41,22 @@ class detail::GraphImpl {
     const NoGrad hidden;  // a replay could not tell an outer tape
     // Inside another graph, the body is a part of that one.
     if (CaptureRecord::current() != nullptr || (gpu_ && backend::backend_of(*gpu_).is_capturing())) return body_();
-    if (!gpu_) return find_device();
+    if (!gpu_ || !settings_.still_hold()) return warm_up();
     replay_ ? replay() : capture();
   }
 
  private:
-  void run_noted_in(CaptureRecord& capture_record) const {
+  void run_noted_in(CaptureRecord& capture_record) {
+    settings_ = {};
+    settings_of_body = &settings_;
     const CaptureRecord::Watch watch(capture_record);
     body_();
   }
 
-  void find_device() {
+  void warm_up() {
+    gpu_.reset();
+    replay_ = nullptr;
+    record_ = {};
     CaptureRecord capture_record;
     run_noted_in(capture_record);
     for (const Device device : capture_record.devices()) {
@@ -69,9 +97,12 @@ class detail::GraphImpl {
 
   std::function<void()> body_;
   std::optional<Device> gpu_;
+  BodySettings settings_;
   std::function<void()> replay_;
   CaptureRecord record_;
 };
+
+}  // namespace detail
 
 Graph::Graph(std::function<void()> body) {
   if (!body) fail("Graph: got an empty function, but needs a body");

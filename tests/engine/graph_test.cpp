@@ -147,6 +147,31 @@ DEVICE_TEST("graph: an outer tape does not record it, and notices its changes in
   CHECK_ERROR(Graph(nullptr), "needs a body");
 }
 
+DEVICE_TEST("graph: it follows a change of precision, and then replays again") {
+  const Tensor x = randn({64, 64}, {.device = device});
+  Tensor y = zeros(x.shape(), x.options());
+  int host_calls = 0;
+  Graph graph([&] { ++host_calls, y.copy_from(matmul(x, x)); });
+  const auto check = [&] {
+    host_calls = 0;
+    for (int i = 0; i < 4; ++i) {
+      graph();
+      CHECK(identical(y, matmul(x, x).to(DType::f32)));
+    }
+    CHECK(host_calls == (device.is_cuda() ? 2 : 4));
+  };
+  check();
+  for (const DType dtype : {DType::bf16, DType::f16}) {
+    const Autocast autocast(dtype);
+    check();
+  }
+  check();
+  for (const bool tf32 : {true, false}) {
+    gpu::allow_tf32(tf32);
+    check();
+  }
+}
+
 GPU_TEST("graph: its memory is safe from the allocator") {
   Tensor input = full(12345, 3, kOnGpu), result;
   Graph graph([&] { result = (input + 1) * 2; });
