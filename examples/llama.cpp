@@ -96,7 +96,7 @@ struct Llama : nn::Module {
         kept.copy_from(where(cache->is_new, index_select(cat(k_v, 1), 2, cache->source), kept));
         k_v = ops::split(kept, c.key_heads, 1);
       }
-      const AttentionOptions options = {.causal = cache == nullptr, .mask = cache ? cache->hidden : Tensor()};
+      const AttentionOptions options = {.causal = cache == nullptr, .hidden = cache ? cache->hidden : Tensor()};
       branch = block.out(nn::join_heads(scaled_dot_product_attention(q_k[0], k_v[0], k_v[1], options)));
       branch = block.down(ops::swiglu(block.gate_up(join(block.feed_norm))));
     }

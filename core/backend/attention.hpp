@@ -13,6 +13,13 @@ struct Heads {
   std::array<int64_t, 4> sizes = {}, strides = {};
 };
 
+/// What decides whether a device's fused kernel may take a call.
+struct AttentionKind {
+  int64_t queries, width, value_width;
+  int64_t group = 1;  // the heads that share a key head
+  bool has_bias = false, has_dropout = false, has_backward = false;
+};
+
 /// out = dropout(softmax(q·kᵀ·scale + bias))·v in f16 or bf16, or with a `dout`, the gradients of q, k and v.
 struct Attention {
   Heads q, k, v, out;

@@ -61,8 +61,8 @@ class Backend {
   virtual bool convolve(const Convolution& job) = 0;
   virtual bool pool(const Windows& job) = 0;
   virtual bool attend(const Attention& /*job*/) { return false; }
-  /// Whether `attend` is worth preparing a job for.
-  virtual bool has_fused_attention() { return false; }
+  /// Whether `attend` is known to be right for all the passes of such a call.
+  virtual bool fuses(const AttentionKind& /*kind*/) { return false; }
   /// Returns false, having written nothing, if the caller is to compose the job from element-wise operations.
   virtual bool pairs(const Pairs& /*job*/) { return false; }
   /// One product, or two of one dtype and of the same sizes in another order, which may run side by side.
@@ -93,3 +93,8 @@ NORMA_INTERNAL_API Backend& cuda_backend(int index);
 inline Backend& backend_of(Device device) { return device.is_cuda() ? cuda_backend(device.index()) : cpu_backend(); }
 
 }  // namespace norma::backend
+
+namespace norma::gpu {
+/// What `allow_tf32` has set.
+bool is_tf32_allowed();
+}  // namespace norma::gpu

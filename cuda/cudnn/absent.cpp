@@ -3,7 +3,7 @@
 
 namespace norma::gpu::cudnn {
 
-bool is_available() { return false; }
+int version() { return 0; }
 bool attend(Queue& /*queue*/, const Attention& /*job*/) { return false; }
 bool convolve(Queue& /*queue*/, const Convolution& /*job*/) { return false; }
 bool pool(Queue& /*queue*/, const Windows& /*job*/) { return false; }

@@ -4,6 +4,7 @@
 #include "cuda/cudnn/cudnn.hpp"
 #include "cuda/cudnn/plan.hpp"
 #include "cuda/runtime/jobs.hpp"
+#include "cuda/runtime/known_faults.hpp"
 
 namespace norma::gpu::cudnn {
 namespace {
@@ -39,17 +40,13 @@ void describe_attention(const GraphBuilder& builder, const Attention& job) {
   builder.output(kDv, dv);
 }
 
-/// The largest divisor of `count` that is at most `most`, or 1. Pieces of one size share a plan.
-int64_t even_piece(int64_t count, int64_t most) {
-  int64_t piece = std::clamp<int64_t>(most, 1, count);
-  while (count % piece != 0) --piece;
-  return piece;
-}
+/// Divides `count` as evenly as it can into pieces of at most `most`, or of 1. Pieces of one size share a plan.
+int64_t even_piece(int64_t count, int64_t most) { return ceil_div(count, ceil_div(count, std::max<int64_t>(most, 1))); }
 
 /// The samples from `sample` on, and the heads that belong to the key heads from `key_head` on.
 struct AttentionPiece {
   int64_t samples, key_heads;
-  int64_t sample = 0, key_head = 0;
+  int64_t sample, key_head;
 
   GraphOperand of(const Heads& all, const Attention& job) const {
     GraphOperand part{all.values, all.sizes, all.strides};
@@ -89,16 +86,17 @@ bool attend_piece(Queue& queue, const Attention& job, const AttentionPiece& piec
 }  // namespace
 
 bool attend(Queue& queue, const Attention& job) {
-  const int64_t batch = job.q.sizes[0], key_heads = job.k.sizes[1];
-  AttentionPiece piece{batch, key_heads};
+  const int64_t batch = job.q.sizes[0], key_heads = job.k.sizes[1], group = job.q.sizes[1] / key_heads;
+  int64_t fitting = kMostHeadsOfALaunch / group;  // the key heads of a piece, over all its samples
   // For the same dropout, both passes need the same pieces.
   if (job.dout.values || job.seed) {
-    const int64_t fitting = kScoresOfAPiece / (job.q.sizes[1] / key_heads * job.q.sizes[2] * job.k.sizes[2]);
-    piece = {even_piece(batch, fitting / key_heads), even_piece(key_heads, fitting)};
+    fitting = std::min(fitting, kScoresOfAPiece / (group * job.q.sizes[2] * job.k.sizes[2]));
   }
-  for (piece.sample = 0; piece.sample < batch; piece.sample += piece.samples) {
-    for (piece.key_head = 0; piece.key_head < key_heads; piece.key_head += piece.key_heads) {
+  const int64_t samples = even_piece(batch, fitting / key_heads), heads = even_piece(key_heads, fitting);
+  for (int64_t sample = 0; sample < batch; sample += samples) {
+    for (int64_t head = 0; head < key_heads; head += heads) {
       Queue own(queue.context());  // whose scratch the next piece takes over
+      const AttentionPiece piece{std::min(samples, batch - sample), std::min(heads, key_heads - head), sample, head};
       if (!attend_piece(own, job, piece)) return false;
     }
   }

@@ -37,7 +37,7 @@ constinit std::mutex session_mutex;
 
 }  // namespace
 
-bool is_available() { return loaded_cudnn() != nullptr; }
+int version() { return loaded_cudnn() != nullptr ? static_cast<int>(NORMA_CUDNN(GetVersion)()) : 0; }
 const Library& library() { return *loaded_cudnn(); }
 
 void check_cudnn(cudnnStatus_t status) {

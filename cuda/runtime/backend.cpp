@@ -4,6 +4,7 @@
 #include "cuda/cudnn/cudnn.hpp"
 #include "cuda/runtime/capture.hpp"
 #include "cuda/runtime/jobs.hpp"
+#include "cuda/runtime/known_faults.hpp"
 #include "cuda/runtime/timeline.hpp"
 
 namespace norma::gpu {
@@ -57,8 +58,8 @@ class CudaBackend final : public Backend {
   bool convolve(const Convolution& job) override { return run(cudnn::convolve, job); }
   bool pool(const Windows& job) override { return run(cudnn::pool, job); }
   bool attend(const Attention& job) override { return run(cudnn::attend, job); }
-  bool has_fused_attention() override {
-    return context().properties().compute_capability >= 80 && cudnn::is_available();
+  bool fuses(const AttentionKind& kind) override {
+    return cudnn::takes_attention(kind, context().properties().compute_capability, cudnn::version());
   }
   bool pairs(const Pairs& job) override { return run(gpu::pairs, job); }
   void dropout(const Dropout& job) override { run(gpu::dropout, job); }

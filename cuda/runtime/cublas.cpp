@@ -8,6 +8,7 @@
 #include "core/backend/map.hpp"
 #include "core/base/fail.hpp"
 #include "cuda/runtime/jobs.hpp"
+#include "cuda/runtime/known_faults.hpp"
 #include "cuda/runtime/library.hpp"
 #include "cuda/runtime/timeline.hpp"
 
@@ -190,9 +191,10 @@ bool is_too_wide(int64_t pitch, DType dtype) { return pitch * size_of(dtype) >= 
 /// The operand, or a dense copy of it if cuBLASLt may misread it. The copy's pitch is its shorter side.
 Matrix readable(Queue& queue, const Matrix& matrix, int64_t batch, int64_t rows, int64_t columns) {
   const DType dtype = matrix.values.dtype;
-  // On sm_120 and its family, a batch stride of 0 may give wrong results.
-  const bool repeats = batch > 1 && matrix.batch_stride == 0 && queue.properties().compute_capability / 10 == 12;
-  if (!repeats && !is_too_wide(matrix.pitch, dtype)) return matrix;
+  if (!is_too_wide(matrix.pitch, dtype) &&
+      !cublas_misreads_batch(matrix, batch, rows, columns, queue.properties().compute_capability)) {
+    return matrix;
+  }
   const Matrix copy{{queue.scratch<char>(batch * rows * columns * size_of(dtype)), dtype},
                     rows < columns,
                     std::min(rows, columns),

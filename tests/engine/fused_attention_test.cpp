@@ -8,7 +8,7 @@ struct AttentionCase {
   int64_t heads, key_heads, queries, keys, width, value_width;
   bool causal = false;
   int64_t query_offset = 0;
-  enum Masks { none, padding, boolean, added } masks = none;
+  enum Masks { none, padding, visible, hidden, added } masks = none;
 };
 
 /// Each mask leaves some query with no key, and hides whole tiles of keys from others.
@@ -20,7 +20,9 @@ AttentionOptions options_of(const AttentionCase& c, Device device) {
   } else if (c.masks != AttentionCase::none) {
     const Tensor hidden = (sin(keys * 3 + rows * 7) > 0.5) + (keys < rows) + eq(rows, 2);
     const Tensor added = where(eq(hidden, 0), where(ne(rows, 1), cos(keys + rows) * 2, -1e4), -kInf);
-    options.mask = (c.masks == AttentionCase::boolean ? hidden : added).to(device);
+    if (c.masks == AttentionCase::visible) options.visible = eq(hidden, 0).to(device);
+    if (c.masks == AttentionCase::hidden) options.hidden = hidden.to(device);
+    if (c.masks == AttentionCase::added) options.mask = added.to(device);
   }
   return options;
 }
@@ -49,7 +51,9 @@ Tensor written_out(const Tensors& qkv, const AttentionOptions& options) {
     hide(arange(keys, q.options()) > arange(q.size(2), q.options()).reshape({-1, 1}) + double(options.query_offset));
   }
   if (options.padding_mask.defined()) hide(options.padding_mask.reshape({2, 1, 1, -1}));
-  if (options.mask.defined()) is_floating(options.mask.dtype()) ? void(bias = bias + options.mask) : hide(options.mask);
+  if (options.visible.defined()) hide(eq(options.visible, 0));
+  if (options.hidden.defined()) hide(options.hidden);
+  if (options.mask.defined()) bias = bias + options.mask;
   const Tensor sees = max(bias, -1, true) > -kInf;
   const Tensor scores = matmul(q, for_each_head(qkv[1]).transpose(2, 3)) / std::sqrt(q.size(3));
   return where(sees, matmul(softmax(scores + where(sees, bias, 0)), for_each_head(qkv[2])), 0);
@@ -76,6 +80,16 @@ bool fuses(Device device) {
   return ops::last_path() == "cuDNN";
 }
 
+/// The error in bf16, against f64 from the same values. It checks that cuDNN has run, if the device has it.
+double error_in_bf16(Tensors qkv, const AttentionOptions& options, Device device) {
+  for (Tensor& x : qkv) x = x.to(DType::bf16);
+  const auto attend = [&](const Tensors& t) { return scaled_dot_product_attention(t[0], t[1], t[2], options); };
+  const std::string_view path = fuses(device) ? "cuDNN" : "blocks";
+  const Tensors got = with_gradients(attend, qkv, {DType::bf16, device});
+  CHECK(ops::last_path() == path);
+  return worst_error(got, with_gradients(attend, qkv, {DType::f64, device}));
+}
+
 void check_case(const AttentionCase& c, DType dtype, Device device) {
   INFO(fmt::format("{} in {}", c.name, dtype));
   const AttentionOptions options = options_of(c, device);
@@ -94,23 +108,87 @@ void check_case(const AttentionCase& c, DType dtype, Device device) {
 
 DEVICE_TEST("attention: grouped heads, masks and offsets follow the formula, at odd sizes too") {
   using enum AttentionCase::Masks;
-  const std::array<AttentionCase, 12> cases = {{
+  const std::array<AttentionCase, 13> cases = {{
       {"causal", 2, 2, 64, 64, 64, 64, true},
       {"causal at odd sizes", 6, 2, 77, 77, 20, 12, true},
       {"more keys than queries", 2, 1, 33, 150, 32, 32},
       {"causal with more queries than keys", 2, 2, 100, 37, 32, 32, true},
       {"padding", 2, 2, 40, 200, 32, 32, false, 0, padding},
       {"causal and padding", 4, 2, 200, 200, 64, 64, true, 0, padding},
-      {"a boolean mask", 2, 2, 190, 200, 32, 32, false, 0, boolean},
+      {"a mask that hides", 2, 2, 190, 200, 32, 32, false, 0, hidden},
       {"an added mask", 2, 2, 190, 200, 32, 32, true, 20, added},
       {"an offset", 4, 2, 7, 40, 128, 128, true, 30},
       {"one query with padding", 2, 2, 1, 64, 64, 64, false, 0, padding},
       {"padding at planned lengths", 2, 1, 256, 128, 64, 64, false, 0, padding},
       {"one query of a cache", 9, 3, 1, 50, 64, 64, true, 41},
+      {"a mask that shows", 2, 2, 190, 200, 32, 32, false, 0, visible},
   }};
   for (std::size_t i = 0; i < cases.size(); ++i) {
     check_case(cases[i], DType::f64, device);
     check_case(cases[i], i % 2 == 0 ? DType::bf16 : DType::f16, device);
+  }
+}
+
+DEVICE_TEST("attention: a key is seen only where all masks allow it, and they may be refilled before backward") {
+  const TensorOptions on = {DType::f64, device};
+  const Tensor zero = zeros({1, 3, 1}, on), v = tensor({1, 10, 100}, on).reshape({1, 3, 1}).set_requires_grad();
+  Tensor lower = ops::tril(ones({3, 3}, {DType::boolean, device}));
+  const auto attend = [&](const AttentionOptions& options) {
+    return scaled_dot_product_attention(zero, zero, v, options);
+  };
+  CHECK(distance(attend({.visible = lower}), Values{1, 5.5, 37}) < 1e-13);
+  CHECK(distance(attend({.hidden = lower}), Values{55, 100, 0}) < 1e-13);
+  CHECK(distance(attend({.mask = tensor({0, 0, -kInf}, on), .visible = lower, .hidden = arange(3, on) < 1}),
+                 Values{0, 10, 10}) < 1e-13);
+  Tape tape;
+  const Tensor y = attend({.visible = lower});
+  lower.fill(1);
+  tape.backward(sum(y) * 6);
+  CHECK(distance(v.grad(), Values{11, 5, 2}) < 1e-13);
+}
+
+DEVICE_TEST("attention: the scale applies to the f32 scores, and is not rounded into q") {
+  // The products are both 3·129·128, so the weights are equal. But 0.1·3 and 0.1·129 round apart in 16 bits.
+  const Tensor q = tensor({{3, 129}}), k = tensor({{129 * 128, 0}, {0, 3 * 128}}), v = tensor({{-8}, {2}});
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    const auto attend = [&](DType of_q, DType of_k) {
+      // A mask that needs a gradient rules cuDNN out.
+      const Tape tape;
+      const Tensor y =
+          scaled_dot_product_attention(q.to(of_q).to(device), k.to(of_k).to(device), v.to(dtype).to(device),
+                                       {.scale = 0.1, .mask = zeros(2, {.device = device}).set_requires_grad()});
+      CHECK(ops::last_path() == "blocks");
+      return y;
+    };
+    CHECK(distance(attend(dtype, dtype), Values{-3}) < 1e-3);
+    CHECK(distance(attend(dtype, DType::f32), Values{-3}) < 1e-3);
+    const Autocast autocast(dtype);
+    CHECK(distance(attend(DType::f32, DType::f32), Values{-3}) < 1e-3);
+  }
+}
+
+DEVICE_TEST("attention: scores near -128 have gradients, with one query and with parts of a tile") {
+  for (const auto& [queries, keys] : {std::pair(1, 128), {1, 50}, {16, 16}, {32, 128}, {64, 64}, {150, 150}}) {
+    INFO(queries, " queries and ", keys, " keys");
+    // Softmax ignores this shift of all scores, which 32 columns share so that dq stays as exact as without it.
+    const auto shifted = [](int64_t length, double value) {
+      return cat({randn({1, 2, length, 32}), full({1, 2, length, 32}, value)}, 3);
+    };
+    CHECK(error_in_bf16({shifted(queries, -16), shifted(keys, 2), randn({1, 2, keys, 64})}, {}, device) <
+          tolerance_of(DType::bf16));
+  }
+}
+
+DEVICE_TEST("attention: more than 65,535 samples or heads have gradients") {
+  const int64_t length = device.is_cuda() ? 16 : 2;
+  for (const auto& [samples, heads, key_heads] : {std::tuple(65537, 1, 1), {1, 65536, 65536}, {2, 65538, 32769}}) {
+    INFO(samples, " samples and ", heads, " heads");
+    const auto draw = [&, samples = samples](int64_t count) {
+      return randn({samples, count, length, length}, {.device = device});
+    };
+    const Tensor padding = (rand({samples, length}, {.device = device}) < 0.2);
+    CHECK(error_in_bf16({draw(heads), draw(key_heads), draw(key_heads)},
+                        {.padding_mask = heads > 1 ? Tensor() : padding}, device) < tolerance_of(DType::bf16));
   }
 }
 
@@ -185,6 +263,22 @@ DEVICE_TEST("attention: dropout keeps the mean, follows the seed, and uses one m
   CHECK(identical(first, weights()));
 }
 
+DEVICE_TEST("attention: dropout drops its share, and trains with wide heads and with one query") {
+  const TensorOptions on = {DType::bf16, device};
+  for (const auto& [queries, width, value_width] :
+       {std::tuple(1, 64, 64), {64, 192, 128}, {64, 64, 136}, {64, 256, 256}}) {
+    INFO(queries, " queries of width ", width, " and values of ", value_width);
+    const int64_t samples = 1024 / queries;
+    const Tensor k = zeros({samples, 1, 64, width}, on),
+                 v = ones({samples, 1, 64, value_width}, on).set_requires_grad();
+    Tape tape;
+    const Tensor y = scaled_dot_product_attention(k.slice(2, 0, queries), k, v, {.dropout = 0.1}).to(DType::f32);
+    tape.backward(sum(y));
+    CHECK(distance(mean(y), Values{1}) < 0x1p-8);
+    CHECK(distance(mean(v.grad().to(DType::f32), {1, 2, 3}) * (64.0 / queries), mean(y, {1, 2, 3})) < 0x1p-8);
+  }
+}
+
 DEVICE_TEST("attention: a long sequence trains in blocks, in memory that grows with its length") {
   const int64_t length = device.is_cuda() ? 32768 : 6144;
   const Tensor x = randn({1, 1, length, 4}, {.device = device}).set_requires_grad();
@@ -216,6 +310,11 @@ CPU_TEST("attention: misuse of heads, masks and offsets gets a message") {
   CHECK_ERROR(scaled_dot_product_attention(q, k, k), "k's 3 heads need to divide q's 4");
   CHECK_ERROR(scaled_dot_product_attention(q, q, q, {.mask = zeros({2, 3, 3})}), "the scores' [2, 4, 3, 3]");
   CHECK_ERROR(scaled_dot_product_attention(q, q, q, {.mask = zeros(3, {DType::i64})}), "mask is i64 [3]");
+  CHECK_ERROR(scaled_dot_product_attention(q, q, q, {.mask = zeros(3) > 0}), "as .visible if true lets a query see");
+  CHECK_ERROR(scaled_dot_product_attention(q, q, q, {.mask = zeros(3) > 0}), "as .hidden if true hides");
+  CHECK_ERROR(scaled_dot_product_attention(q, q, q, {.visible = zeros(3)}),
+              "visible is f32 [3], but needs to be boolean");
+  CHECK_ERROR(scaled_dot_product_attention(q, q, q, {.hidden = zeros(4) > 0}), "hidden is boolean [4]");
   CHECK_ERROR(scaled_dot_product_attention(q, q, q, {.query_offset = -1}), "query_offset is -1");
   CHECK_ERROR(scaled_dot_product_attention(q, q, q, {.dropout = 2}), "dropout is 2");
   const Tensor none = zeros({2, 2, 0, 8});

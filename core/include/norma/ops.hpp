@@ -172,11 +172,16 @@ struct AttentionOptions {
   Tensor padding_mask = {};          ///< Optional, and boolean [batch, keys]. True marks a key that no query sees.
   std::optional<double> scale = {};  ///< The factor of the scores, by default 1 / sqrt(width).
   double dropout = 0;                ///< The probability of dropout on the attention weights.
-  /// Optional, and it broadcasts to the scores [batch, ..., queries, keys]. In a boolean mask, true hides that key from
-  /// that query. A floating-point mask is added to the scores and gets its gradient, and −inf in it hides.
+  /// Optional, floating-point, and it broadcasts to the scores [batch, ..., queries, keys]. It is added to them and
+  /// gets its gradient, and −inf in it hides. A boolean mask goes in `visible` or `hidden`.
   Tensor mask = {};
   /// Under `causal`, query i sees the keys 0 to i + `query_offset`. With a cache, it is the number of earlier tokens.
   std::int64_t query_offset = 0;
+  /// Optional, boolean, and it broadcasts to the scores. A query sees a key only where it is true, as with the mask of
+  /// PyTorch's `scaled_dot_product_attention`.
+  Tensor visible = {};
+  /// Like `visible`, but true hides that key from that query, as with the mask of PyTorch's `nn.MultiheadAttention`.
+  Tensor hidden = {};
 };
 
 /// softmax(q·kᵀ·scale)·v, for q [batch, ..., queries, width], k [batch, ..., keys, width] and v

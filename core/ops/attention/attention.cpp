@@ -45,14 +45,24 @@ void check_attention_options(const Tensor& q, const Tensor& k, const AttentionOp
       fail("{}: padding_mask is {} {}, but needs boolean {}", kAttention, padding.dtype(), padding.shape(), needed);
     }
   }
-  if (const Tensor& mask = options.mask; mask.defined()) {
-    require_same_device(kAttention, "mask", mask, q);
-    const Shape scores = q.shape().with(-1, k.size(-2));
-    if (!broadcasts_to(mask.shape(), scores) || (mask.dtype() != DType::boolean && !is_floating(mask.dtype()))) {
-      fail("{}: mask is {} {}, but needs to be boolean or floating-point, and to broadcast to the scores' {}",
-           kAttention, mask.dtype(), mask.shape(), scores);
-    }
+  if (options.mask.defined() && options.mask.dtype() == DType::boolean) {
+    fail(
+        "{}: mask is boolean, but needs to be floating-point; pass it as .visible if true lets a query see a key, as "
+        "in PyTorch's function, or as .hidden if true hides it",
+        kAttention);
   }
+  const Shape scores = q.shape().with(-1, k.size(-2));
+  const auto check_mask = [&](std::string_view name, const Tensor& mask, bool is_added) {
+    if (!mask.defined()) return;
+    require_same_device(kAttention, name, mask, q);
+    if (broadcasts_to(mask.shape(), scores) && (is_added ? is_floating(mask.dtype()) : mask.dtype() == DType::boolean))
+      return;
+    fail("{}: {} is {} {}, but needs to be {}, and to broadcast to the scores' {}", kAttention, name, mask.dtype(),
+         mask.shape(), is_added ? "floating-point" : "boolean", scores);
+  };
+  check_mask("mask", options.mask, true);
+  check_mask("visible", options.visible, false);
+  check_mask("hidden", options.hidden, false);
 }
 
 Tensor both_visible(const Tensor& a, const Tensor& b) { return a.defined() ? a * b : b; }
@@ -67,14 +77,18 @@ void add_masks(AttentionCall& call, const AttentionOptions& options) {
     // Padding may hold NaN, which a weight of zero would not remove.
     for (Tensor* x : {&call.k, &call.v}) *x = where(call.visible.transpose(-1, -2), *x, 0);
   }
+  const auto with_rank = [&](const Tensor& mask) {
+    std::vector<int64_t> sizes(rank - mask.rank(), 1);
+    for (const int64_t size : mask.shape()) sizes.push_back(size);
+    return mask.expand(sizes);
+  };
+  // The backward pass reads these masks, so each is a new tensor, and the caller may refill the given one.
+  if (options.visible.defined()) call.visible = both_visible(call.visible, ne(with_rank(options.visible), 0));
+  if (options.hidden.defined()) call.visible = both_visible(call.visible, eq(with_rank(options.hidden), 0));
   if (!options.mask.defined()) return;
-  std::vector<int64_t> sizes(rank - options.mask.rank(), 1);
-  for (const int64_t size : options.mask.shape()) sizes.push_back(size);
-  const Tensor mask = options.mask.expand(sizes);
-  const bool is_added = is_floating(mask.dtype());
-  const Tensor shown = is_added ? ne(mask, -std::numeric_limits<double>::infinity()) : eq(mask, 0);
+  const Tensor mask = with_rank(options.mask), shown = ne(mask, -std::numeric_limits<double>::infinity());
   call.visible = both_visible(call.visible, shown);
-  if (is_added) call.added = where(shown, mask, 0);
+  call.added = where(shown, mask, 0);
 }
 
 }  // namespace

@@ -27,8 +27,12 @@ Tensor attend_block(const AttentionCall& call) {
 
   // In 16 bits, a score may overflow, and a large one is too coarse for its exponential.
   const DType wide = backend::wide_dtype(call.score_dtype);
-  const Tensor queries = call.scale == 1 ? call.q : call.q * call.scale;
-  Tensor scores = product_of_heads(call.score_dtype, queries, call.k.transpose(-1, -2), wide);
+  // Scaling q is less work than scaling the scores, but a 16-bit product would round it.
+  const auto scaled = [&](const Tensor& x) { return call.scale == 1 ? x : x.to(wide) * call.scale; };
+  const bool scales_q = call.score_dtype == wide;
+  Tensor scores =
+      product_of_heads(call.score_dtype, scales_q ? scaled(call.q) : call.q, call.k.transpose(-1, -2), wide);
+  if (!scales_q) scores = scaled(scores);
   if (call.added.defined()) scores = scores + call.added.to(wide);
   if (visible.defined()) scores = where(visible, scores, -std::numeric_limits<double>::infinity());
   const Tensor weights = dropout(softmax(scores), call.dropout);

@@ -13,7 +13,7 @@ namespace {
 /// The bias of a hidden key. The kernel subtracts the largest score from each, which gives NaN for −inf, and in its
 /// fused multiply-add is exact only for a power of two.
 constexpr double kHiddenScore = -0x1p100;
-constexpr int64_t kHeadAlignment = 8, kWidestHead = 256, kFewestFusedKeys = 16;
+constexpr int64_t kHeadAlignment = 8, kShortestFused = 16;
 
 backend::Heads heads_of(const Tensor& x) {
   backend::Heads heads{array_of(x)};
@@ -130,7 +130,7 @@ struct FusedAttention {
     return composed_gradients(context, {qkv.begin(), qkv.end()});
   }
 
-  /// For a second derivative, and for sizes that have a fused forward pass alone.
+  /// For a second derivative, and for a cuDNN that turns out to have no engine for the backward pass.
   std::vector<Tensor> composed_gradients(const BackwardContext& context, std::vector<Tensor> qkv) const {
     if (rules.dropout > 0) {
       fail(
@@ -152,16 +152,19 @@ struct FusedAttention {
   }
 };
 
-/// All masks as one f32 bias for `queries` and `keys`, or undefined if none is needed. It may take over the causal
-/// rule.
+/// Whether the kernel's own causal rule cannot stand for all masks, once the keys are padded to `keys`.
+bool needs_bias(const AttentionCall& call, int64_t keys) {
+  const int64_t real_keys = call.k.size(-2);
+  const bool sees_padding = keys > real_keys && !(call.causal && call.q.size(-2) <= real_keys);
+  return call.visible.defined() || sees_padding || (call.causal && call.query_offset > 0);
+}
+
+/// All masks as one f32 bias for `queries` and `keys`. It may take over the causal rule.
 Tensor bias_of(AttentionCall& call, int64_t queries, int64_t keys) {
   if (call.causal && (call.query_offset > 0 || call.added.defined())) {
     call.visible = call.all_visible();
     call.causal = false;
   }
-  const int64_t real_keys = call.k.size(2);
-  const bool sees_padding = keys > real_keys && !(call.causal && call.q.size(2) <= real_keys);
-  if (!call.visible.defined() && !sees_padding) return {};
   Tensor bias = call.added.defined() ? call.added.to(DType::f32) : zeros({1, 1, 1, 1}, {DType::f32, call.q.device()});
   if (call.visible.defined()) bias = where(call.visible, bias, -std::numeric_limits<double>::infinity());
   if (call.added.defined()) {
@@ -169,7 +172,7 @@ Tensor bias_of(AttentionCall& call, int64_t queries, int64_t keys) {
     bias = where(call.visible, bias - max(bias, 3, true), kHiddenScore);
   }
   bias = where(eq(bias < kHiddenScore, 0), bias, kHiddenScore);
-  bias = padded_to(bias.expand(bias.shape().with(3, real_keys)), 3, keys, kHiddenScore);
+  bias = padded_to(bias.expand(bias.shape().with(3, call.k.size(2))), 3, keys, kHiddenScore);
   return (bias.size(2) == 1 ? bias : padded_to(bias, 2, queries)).contiguous();
 }
 
@@ -179,18 +182,27 @@ Tensor attend_fused(const AttentionCall& given) {
   const DType dtype = given.score_dtype;
   const int64_t width = given.q.size(-1), value_width = given.v.size(-1);
   if (size_of(dtype) != 2 || given.result_dtype != dtype || given.dropout == 1 || is_recorded(given.added) ||
-      !(given.scale > 0) || std::min(width, value_width) == 0 || std::max(width, value_width) > kWidestHead ||
-      !backend_of(given.q).has_fused_attention()) {
+      !(given.scale > 0) || std::min(width, value_width) == 0) {
     return {};
   }
+  // With dropout, the path decides the mask, which must not depend on whether a tape records the call.
+  const bool has_dropout = given.dropout > 0, trains = has_dropout || is_recorded(given.q, given.k, given.v);
+  const auto planned = [](int64_t length) { return backend::planned_length(std::max(length, kShortestFused)); };
+  const auto aligned = [](int64_t columns) { return backend::ceil_div(columns, kHeadAlignment) * kHeadAlignment; };
+  // With one query, cuDNN's backward pass gives NaN where the scores are below −88.
+  const int64_t real_queries = given.q.size(-2), queries = real_queries == 1 && !trains ? 1 : planned(real_queries);
+  const int64_t keys = planned(given.k.size(-2)), group = given.q.rank() < 4 ? 1 : given.q.size(-3) / given.k.size(-3);
+  const bool has_bias = needs_bias(given, keys);
+  if (!backend_of(given.q).fuses(
+          {queries, aligned(width), aligned(value_width), group, has_bias, has_dropout, trains})) {
+    return {};
+  }
+
   AttentionCall call = given;
   for (Tensor* x : {&call.q, &call.k, &call.v, &call.visible, &call.added}) *x = with_four_axes(*x, given.q.shape());
-  const int64_t real_queries = call.q.size(2);
-  const auto planned = [](int64_t length) { return backend::planned_length(std::max(length, kFewestFusedKeys)); };
-  const int64_t queries = real_queries == 1 ? 1 : planned(real_queries), keys = planned(call.k.size(2));
-  const Tensor bias = bias_of(call, queries, keys);
+  const Tensor bias = has_bias ? bias_of(call, queries, keys) : Tensor();
   const auto operand = [&](Tensor& x, int64_t length) {
-    const int64_t columns = backend::ceil_div(x.size(3), kHeadAlignment) * kHeadAlignment;
+    const int64_t columns = aligned(x.size(3));
     return padded_to(padded_to(std::exchange(x, {}).to(dtype), 2, length), 3, columns);
   };
   const std::array qkv = {operand(call.q, queries), operand(call.k, keys), operand(call.v, keys)};
