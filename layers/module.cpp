@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/base/warn.hpp"
+#include "core/capture/modes.hpp"
 #include "core/tensor/tensor_impl.hpp"
 #include "layers/flat_module.hpp"
 
@@ -145,7 +146,17 @@ void Module::to(DType dtype) {
 }
 
 void Module::train(bool on) {
-  for (Module* module : FlatModule(*this).modules) module->training_ = on;
+  for (Module* module : FlatModule(*this).modules) {
+    if (module->training() == on) continue;
+    if (!module->training_) module->training_ = std::make_shared<bool>();
+    *module->training_ = on;
+  }
+}
+
+bool Module::training() const {
+  if (!training_) return true;
+  detail::note_mode(training_);
+  return *training_;
 }
 
 void Module::zero_grad() {

@@ -172,6 +172,38 @@ DEVICE_TEST("graph: it follows a change of precision, and then replays again") {
   }
 }
 
+DEVICE_TEST("graph: it follows the training mode of the modules that it uses, and of no others") {
+  nn::Sequential model(nn::Dropout(0.5));
+  nn::Dropout other(0.5);
+  const Tensor x = ones(1000, {.device = device});
+  Tensor y = zeros(x.shape(), x.options());
+  int host_calls = 0;
+  Graph graph([&] {
+    ++host_calls;
+    y.copy_from(model(x));
+  });
+  for (const bool on : {true, false, true}) {
+    model.train(on);
+    for (int i = 0; i < 4; ++i) {
+      graph();
+      CHECK(identical(y, x) != on);
+      other.train(i % 2 == 0);
+      model.train(!on), model.train(on);
+    }
+  }
+  CHECK(host_calls == (device.is_cuda() ? 6 : 12));
+
+  host_calls = 0;
+  Graph evaluation([&] {
+    model.train(false);
+    graph();
+    model.train();
+  });
+  call(evaluation, 4);
+  CHECK(identical(y, x));
+  CHECK(host_calls == (device.is_cuda() ? 2 : 4));
+}
+
 GPU_TEST("graph: its memory is safe from the allocator") {
   Tensor input = full(12345, 3, kOnGpu), result;
   Graph graph([&] { result = (input + 1) * 2; });

@@ -3,6 +3,7 @@
 // docs/guide/own-layers.md shows how to write one.
 #pragma once
 
+#include <memory>
 #include <norma/export.hpp>
 #include <norma/tensor.hpp>
 #include <string_view>
@@ -76,12 +77,12 @@ class NORMA_API Module {
   /// Switches training mode, which dropout depends on. It has no effect on what a tape records.
   void train(bool on = true);
   /// Whether the module is in training mode.
-  bool training() const { return training_; }
+  bool training() const;
   /// Makes the `grad()` of every parameter undefined.
   void zero_grad();
 
  private:
-  bool training_ = true;
+  std::shared_ptr<bool> training_ = std::make_shared<bool>(true);  // a Graph may watch it; null after a move
 };
 
 }  // namespace norma::nn
