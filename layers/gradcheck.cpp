@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 #include <norma/nn/gradcheck.hpp>
 
 #include "core/tensor/tensor_impl.hpp"
@@ -7,20 +8,46 @@
 namespace norma {
 namespace {
 
-/// Puts back what each handle pointed to, even when the check throws.
-class Restorer {
+/// Puts back each handle of a layer and what it pointed to, even when the check throws. A layer may assign new tensors
+/// to its buffers while it runs.
+class Restorer final : nn::Visitor {
  public:
-  Restorer() = default;
+  explicit Restorer(nn::Module& layer) : layer_(layer) { module("", layer); }
   Restorer(const Restorer&) = delete;
   Restorer& operator=(const Restorer&) = delete;
-  ~Restorer() {
-    for (auto& [impl, original] : originals_) *impl = std::move(original);
+  ~Restorer() override {
+    is_restoring_ = true;
+    module("", layer_);
+    for (auto& [handle, original] : originals_) handle.impl() = std::move(original);
   }
-  void keep(const Tensor& tensor) { originals_.emplace_back(&tensor.impl(), tensor.impl()); }
 
  private:
-  std::vector<std::pair<detail::TensorImpl*, detail::TensorImpl>> originals_;
+  void parameter(std::string_view name, Tensor& tensor) override {
+    const auto [kept, is_new] = handles_.try_emplace({owner_, std::string(name)}, is_restoring_ ? Tensor() : tensor);
+    if (is_restoring_) tensor = kept->second;
+    if (is_new && tensor.defined()) originals_.emplace_back(tensor, tensor.impl());
+  }
+  void buffer(std::string_view name, Tensor& tensor, bool /*persistent*/) override { parameter(name, tensor); }
+  void module(std::string_view /*name*/, nn::Module& child) override {
+    const nn::Module* outer = std::exchange(owner_, &child);
+    child.visit(*this);
+    owner_ = outer;
+  }
+
+  nn::Module& layer_;
+  const nn::Module* owner_ = nullptr;
+  bool is_restoring_ = false;
+  std::map<std::pair<const nn::Module*, std::string>, Tensor> handles_;
+  std::vector<std::pair<Tensor, detail::TensorImpl>> originals_;
 };
+
+StateDict buffers_of(nn::Module& layer) {
+  StateDict buffers;
+  for (const auto& entry : detail::FlatModule(layer).entries) {
+    if (entry.role != detail::FlatModule::Role::parameter) buffers[entry.name] = entry.tensor;
+  }
+  return buffers;
+}
 
 }  // namespace
 
@@ -28,17 +55,16 @@ GradcheckReport gradcheck(nn::Module& layer, const std::vector<Tensor>& inputs, 
                           const GradcheckOptions& options) {
   const auto first = std::find_if(inputs.begin(), inputs.end(), [](const Tensor& input) { return input.defined(); });
   detail::FlatModule flat(layer);
-  Restorer restorer;
-  StateDict parameters;
+  const Restorer restorer(layer);
+  detail::CheckedLayer checked{.buffers = [&] { return buffers_of(layer); }};
   for (auto& [name, tensor, role, repeats] : flat.entries) {
     if (repeats) continue;
-    restorer.keep(tensor);
     const bool floating = is_floating(tensor.dtype());
     const Device device = (first != inputs.end() ? *first : tensor).device();
     tensor.impl() = detail::copy_of(tensor, {floating ? DType::f64 : tensor.dtype(), device}).impl();
-    if (floating && role == detail::FlatModule::Role::parameter) parameters[name] = tensor.set_requires_grad();
+    if (floating && role == detail::FlatModule::Role::parameter) checked.parameters[name] = tensor.set_requires_grad();
   }
-  return detail::check_gradients(call, inputs, parameters, options);
+  return detail::check_gradients(call, inputs, &checked, options);
 }
 
 }  // namespace norma

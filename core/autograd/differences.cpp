@@ -93,6 +93,23 @@ std::vector<Slope> Differences::at(double step) const {
   return slopes;
 }
 
+/// An eighth difference cancels every polynomial up to degree 7, and so leaves the noise alone.
+double Differences::noise(double step) const {
+  static const Direction kEighthDifference{0, {1, -8, 28, -56, 70, -56, 28, -8, 1}};
+  std::vector<std::vector<double>> outputs;
+  for (int k = 1; k <= 9; ++k) outputs.push_back(function_(k * step));
+  double noise = 0, size = 0;
+  std::vector<double> line(outputs.size());
+  for (std::size_t i = 0; i < output_.size(); ++i) {
+    std::ranges::transform(outputs, line.begin(), [&](const std::vector<double>& output) { return output[i]; });
+    const double difference = kEighthDifference.dot(line);
+    if (!std::isfinite(difference) || line.front() == line.back()) continue;
+    noise += std::abs(difference);
+    size += std::max(std::abs(line.front()), std::abs(line.back()));
+  }
+  return noise == 0 ? 0 : noise / size / length_of(kEighthDifference.weights);
+}
+
 /// A huge output may only seem constant, because it absorbs a short step. So this takes a step that is long enough for
 /// a slope of 1e-8 to show in the largest output.
 void Differences::find_constant_outputs(double longest_step) {

@@ -44,6 +44,8 @@ class Differences {
   std::vector<Slope> at(double step) const;
   /// From a ladder of steps around `step`. Each sum gets the step at which it is the least uncertain.
   std::vector<Slope> best_around(double step);
+  /// The noise in the finite outputs, as a share of their size. It takes nine steps to one side.
+  double noise(double step) const;
 
  private:
   void find_constant_outputs(double longest_step);

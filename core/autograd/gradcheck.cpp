@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <norma/autograd.hpp>
 #include <norma/create.hpp>
 #include <norma/gradcheck.hpp>
@@ -33,6 +34,11 @@ constexpr std::array kMixLengths = {-1.7, 0.6, 1.3, -0.8};
 constexpr double kLargeElement = 1e5;
 /// A numeric value says nothing if its uncertainty is above this many tolerances of a typical derivative.
 constexpr double kMostUncertainty = 30;
+/// A check that meets a kink starts again this many steps away, a few times.
+constexpr double kNudge = 100;
+constexpr int kMostNudges = 3;
+/// Rounding to f32 leaves a noise of about 2e-8 of a value. Less of it reaches the result from a small branch.
+constexpr double kLeastNoiseOfF32 = 3e-10, kMostNoiseOfF32 = 1e-4;
 
 struct Variable {
   std::string name;
@@ -63,11 +69,25 @@ std::string index_text(int64_t flat, const Shape& shape) {
   return fmt::format("{}", index);
 }
 
+GradcheckReport failure(std::string message) { return {std::numeric_limits<double>::infinity(), std::move(message)}; }
+GradcheckReport refusal(const std::string& cause) { return failure("cannot tell, because " + cause); }
+
+/// Whether the values differ by more than another order of their sums can explain.
+bool differ(const Values& a, const Values& b) {
+  double largest = 0;
+  for (const double value : a) largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : largest;
+  return !std::ranges::equal(a, b, [&](double x, double y) { return !(std::abs(x - y) > 1e-13 * largest); });
+}
+
 class Checker {
  public:
   Checker(const detail::TensorFunction& function, std::vector<Tensor> inputs, std::vector<Variable> variables,
-          const GradcheckOptions& options)
-      : function_(function), inputs_(std::move(inputs)), variables_(std::move(variables)), options_(options) {
+          const detail::CheckedLayer* layer, const GradcheckOptions& options)
+      : function_(function),
+        inputs_(std::move(inputs)),
+        variables_(std::move(variables)),
+        layer_(layer),
+        options_(options) {
     for (const Device device : {Device::cpu(), variables_[0].tensor.device()}) {
       random_states_.emplace_back(device, rng_state(device));
     }
@@ -75,11 +95,22 @@ class Checker {
 
   GradcheckReport run() {
     const NoGrad paused;
-    const Tensor output = call();
-    output_shape_ = output.shape();
-    output_device_ = output.device();
-    output_ = output.to_vector<double>();
+    if (const Tensor leaf = layer_ != nullptr ? unlisted_leaf() : Tensor(); leaf.defined()) {
+      return failure(fmt::format(
+          "the result depends on a leaf, {} {}, that visit does not list, so it is neither trained nor saved; list it, "
+          "or call set_requires_grad(false) on it",
+          leaf.dtype(), leaf.shape()));
+    }
+    start();
+    const std::string drift = cause_of_drift();
     GradcheckReport report = check();
+    if (!report && !drift.empty()) return refusal(drift);
+    // Of many inputs to a ReLU or a max, one may lie at its kink by chance.
+    for (int nudges = 0; nudges < kMostNudges && worst_.verdict == Verdict::not_smooth; ++nudges) {
+      for (Variable& variable : variables_) move(variable, in_proportion(variable, 1), kNudge * options_.step);
+      start();
+      report = check();
+    }
     rewind_random_states();
     return report;
   }
@@ -102,15 +133,61 @@ class Checker {
     rewind_random_states();
     Tensor output = function_(inputs_);
     detail::require_defined("gradcheck", "the result", output);
-    if (output.dtype() != DType::f64) fail("gradcheck: the result is {} for f64 input, but needs f64", output.dtype());
+    if (output.dtype() != DType::f64) {
+      fail("gradcheck: the result is {} for f64 input, but needs f64; compute in the dtype of the input",
+           output.dtype());
+    }
     return output;
+  }
+
+  /// Takes the variables' present values as the point to check at.
+  void start() {
+    const Tensor output = call();
+    output_shape_ = output.shape();
+    output_device_ = output.device();
+    output_ = output.to_vector<double>();
+    for (Variable& each : variables_) each = {each.name, each.tensor, each.tensor.to_vector<double>()};
+    mixes_.clear();
+    worst_ = {};
+    worst_variable_ = nullptr;
+  }
+
+  /// A Gaussian direction in which each element's deviation is its own size, up to `most`.
+  Direction in_proportion(const Variable& variable, double most = std::numeric_limits<double>::infinity()) {
+    Direction v{0, variable.values};
+    std::normal_distribution<double> normal;
+    for (double& x : v.weights) x = std::isfinite(x) ? std::min(std::abs(x), most) * normal(random_) : 0;
+    return v;
+  }
+
+  Tensor unlisted_leaf() const {
+    const Tape tape;
+    const Tensor output = call();
+    for (const Tensor& leaf : detail::recording_tape()->leaves_of(output)) {
+      const auto is_leaf = [&](const Variable& variable) { return &variable.tensor.impl() == &leaf.impl(); };
+      if (std::ranges::none_of(variables_, is_leaf)) return leaf;
+    }
+    return {};
+  }
+
+  /// Why a second call has another result than the first, or nothing if it has the same.
+  std::string cause_of_drift() const {
+    const auto buffers = [&] { return layer_ != nullptr ? layer_->buffers() : StateDict(); };
+    std::map<std::string, Values> before;
+    for (const auto& [name, buffer] : buffers()) before[name] = buffer.to_vector<double>();
+    if (!differ(output_, call().to_vector<double>())) return {};
+    std::vector<std::string> changed;
+    for (const auto& [name, buffer] : buffers()) {
+      if (differ(before[name], buffer.to_vector<double>())) changed.push_back(fmt::format("{:?}", name));
+    }
+    if (changed.empty()) return "the result changes between calls with the same input; keep the function's state fixed";
+    return fmt::format(
+        "the result changes between calls, and so does the buffer {}; keep that fixed, as with train(false)",
+        fmt::join(changed, " and "));
   }
 
   GradcheckReport check() {
     if (output_.empty()) return {};
-    const auto refusal = [](const std::string& cause) {
-      return GradcheckReport{std::numeric_limits<double>::infinity(), "cannot tell, because " + cause};
-    };
     const auto nan = std::find_if(output_.begin(), output_.end(), [](double y) { return std::isnan(y); });
     if (nan != output_.end()) {
       return refusal(fmt::format("output element {} is NaN; choose inputs in the function's domain",
@@ -191,10 +268,9 @@ class Checker {
     variable.tensor.copy_from(from_vector(moved, variable.tensor.shape()));
   }
 
-  /// One comparison for each mix, at `step` or, if `search`, at the best step around it.
-  std::vector<Comparison> compare(Variable& variable, Direction v, double step, bool search) const {
-    for (std::size_t i = 0; i < v.weights.size(); ++i) v.weights[i] *= stride(variable.values[v.first + i]);
-    const auto output_at = [&](double distance) {
+  /// It leaves the variable where it has last moved it to.
+  detail::Differences differences_along(Variable& variable, const Direction& v) const {
+    const auto output_at = [&, this](double distance) {
       move(variable, v, distance);
       const Tensor output = call();
       if (output.shape() != output_shape_) {
@@ -202,7 +278,13 @@ class Checker {
       }
       return output.to_vector<double>();
     };
-    detail::Differences differences(output_at, output_, mixes_);
+    return {output_at, output_, mixes_};
+  }
+
+  /// One comparison for each mix, at `step` or, if `search`, at the best step around it.
+  std::vector<Comparison> compare(Variable& variable, Direction v, double step, bool search) const {
+    for (std::size_t i = 0; i < v.weights.size(); ++i) v.weights[i] *= stride(variable.values[v.first + i]);
+    detail::Differences differences = differences_along(variable, v);
     const std::vector<Slope> slopes = search ? differences.best_around(step) : differences.at(step);
     move(variable, {}, 0);
 
@@ -285,7 +367,19 @@ class Checker {
     return output_.size() == 1 ? fmt::format("dy = {:.3g}", mixes_[mix].weights[0]) : "a random mix of the outputs";
   }
 
-  GradcheckReport describe_worst() const {
+  /// It moves the variable by a few millionths of itself, which is many roundings of f32. A kink looks like noise too,
+  /// but not on both sides.
+  bool has_noise_of_f32(Variable& variable) {
+    const Direction v = in_proportion(variable);
+    const detail::Differences differences = differences_along(variable, v);
+    const auto on_both_sides = [&](double step) { return std::min(differences.noise(step), differences.noise(-step)); };
+    double noise = on_both_sides(1e-6);
+    if (noise == 0) noise = on_both_sides(1e-4);  // the rounding of a mean has absorbed the shorter steps
+    move(variable, {}, 0);
+    return noise > kLeastNoiseOfF32 && noise < kMostNoiseOfF32;
+  }
+
+  GradcheckReport describe_worst() {
     Variable& variable = *worst_variable_;
     Direction v = worst_direction_;
     Comparison shown = worst_;
@@ -302,7 +396,11 @@ class Checker {
     }
     std::string message = fmt::format("{}, {}: analytic {:.9g}, numeric {:.9g}", variable.name, place,
                                       shown.analytic / unit, shown.numeric.value / unit);
-    if (worst_.verdict == Verdict::too_uncertain) {
+    if (worst_.verdict != Verdict::agrees && has_noise_of_f32(variable)) {
+      message +=
+          "; cannot tell, because the result has the noise of a function that narrows to f32; compute in the dtype of "
+          "the input";
+    } else if (worst_.verdict == Verdict::too_uncertain) {
       message += fmt::format(
           "; cannot tell, because the numeric value is uncertain by {:.3g}; take large offsets out of the "
           "function, or raise atol or rtol",
@@ -318,6 +416,7 @@ class Checker {
   const detail::TensorFunction& function_;
   std::vector<Tensor> inputs_;
   std::vector<Variable> variables_;
+  const detail::CheckedLayer* layer_;
   GradcheckOptions options_;
   std::vector<std::pair<Device, Tensor>> random_states_;
   std::mt19937_64 random_;  // its own, with a fixed seed: a check repeats, and moves no state of the user's
@@ -337,7 +436,7 @@ GradcheckReport check_second_order(const detail::TensorFunction& function, const
                                    std::vector<Variable> variables, Tensor dy, const GradcheckOptions& options) {
   std::vector<Tensor> leaves(variables.size());
   std::ranges::transform(variables, leaves.begin(), &Variable::tensor);
-  variables.push_back({"dy", dy.set_requires_grad(), dy.to_vector<double>()});
+  variables.push_back({"dy", dy.set_requires_grad()});
   const detail::TensorFunction gradients = [&](const std::vector<Tensor>& values) {
     std::optional<Tape> own;
     if (detail::recording_tape() == nullptr) own.emplace(leaves);
@@ -350,36 +449,76 @@ GradcheckReport check_second_order(const detail::TensorFunction& function, const
     }
     return cat(grads, 0);
   };
-  GradcheckReport report = Checker(gradients, inputs, std::move(variables), options).run();
+  GradcheckReport report = Checker(gradients, inputs, std::move(variables), nullptr, options).run();
   report.message = "second order, where the output is all gradients in a row: " + report.message;
   return report;
+}
+
+/// Gives each element a value of its own, because a factor of 1 or a term of 0 hides a mistake. Each keeps its sign,
+/// and none grows but those near 0, so that a variance or a probability stays one.
+void perturb(Tensor parameter, double most, std::mt19937_64& random) {
+  constexpr double kNearZero = 1e-3;
+  Values values = parameter.to_vector<double>();
+  double size = root_mean_square(values);
+  // As for a weight that starts at random, the size of one that starts at 0 goes with its number of inputs.
+  if (!(size > kNearZero)) size = parameter.rank() < 2 ? 1 : 1 / std::sqrt(parameter.shape().with(0, 1).numel());
+  std::uniform_real_distribution<double> shares(most / 5, most);
+  for (double& value : values) {
+    const double share = shares(random);
+    value = std::abs(value) <= kNearZero * size ? std::copysign(share * size, value) : value * (1 - share);
+  }
+  parameter.copy_from(from_vector(values, parameter.shape()));
+}
+
+/// Whether a buffer is all ones or all zeros, as running statistics start. Any other may have a structure to keep.
+bool is_untouched(const Tensor& buffer) {
+  const Values values = buffer.to_vector<double>();
+  return is_floating(buffer.dtype()) && (values == Values(values.size(), 0) || values == Values(values.size(), 1));
+}
+
+GradcheckReport worse_of(const GradcheckReport& first, const GradcheckReport& second) {
+  return second.worst <= first.worst ? first : second;
 }
 
 }  // namespace
 
 GradcheckReport detail::check_gradients(const TensorFunction& function, const std::vector<Tensor>& inputs,
-                                        const StateDict& parameters, const GradcheckOptions& options) {
+                                        const CheckedLayer* layer, const GradcheckOptions& options) {
   if (!(options.step > 0 && options.atol >= 0 && options.rtol >= 0)) {
     fail("gradcheck: got step {}, atol {} and rtol {}, but needs a step above 0 and tolerances of 0 or more",
          options.step, options.atol, options.rtol);
   }
   if (options.order != 1 && options.order != 2) fail("gradcheck: got order {}, but needs 1 or 2", options.order);
+  if (!(options.perturbation >= 0 && options.perturbation < 1)) {
+    fail("gradcheck: got perturbation {}, but needs it in [0, 1)", options.perturbation);
+  }
   std::vector<Tensor> copies = inputs;
   std::vector<Variable> variables;
   for (std::size_t i = 0; i < copies.size(); ++i) {
     if (!copies[i].defined() || !is_floating(copies[i].dtype())) continue;
     copies[i] = copy_of(copies[i], {DType::f64, copies[i].device()}).set_requires_grad();
-    variables.push_back({fmt::format("input {}", i), copies[i], copies[i].to_vector<double>()});
+    variables.push_back({fmt::format("input {}", i), copies[i]});
   }
-  for (const auto& [name, parameter] : parameters) {
-    variables.push_back({"parameter " + name, parameter, parameter.to_vector<double>()});
-  }
+  const StateDict parameters = layer != nullptr ? layer->parameters : StateDict();
+  for (const auto& [name, parameter] : parameters) variables.push_back({"parameter " + name, parameter});
   if (variables.empty()) fail("gradcheck: got no floating-point input or parameter, but needs one to check");
-  Checker checker(function, copies, variables, options);
-  GradcheckReport first = checker.run();
-  if (options.order == 1 || !first) return first;
-  GradcheckReport second = check_second_order(function, copies, std::move(variables), checker.random_dy(), options);
-  return second.worst <= first.worst ? first : second;
+  const auto check = [&] {
+    Checker checker(function, copies, variables, layer, options);
+    GradcheckReport first = checker.run();
+    if (options.order == 1 || !first) return first;
+    return worse_of(first, check_second_order(function, copies, variables, checker.random_dy(), options));
+  };
+  GradcheckReport as_given = check();
+  if (!as_given || layer == nullptr || options.perturbation == 0) return as_given;
+  StateDict moved = layer->buffers();
+  std::erase_if(moved, [](const auto& entry) { return !is_untouched(entry.second); });
+  moved.insert(parameters.begin(), parameters.end());
+  if (moved.empty()) return as_given;
+  std::mt19937_64 random;
+  for (const auto& [name, tensor] : moved) perturb(tensor, options.perturbation, random);
+  GradcheckReport perturbed = check();
+  perturbed.message = "with perturbed parameters, " + perturbed.message;
+  return worse_of(as_given, perturbed);
 }
 
 std::ostream& operator<<(std::ostream& out, const GradcheckReport& report) {

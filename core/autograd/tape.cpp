@@ -133,6 +133,23 @@ std::vector<Tensor> TapeImpl::backward(const Tensor& output, const Tensor& outpu
   return grads;
 }
 
+std::vector<Tensor> TapeImpl::leaves_of(const Tensor& output) const {
+  std::vector<Tensor> leaves;
+  std::vector<bool> is_reached(slots_.size());
+  const auto follow = [&](const Edge& edge) {
+    if (edge.leaf.defined()) leaves.push_back(edge.leaf);
+    if (edge.slot >= 0) is_reached[edge.slot] = true;
+  };
+  follow(edge_to(output));
+  for (std::size_t node = nodes_.size(); node-- > 0;) {
+    const Position first = position_of(node), next = position_of(node + 1);
+    bool leads_there = false;
+    for (std::size_t slot = first.slot; slot < next.slot; ++slot) leads_there = leads_there || is_reached[slot];
+    for (std::size_t edge = first.edge; leads_there && edge < next.edge; ++edge) follow(edges_[edge]);
+  }
+  return leaves;
+}
+
 bool TapeImpl::is_sole_owner(const Saved& saved) {
   if (!saved.tensor_.defined()) return false;
   const Storage& storage = *saved.tensor_.impl().storage;

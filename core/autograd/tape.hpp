@@ -44,6 +44,9 @@ class TapeImpl {
   std::vector<Tensor> backward(const Tensor& output, const Tensor& output_grad, const BackwardOptions& options,
                                const std::vector<Tensor>* inputs = nullptr, const GradHook& hook = {});
 
+  /// The leaves that the gradient of `output` would reach. One may come several times.
+  std::vector<Tensor> leaves_of(const Tensor& output) const;
+
   /// What `saved.get()` returns while this is the innermost tape.
   Tensor tied(const Saved& saved) const;
   static bool is_sole_owner(const Saved& saved);

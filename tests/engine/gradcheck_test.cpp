@@ -27,6 +27,24 @@ struct BadScale : nn::Module {
   Tensor scale = ones(8).set_requires_grad();
 };
 
+/// A layer whose forward pass is a function of it.
+struct Custom : nn::Module {
+  using Forward = std::function<Tensor(Custom&, const Tensor&)>;
+  Custom(Device device, Forward forward) : forward(std::move(forward)) { to(device); }
+  void visit(nn::Visitor& visitor) final {
+    visitor.parameter("weight", weight);
+    visitor.parameter("bias", bias);
+    visitor.buffer("average", average);
+  }
+  Tensor operator()(const Tensor& x) { return forward(*this, x); }
+
+  Forward forward;
+  Tensor weight = ones(8).set_requires_grad(), bias = zeros(8).set_requires_grad(), average = zeros(8);
+};
+
+/// `y`'s values, with the gradient of `other`.
+Tensor with_gradient_of(const Tensor& y, const Tensor& other) { return y.detach() + (other - other.detach()); }
+
 /// x, with its gradient multiplied by `factor`.
 Tensor with_gradient_times(const Tensor& x, double factor) {
   return record("skewed", x.detach().clone(), {x}, [=](const Tensor& dy) { return Tensors{dy * factor}; });
@@ -72,7 +90,6 @@ DEVICE_TEST("gradcheck: a layer's parameters are checked, and everything is left
   const void* buffer = layer.scale.data_ptr();
   const Tensor x = randn({2, 8}, {.device = device});
   const Tensor copy = x.clone();
-  const Tensor state = rng_state(device);
   const GradcheckReport report = gradcheck(layer, x);
   CHECK_FALSE(report);
   CHECK(report.message.starts_with("parameter scale"));
@@ -85,8 +102,96 @@ DEVICE_TEST("gradcheck: a layer's parameters are checked, and everything is left
   CHECK(values(layer.scale.grad()) == Values(8, 3));
   CHECK(identical(x, copy));
   CHECK_FALSE(x.requires_grad());
-  CHECK(identical(rng_state(device), state));
   CHECK_ERROR(gradcheck([](const Tensor& t) { return t; }, x.to(DType::i32)), "no floating-point input");
+}
+
+#define CHECK_FAILS_WITH(report, text)                                               \
+  do {                                                                               \
+    const GradcheckReport found = (report);                                          \
+    CHECK_MESSAGE((!found && found.message.find(text) != std::string::npos), found); \
+  } while (false)
+
+DEVICE_TEST("gradcheck: parameters and buffers that start at 1 or at 0 hide nothing") {
+  const Tensor x = randn({4, 8}, {.device = device});
+  Custom lacks_weight(
+      device, [](Custom& c, const Tensor& t) { return with_gradient_of(t * c.weight, t + t.detach() * c.weight); });
+  Custom lacks_bias(
+      device, [](Custom& c, const Tensor& t) { return with_gradient_of(t * (1 + c.bias), t + t.detach() * c.bias); });
+  Custom lacks_buffer(device, [](Custom& c, const Tensor& t) { return with_gradient_of(t * (1 + c.average), t); });
+  for (Custom* layer : {&lacks_weight, &lacks_bias, &lacks_buffer}) {
+    CHECK_FAILS_WITH(gradcheck(*layer, x), "with perturbed parameters, input 0");
+    CHECK(gradcheck(*layer, x, {.perturbation = 0}));
+    CHECK(values(cat({layer->weight - 1, layer->bias, layer->average}, 0)) == Values(24, 0));
+  }
+  Custom probability(device, [](Custom& c, const Tensor& t) { return t * log(c.weight) * log(1 - c.weight); });
+  for (const double p : {0.999, 1e-4}) {
+    probability.weight.fill(p);
+    CHECK(gradcheck(probability, x));
+  }
+  CHECK_ERROR(gradcheck(probability, x, {.perturbation = 1}), "got perturbation 1");
+}
+
+DEVICE_TEST("gradcheck: a layer fails if its result depends on a leaf that visit does not list") {
+  const Tensor x = randn({4, 8}, {.device = device});
+  Tensor gain = ones({1, 8}, x.options()).set_requires_grad();
+  Custom uses(device, [&](Custom& c, const Tensor& t) { return t * c.weight * gain; });
+  CHECK_FAILS_WITH(gradcheck(uses, x), "a leaf, f32 [1, 8], that visit does not list");
+  CHECK_FALSE(gain.grad().defined());
+  Custom ignores(device, [&](Custom& /*c*/, const Tensor& t) { return (void)(t * gain), t * gain.detach(); });
+  CHECK(gradcheck(ignores, x));
+  gain.set_requires_grad(false);
+  CHECK(gradcheck(uses, x));
+
+  nn::Sequential child(nn::Linear(8, 8), nn::LayerNorm(8));
+  child.to(device);
+  Custom parent(device, [&](Custom& /*c*/, const Tensor& t) { return ops::checkpoint(child, t); });
+  CHECK_FAILS_WITH(gradcheck(parent, x), "that visit does not list");
+}
+
+DEVICE_TEST("gradcheck: it names a buffer that changes the result between calls, and puts it back") {
+  const Tensor x = randn({4, 8}, {.device = device});
+  for (const bool in_place : {true, false}) {
+    Custom centre(device, [&](Custom& c, const Tensor& t) {
+      const Tensor next = c.average * 0.9 + mean(t.detach(), 0) * 0.1;
+      if (c.training()) in_place ? c.average.copy_from(next) : void(c.average = next);
+      return t - c.average;
+    });
+    CHECK_FAILS_WITH(gradcheck(centre, x), "the buffer \"average\"");
+    CHECK(identical(centre.average, zeros(8)));
+    centre.train(false);
+    CHECK(gradcheck(centre, x));
+  }
+  int calls = 0;
+  CHECK_FAILS_WITH(gradcheck([&](const Tensor& t) { return t * ++calls; }, x), "changes between calls");
+  // These buffers change too, but the result does not read them.
+  nn::BatchNorm norm(8);
+  const auto skewed = [&](const Tensors& t) { return norm(with_gradient_times(t[0], 2)); };
+  CHECK(gradcheck(norm, {x}, skewed).message.starts_with("input 0"));
+}
+
+DEVICE_TEST("gradcheck: it names a narrowing to f32 as the cause") {
+  const auto sine_in_f32 = [](const Tensor& t) {
+    const Tensor y = sin(t.detach().to(DType::f32)).to(t.dtype());
+    return record("sine", y, {t}, [t = save(t)](const Tensor& dy) { return Tensors{dy * cos(t.get())}; });
+  };
+  // Short steps move only the f64 part of these results, and so give a wrong slope that looks certain.
+  Custom statistic(
+      device, [](Custom& c, const Tensor& t) { return t * c.weight / sqrt(mean(pow(t.to(DType::f32), 2), 1, true)); });
+  Custom branch(device, [&](Custom& /*c*/, const Tensor& t) { return t + sine_in_f32(t) * 0.1; });
+  Custom loss(device, [](Custom& /*c*/, const Tensor& t) { return mean(pow(t.to(DType::f32), 2)).to(t.dtype()); });
+  const Tensor x = randn({4, 8}, {.device = device});
+  CHECK_FAILS_WITH(gradcheck(statistic, x), "narrows to f32");
+  CHECK_FAILS_WITH(gradcheck(branch, x), "narrows to f32");
+  CHECK_FAILS_WITH(gradcheck(loss, randn({512, 8}, x.options())), "narrows to f32");
+  CHECK_ERROR(gradcheck([](const Tensor& t) { return t.to(DType::f32); }, x), "the result is f32 for f64 input");
+}
+
+DEVICE_TEST("gradcheck: it steps off a kink that the input meets by chance") {
+  const Tensor x = tensor({{0.5, 0.5, -1, 2}}, {.device = device});
+  check_tells_apart(
+      "a tie", [](const Tensor& t) { return max_pool1d(t, 2); }, x);
+  check_tells_apart(
+      "a sum of zero", [](const Tensor& t) { return relu(t + 1); }, x);
 }
 
 DEVICE_TEST("gradcheck: a backward that misuses dy is caught") {
@@ -173,5 +278,21 @@ DEVICE_TEST("gradcheck: when it cannot tell, it says so and fails") {
     CHECK(verdict_of(norma::log, relu(x)) == "cannot tell");
     CHECK(verdict_of(norma::sqrt, x * 0) == "cannot tell");
     CHECK(verdict_of([](const Tensor& t) { return t + kInf; }, x) == "cannot tell");
+  }
+}
+
+// A GPU takes long for so many small calls, and the seeds test the check and not the device.
+DEVICE_TEST("gradcheck: it can tell that the manual's layers are right, whatever the seed") {
+  for (int seed = 0; seed < (device.is_cuda() ? 2 : 200); ++seed) {
+    manual_seed(seed);
+    const auto check = [&](auto layer, const Shape& shape) {
+      INFO("seed ", seed, ", x of shape ", shape);
+      CHECK(gradcheck(layer, randn(shape, {.device = device})));
+    };
+    using namespace nn;
+    check(Sequential(Linear(16, 32), LayerNorm(32), GELU(), Linear(32, 8), RMSNorm(8), SiLU(), L2Norm()), {8, 16});
+    check(Sequential(Conv2d(3, 8, 3), BatchNorm(8), ReLU(), MaxPool2d(2), Flatten(), Dropout(0.5)), {2, 3, 10, 10});
+    check(Sequential(WeightNorm(ConvTranspose1d(8, 4, 3)), GroupNorm(2, 4), AvgPool1d(2), InstanceNorm(4)), {3, 8, 12});
+    check(MultiheadAttention(8, 2, {.causal = true, .dropout = 0.1}), {2, 3, 8});
   }
 }

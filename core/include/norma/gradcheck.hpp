@@ -19,6 +19,8 @@ struct GradcheckOptions {
   double atol = 1e-8;  ///< The absolute tolerance.
   double rtol = 1e-5;  ///< The relative tolerance.
   int order = 1;       ///< With 2, it also checks the gradients of the gradients, with respect to dy too.
+  /// A layer is checked a second time, with each parameter moved by up to this share of its size. With 0, it is not.
+  double perturbation = 0.5;
 };
 
 /// The outcome of a gradient check.
@@ -34,9 +36,14 @@ NORMA_API std::ostream& operator<<(std::ostream& out, const GradcheckReport& rep
 
 namespace detail {
 using TensorFunction = std::function<Tensor(const std::vector<Tensor>&)>;
-/// `parameters` are contiguous f64 leaves that `function` reads by itself. They are checked after the inputs.
+/// The tensors that a layer reads by itself, by name.
+struct CheckedLayer {
+  StateDict parameters;                // contiguous f64 leaves, which the check may change
+  std::function<StateDict()> buffers;  // as they are now
+};
+/// `layer` is null for a plain function.
 NORMA_API GradcheckReport check_gradients(const TensorFunction& function, const std::vector<Tensor>& inputs,
-                                          const StateDict& parameters, const GradcheckOptions& options);
+                                          const CheckedLayer* layer, const GradcheckOptions& options);
 }  // namespace detail
 
 /// Checks the gradient of every floating-point input of `function`, which maps a `const std::vector<Tensor>&` to a
@@ -47,7 +54,7 @@ template <class Function>
 GradcheckReport gradcheck(Function&& function, const std::vector<Tensor>& inputs,
                           const GradcheckOptions& options = {}) {
   return detail::check_gradients([&](const std::vector<Tensor>& values) -> Tensor { return function(values); }, inputs,
-                                 {}, options);
+                                 nullptr, options);
 }
 
 }  // namespace norma

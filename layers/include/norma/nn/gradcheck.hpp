@@ -10,7 +10,8 @@
 namespace norma {
 
 /// Checks the inputs and the parameters of a layer that takes several arguments. `call` applies the layer to the
-/// inputs, as in `gradcheck(layer, {x, mask}, call)`. The check runs in f64 and leaves the layer as it was.
+/// inputs, as in `gradcheck(layer, {x, mask}, call)`. The check runs in f64, at the layer's parameters and at perturbed
+/// ones, and leaves the layer as it was. It fails if the result depends on a leaf that `visit` does not list.
 NORMA_API GradcheckReport gradcheck(nn::Module& layer, const std::vector<Tensor>& inputs,
                                     const std::function<Tensor(const std::vector<Tensor>&)>& call,
                                     const GradcheckOptions& options = {});
@@ -24,7 +25,7 @@ requires std::invocable<Subject, const X&> GradcheckReport gradcheck(Subject&& s
   if constexpr (std::derived_from<std::remove_cvref_t<Subject>, nn::Module>) {
     return gradcheck(const_cast<std::remove_cvref_t<Subject>&>(subject), {x}, call, options);
   } else {
-    return detail::check_gradients(call, {x}, {}, options);
+    return detail::check_gradients(call, {x}, nullptr, options);
   }
 }
 
