@@ -1,26 +1,18 @@
 // norma-transcribe with a tiny random model. tests/bench/peer_transcribe.py has recorded what Transformers makes of it.
-#include <sndfile.h>
-
 #include <numbers>
 
 #include "examples/apps/transcribe/audio.hpp"
 #include "examples/apps/transcribe/transcriber.hpp"
+#include "tests/examples/recording.hpp"
 #include "tests/examples/workspace.hpp"
 
 using namespace example;
+using namespace recording;
 using namespace trainers;
 
 namespace {
 
 const fs::path kModel = NORMA_SOURCE_DIR "/tests/examples/wav2vec2";
-
-void write_audio(const fs::path& path, const Tensor& frames, int rate, int format = SF_FORMAT_WAV | SF_FORMAT_FLOAT) {
-  SF_INFO info{.samplerate = rate, .channels = frames.rank() == 2 ? int(frames.size(1)) : 1, .format = format};
-  SNDFILE* file = sf_open(path.c_str(), SFM_WRITE, &info);
-  REQUIRE(file != nullptr);
-  sf_writef_float(file, frames.to_vector<float>().data(), frames.size(0));
-  sf_close(file);
-}
 
 }  // namespace
 
@@ -44,8 +36,7 @@ DEVICE_TEST("transcribe: gives the logits of Transformers, for a clip alone and 
 CPU_TEST("transcribe: audio is mixed down and resampled, and a long recording is cut at a pause") {
   const Workspace folder;
   const auto tone = [](int rate) { return sin(arange(rate / 4, {DType::f64}) * (2 * std::numbers::pi * 440 / rate)); };
-  write_audio(folder / "a.flac", tone(44100).reshape({-1, 1}) * tensor({0.8, 0.2}), 44100,
-              SF_FORMAT_FLAC | SF_FORMAT_PCM_16);
+  write_audio(folder / "a.flac", tone(44100).reshape({-1, 1}) * tensor({0.8, 0.2}), 44100, kFlac);
   const std::vector<float> samples = read_audio(folder / "a.flac", 16000);
   REQUIRE(std::abs(std::ssize(samples) - 4000) <= 1);
   CHECK(distance(from_vector(samples, samples.size()).slice(0, 100, 3900), tone(16000).slice(0, 100, 3900) / 2) < 1e-3);
@@ -78,6 +69,9 @@ CPU_TEST("transcribe: the program prints a line for each file, and names what it
   CHECK_REFUSES(mixed, "\"text.wav\" cannot be read as audio");
   CHECK(mixed.output == "\n\n" + texts.at("text.0") + "\n");
 
+  write_file(folder / "playlist", "ffconcat version 1.0\nfile 0.wav\n");
+  CHECK_REFUSES(run("playlist"), "\"playlist\" cannot be read as audio");
+
   StateDict weights = load_safetensors(kModel / "model.safetensors");
   std::string pairs;
   for (const auto& [name, tensor] : weights) {
@@ -94,6 +88,8 @@ CPU_TEST("transcribe: the program prints a line for each file, and names what it
   CHECK_REFUSES(run("0.wav"), "\"lm_head.weight\" has shape [3], but needs [8, 12]; \"lm_head.bias\" is missing");
   write_file(folder / "model/config.json", R"({"feat_extract_norm": "layer"})");
   CHECK_REFUSES(run("0.wav"), R"(has "feat_extract_norm": "layer", but needs "group")");
+  write_file(folder / "model/config.json", "{\n\"a\": 1,\n}");
+  CHECK_REFUSES(run("0.wav"), "config.json\" is not JSON: \"parse error at line 3, column 1");
   fs::remove_all(folder / "model");
   CHECK_REFUSES(run("0.wav"), "config.json\" cannot be read");
 }

@@ -1,227 +1,225 @@
 #include "examples/apps/transcribe/audio.hpp"
 
 #include <fmt/core.h>
-#include <mpg123.h>
-#include <samplerate.h>
-#include <sndfile.h>
-#include <sys/mman.h>
+
+extern "C" {
+#include <libavcodec/avcodec.h>
+#include <libavformat/avformat.h>
+#include <libavutil/intreadwrite.h>
+#include <libswresample/swresample.h>
+}
 
 #include <algorithm>
-#include <cerrno>
+#include <array>
 #include <cmath>
-#include <cstring>
 #include <memory>
+#include <norma/error.hpp>
 #include <numeric>
-
-#include "examples/apps/transcribe/audio_parts.hpp"
+#include <optional>
+#include <utility>
 
 namespace example {
 namespace {
 
-using SoundFile = std::unique_ptr<SNDFILE, int (*)(SNDFILE*)>;
+using std::int64_t;
 
-/// Joins the parts of a recording, each with its own rate and channels, into one channel at one rate. Memory grows
-/// with what the file holds, and not with what its header claims.
+/// FFmpeg's functions free an object through the address of its pointer.
+template <class T, auto Free>
+struct Freeing {
+  void operator()(T* object) const { Free(&object); }
+};
+template <class T, auto Free>
+using Owner = std::unique_ptr<T, Freeing<T, Free>>;
+
+/// read_audio puts the name of the file before the message.
+template <class... Args>
+void require(bool holds, fmt::format_string<Args...> message, Args&&... args) {
+  if (!holds) throw norma::Error(fmt::format(message, std::forward<Args>(args)...));
+}
+
+int check(int status, std::string_view failure = "cannot be read as audio") {
+  if (status == AVERROR(ENOMEM)) throw std::bad_alloc();
+  if (status == AVERROR_EOF) failure = "is cut off or damaged";
+  std::array<char, AV_ERROR_MAX_STRING_SIZE> cause{};
+  require(status >= 0, "{}: {}", failure, status < 0 ? av_make_error_string(cause.data(), cause.size(), status) : "");
+  return status;
+}
+
+template <class T>
+T* allocated(T* object) {
+  return object != nullptr ? object : throw std::bad_alloc();
+}
+
+void require_whole(bool whole, std::string_view sign) {
+  require(whole, "is cut off or damaged: {}. Copy it again, or convert what is left of it to a new file", sign);
+}
+
+void require_short(double seconds) {
+  require(seconds <= kMostHours * 3600, "lasts over {} hours. Split it", kMostHours);
+}
+
+/// Joins frames, each with its own rate and channels, into one channel at one rate.
 class Mixer {
  public:
-  Mixer(std::filesystem::path file, int rate) : path(std::move(file)), rate_(rate) {}
+  explicit Mixer(int rate) : rate_(rate) {}
 
-  void start_part(int rate, int channels) {
-    end_part();
-    part_rate_ = rate;
-    channels_ = channels;
-    if (src_is_valid_ratio(ratio()) != 0) return;
-    refuse_audio(path,
-                 fmt::format("has {} samples a second, but needs a rate within a factor of 256 of {}", rate, rate_));
+  void add(const AVFrame& frame) {
+    const std::array form = {frame.sample_rate, frame.ch_layout.nb_channels, frame.format};
+    if (form != std::exchange(form_, form)) start(frame.sample_rate, frame.ch_layout.nb_channels, frame.format);
+    require_short(seconds += static_cast<double>(frame.nb_samples) / frame.sample_rate);
+    convert(const_cast<const std::uint8_t**>(frame.extended_data), frame.nb_samples);
   }
 
-  void require_room(std::int64_t frames) const {
-    const std::int64_t most = std::int64_t{kMostHours} * 3600 * std::min(part_rate_, 48000);
-    if (static_cast<double>(frames) + static_cast<double>(done_.size()) / ratio() <= static_cast<double>(most)) return;
-    refuse_audio(path, fmt::format("has over {} samples in a channel, but needs at most that", most));
-  }
-
-  void add(const float* frames, std::int64_t count) {
-    for (const float* frame = frames; frame != frames + count * channels_; frame += channels_) {
-      part_.push_back(static_cast<float>(std::accumulate(frame, frame + channels_, 0.0) / channels_));
-      if (std::isfinite(part_.back())) continue;
-      refuse_audio(path, fmt::format("has {} at sample {}, but needs numbers", part_.back(), part_.size()));
+  /// With no input, it takes what the resampler still holds.
+  void convert(const std::uint8_t** input = nullptr, int count = 0) {
+    if (!resampler_) return;
+    const auto done = std::ssize(samples);
+    const int room = check(swr_get_out_samples(resampler_.get(), count));
+    samples.resize(done + room);
+    auto* output = reinterpret_cast<std::uint8_t*>(samples.data() + done);
+    samples.resize(done + check(swr_convert(resampler_.get(), &output, room, input, count)));
+    for (auto i = done; i < std::ssize(samples); ++i) {
+      require(std::isfinite(samples[i]), "has {} at sample {}, but needs numbers", samples[i], i + 1);
     }
-    require_room(std::ssize(part_));
   }
 
-  std::vector<float> finish() {
-    end_part();
-    return std::move(done_);
-  }
-
-  const std::filesystem::path path;
+  std::vector<float> samples;
+  double seconds = 0;
 
  private:
-  double ratio() const { return static_cast<double>(rate_) / part_rate_; }
-
-  void end_part() {
-    if (part_.empty()) return;
-    if (part_rate_ != rate_) resample();
-    if (done_.empty()) done_.swap(part_);
-    done_.insert(done_.end(), part_.begin(), part_.end());
-    part_.clear();
+  void start(int rate, int channels, int format) {
+    convert();
+    require(rate / 256 <= rate_ && rate > rate_ / 256, "has a rate of {}, but needs one within a factor of 256 of {}",
+            rate, rate_);
+    require(channels <= 64, "has {} channels, but needs at most 64", channels);
+    AVChannelLayout mono{AV_CHANNEL_ORDER_UNSPEC, 1}, all{AV_CHANNEL_ORDER_UNSPEC, channels};
+    SwrContext* made = nullptr;
+    check(swr_alloc_set_opts2(&made, &mono, AV_SAMPLE_FMT_FLT, rate_, &all, AVSampleFormat(format), rate, 0, nullptr));
+    resampler_.reset(made);
+    check(swr_set_matrix(made, std::vector(channels, 1.0 / channels).data(), channels));
+    check(swr_init(made));
   }
 
-  void resample() {
-    std::vector<float> resampled(static_cast<std::size_t>(static_cast<double>(part_.size()) * ratio()) + 1);
-    SRC_DATA job{.data_in = part_.data(),
-                 .data_out = resampled.data(),
-                 .input_frames = std::ssize(part_),
-                 .output_frames = std::ssize(resampled),
-                 .src_ratio = ratio()};
-    if (const int error = src_simple(&job, SRC_SINC_MEDIUM_QUALITY, 1)) {
-      refuse_audio(path, fmt::format("cannot be resampled: {}", src_strerror(error)));
-    }
-    resampled.resize(job.output_frames_gen);
-    part_ = std::move(resampled);
-  }
-
-  int rate_, part_rate_ = 1, channels_ = 1;
-  std::vector<float> done_, part_;
+  int rate_;
+  std::array<int, 3> form_{};
+  Owner<SwrContext, swr_free> resampler_;
 };
 
-void require_frames(const Mixer& mixer, std::int64_t found, std::int64_t counted) {
-  if (found >= counted) return;
-  refuse_incomplete(mixer.path, fmt::format("it has {} of the {} samples that its header counts", found, counted));
+/// Padded with zeros past the end of the file.
+std::string bytes_at(AVIOContext* file, int64_t offset, int count) {
+  std::string bytes(count, '\0');
+  if (avio_seek(file, offset, SEEK_SET) >= 0) avio_read(file, reinterpret_cast<unsigned char*>(bytes.data()), count);
+  return bytes;
 }
 
-/// Returns the number of frames.
-sf_count_t decode_sound(SNDFILE* file, const SF_INFO& info, Mixer& mixer) {
-  if (file == nullptr) refuse_audio(mixer.path, fmt::format("cannot be read as audio: {}", sf_strerror(nullptr)));
-  mixer.start_part(info.samplerate, info.channels);
-  const bool counted = info.seekable != 0 && info.frames != SF_COUNT_MAX;
-  if (counted) mixer.require_room(info.frames);
-  constexpr sf_count_t kBlock = 4096;
-  std::vector<float> block(kBlock * info.channels);
-  sf_count_t found = 0;
-  for (sf_count_t frames = 1; frames > 0 && found < info.frames; found += frames) {
-    // Asking for no more than the count keeps the decoder out of a tag at the end. Each read clears the last error.
-    frames = sf_readf_float(file, block.data(), std::min(kBlock, info.frames - found));
-    if (sf_error(file) != SF_ERR_NO_ERROR) refuse_incomplete(mixer.path, fmt::format("{:?}", sf_strerror(file)));
-    mixer.add(block.data(), frames);
-  }
-  // The other formats' counts come from the size of the file, or from time stamps.
-  if (counted && (info.format & SF_FORMAT_TYPEMASK) == SF_FORMAT_FLAC) require_frames(mixer, found, info.frames);
-  return found;
+/// The size of the file as a header of WAV, AIFF, RF64 or W64 states it. FFmpeg is silent when it is wrong. A program
+/// that writes to a pipe cannot know the size, and claims nothing or about the most that fits, for which this gives 0.
+std::optional<int64_t> stated_size(const std::string& head) {
+  const auto known = [](std::uint64_t size, std::uint64_t most) { return size < most ? int64_t(size) : 0; };
+  if (head.starts_with("RIFF")) return known(AV_RL32(&head[4]), 0x7f000000);
+  if (head.starts_with("RIFX") || head.starts_with("FORM")) return known(AV_RB32(&head[4]), 0x7f000000);
+  if (head.starts_with("RF64") || head.starts_with("riff"))
+    return known(AV_RL64(&head[head[1] == 'F' ? 20 : 16]), 1LL << 60);
+  return {};
 }
 
-void decode_part(std::string_view bytes, Mixer& mixer) {
-  struct Cursor {
-    std::string_view bytes;
-    sf_count_t at = 0;
-  } cursor{bytes};
-  SF_VIRTUAL_IO io{};
-  io.get_filelen = [](void* user) -> sf_count_t { return std::ssize(static_cast<Cursor*>(user)->bytes); };
-  io.tell = [](void* user) { return static_cast<Cursor*>(user)->at; };
-  io.seek = [](sf_count_t offset, int from, void* user) -> sf_count_t {
-    Cursor& self = *static_cast<Cursor*>(user);
-    const sf_count_t to = offset + (from == SEEK_SET ? 0 : from == SEEK_CUR ? self.at : std::ssize(self.bytes));
-    return to < 0 ? -1 : self.at = to;
-  };
-  io.read = [](void* into, sf_count_t count, void* user) -> sf_count_t {
-    Cursor& self = *static_cast<Cursor*>(user);
-    if (self.at >= std::ssize(self.bytes)) return 0;
-    const auto got = static_cast<sf_count_t>(self.bytes.copy(static_cast<char*>(into), count, self.at));
-    self.at += got;
-    return got;
-  };
-  SF_INFO info{};
-  const SoundFile file(sf_open_virtual(&io, SFM_READ, &info, &cursor), sf_close);
-  decode_sound(file.get(), info, mixer);
+/// `end` is that of the last packet. The margins are for programs that miscount the header, and for short tags.
+void check_size(AVIOContext* file, int64_t stated, int64_t end) {
+  const int64_t size = avio_size(file), read = std::max(stated, end);
+  require_whole(stated <= size + 64, fmt::format("it has {} of the {} bytes that its header counts", size, stated));
+  require(size <= read + 4096 || bytes_at(file, read, 12).find("ID3") != std::string::npos,
+          "has {} more bytes than its header counts, as joined files and unfinished recordings do. Give the files one "
+          "by one, or repair it with `sox --ignore-length`",
+          size - read);
 }
 
-/// libsndfile uses this decoder too, but stops it at the length of the first recording, or at an estimate of that.
-void decode_mp3(std::string_view bytes, Mixer& mixer) {
-  const std::unique_ptr<mpg123_handle, void (*)(mpg123_handle*)> owner(mpg123_new(nullptr, nullptr), mpg123_delete);
-  mpg123_handle* decoder = owner.get();
-  if (decoder == nullptr) throw std::bad_alloc();
-  mpg123_param(decoder, MPG123_ADD_FLAGS, MPG123_QUIET | MPG123_FORCE_FLOAT, 0);
-  mpg123_param(decoder, MPG123_RESYNC_LIMIT, -1, 0);  // tags of any size may stand between two recordings
-  mpg123_open_feed(decoder);  // so it has no file size, and gives a length only if a header does
-  std::vector<float> block(1 << 14);
-  std::int64_t found = 0, counted = 0;
-  int channels = 1;
-  for (int status = MPG123_NEED_MORE; status != MPG123_NEED_MORE || !bytes.empty();) {
-    const std::string_view piece = bytes.substr(0, status == MPG123_NEED_MORE ? 1 << 16 : 0);
-    bytes.remove_prefix(piece.size());
-    std::size_t size = 0;
-    status = mpg123_decode(decoder, reinterpret_cast<const unsigned char*>(piece.data()), piece.size(),
-                           reinterpret_cast<unsigned char*>(block.data()), block.size() * sizeof(float), &size);
-    const auto frames = static_cast<std::int64_t>(size / sizeof(float) / channels);
-    if (frames > 0) mixer.add(block.data(), frames);
-    found += frames;
-    if (status == MPG123_NEW_FORMAT) {
-      long rate = 0;
-      mpg123_getformat(decoder, &rate, &channels, nullptr);
-      mixer.start_part(static_cast<int>(rate), channels);
-      // Encoders differ in whether they count the frame that holds the header, and a frame has up to 1152 samples.
-      if (found == 0) counted = mpg123_length(decoder) - 1152;
-    } else if (status != MPG123_OK && status != MPG123_NEED_MORE) {
-      refuse_incomplete(mixer.path, fmt::format("{:?}", mpg123_strerror(decoder)));
-    }
+/// An Ogg file states no length, and FFmpeg drops a last page that is not whole. A page has 27 bytes that end in the
+/// number of its segments, then the size of each, and then the segments.
+void check_ogg_pages(AVIOContext* file, int64_t page) {
+  for (std::string head; (head = bytes_at(file, page, 27)).starts_with("OggS");) {
+    for (const unsigned char size : bytes_at(file, page + 27, head.back() & 0xff)) page += 1 + size;
+    require_whole((page += 27) <= avio_size(file), "its last page is not whole");
   }
-  require_frames(mixer, found, counted);
 }
 
-/// The bytes of a file. A change to them does not reach the file.
-class Mapping {
- public:
-  explicit Mapping(const std::filesystem::path& path) : size_(file_size(path)) {
-    const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rb"), std::fclose);
-    if (file) data_ = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, fileno(file.get()), 0);
-    if (data_ != MAP_FAILED) return;
-    if (errno == ENOMEM) throw std::bad_alloc();
-    refuse_audio(path, fmt::format("cannot be read: {}", std::strerror(errno)));
-  }
-  ~Mapping() { munmap(data_, size_); }
-  Mapping(const Mapping&) = delete;
-  Mapping& operator=(const Mapping&) = delete;
+/// Returns false if the packet is faulty and gave nothing. With no packet, it takes what the decoder still holds.
+bool decode_packet(AVCodecContext& decoder, const AVPacket* packet, Mixer& mixer) {
+  const Owner<AVFrame, av_frame_free> frame(allocated(av_frame_alloc()));
+  const double before = mixer.seconds;
+  int status = avcodec_send_packet(&decoder, packet);
+  while (status >= 0 && (status = avcodec_receive_frame(&decoder, frame.get())) >= 0) mixer.add(*frame);
+  if (status == AVERROR(ENOMEM)) throw std::bad_alloc();
+  // MP3 and Opus files that were joined have tags between their frames, which their decoders report as faults.
+  return status == AVERROR(EAGAIN) || status == AVERROR_EOF || mixer.seconds > before ||
+         decoder.codec_id == AV_CODEC_ID_MP3 || decoder.codec_id == AV_CODEC_ID_OPUS;
+}
 
-  std::span<char> span() const { return {static_cast<char*>(data_), size_}; }
-  std::string_view view() const { return {static_cast<char*>(data_), size_}; }
+std::vector<float> decode_file(AVIOContext* file, int rate) {
+  const std::string head = bytes_at(file, 0, 28);
+  const std::optional<int64_t> stated = stated_size(head);
+  check(static_cast<int>(avio_seek(file, 0, SEEK_SET)));
+  AVFormatContext* format = allocated(avformat_alloc_context());
+  format->pb = file;
+  format->protocol_whitelist = allocated(av_strdup("none"));  // so that a playlist can open no other file and no URL
+  check(avformat_open_input(&format, "", nullptr, nullptr));  // with a name, FFmpeg would guess the rate of raw samples
+  const Owner<AVFormatContext, avformat_close_input> owner(format);
+  check(avformat_find_stream_info(format, nullptr));
+  const AVCodec* codec = nullptr;
+  const AVStream& stream = *format->streams[check(av_find_best_stream(format, AVMEDIA_TYPE_AUDIO, -1, -1, &codec, 0))];
+  const Owner<AVCodecContext, avcodec_free_context> decoder(allocated(avcodec_alloc_context3(codec)));
+  check(avcodec_parameters_to_context(decoder.get(), stream.codecpar));
+  decoder->pkt_timebase = stream.time_base;
+  decoder->err_recognition = AV_EF_CRCCHECK | AV_EF_EXPLODE;
+  check(avcodec_open2(decoder.get(), codec, nullptr));
 
- private:
-  std::size_t size_;
-  void* data_ = MAP_FAILED;
-};
+  const bool has_length = format->duration_estimation_method == AVFMT_DURATION_FROM_STREAM && stated != 0;
+  const double promised = has_length ? static_cast<double>(format->duration) / AV_TIME_BASE : 0;
+  require_short(promised);
 
-void decode_file(Mixer& mixer) {
-  const std::filesystem::path& path = mixer.path;
-  SF_INFO info{};
-  const SoundFile file(sf_open(path.c_str(), SFM_READ, &info), sf_close);
-  std::error_code error;
-  if (!is_regular_file(path, error) || is_empty(path, error)) {
-    decode_sound(file.get(), info, mixer);
-    return;
+  Mixer mixer(rate);
+  const Owner<AVPacket, av_packet_free> packet(allocated(av_packet_alloc()));
+  int64_t last_start = 0, last_end = 0;
+  double reached = 0;  // by any stream, since a video states the length of its longest
+  for (int status = 0; (status = av_read_frame(format, packet.get())) != AVERROR_EOF; av_packet_unref(packet.get())) {
+    check(status, "is cut off or damaged");
+    const double tick = av_q2d(format->streams[packet->stream_index]->time_base);
+    reached = std::max(reached, (static_cast<double>(packet->pts) + static_cast<double>(packet->duration)) * tick);
+    if (packet->stream_index != stream.index || packet->size == 0) continue;
+    if (packet->pos >= 0) last_start = packet->pos, last_end = packet->pos + packet->size;
+    if (stated && packet->size == 1) continue;  // which SoX counts, though it only pads the samples to an even size
+    // The last packet of a WAV file of unknown size is short, and so is marked as corrupt.
+    const bool is_sound =
+        (stated || (packet->flags & AV_PKT_FLAG_CORRUPT) == 0) && decode_packet(*decoder, packet.get(), mixer);
+    if (!is_sound) require_whole(false, fmt::format("it cannot be decoded after {:.2f} s", mixer.seconds));
   }
-  const Mapping bytes(path);
-  const int type = file ? info.format & SF_FORMAT_TYPEMASK : 0;
-  if (type == SF_FORMAT_MPEG) return decode_mp3(bytes.view(), mixer);
-  AudioParts parts;
-  if (type == SF_FORMAT_FLAC) parts = flac_parts(bytes.view());
-  if (type == SF_FORMAT_OGG) parts = ogg_parts(path, bytes.view());
-  if (bytes.view().starts_with("RIFF")) parts = wav_parts(path, bytes.span());
-  for (const std::string_view part : parts) decode_part(part, mixer);
-  constexpr std::size_t kLongestHeader = 8192;
-  if (parts.empty() && decode_sound(file.get(), info, mixer) == 0 && bytes.view().size() > kLongestHeader) {
-    refuse_incomplete(path, fmt::format("it has {} bytes, but its header counts no samples", bytes.view().size()));
+  decode_packet(*decoder, nullptr, mixer);
+  mixer.convert();
+
+  if (avio_size(file) > 0) {  // a pipe has no size
+    if (stated) check_size(file, *stated, last_end);
+    check_ogg_pages(file, last_start);
+    require(last_end == 0 || bytes_at(file, last_end, 1 << 22).find(head.substr(0, 8)) == std::string::npos,
+            "starts again after {:.2f} s, as joined files do. Give the files one by one", mixer.seconds);
   }
+  // Lossy encoders count the silence with which they pad a recording.
+  const double margin = (avcodec_descriptor_get(codec->id)->props & AV_CODEC_PROP_LOSSLESS) != 0 ? 0.002 : 0.3;
+  require_whole(format->nb_streams > 1 ? reached >= promised - 1 : mixer.seconds >= promised - margin,
+                fmt::format("it has {:.2f} of the {:.2f} s that its header counts", mixer.seconds, promised));
+  return std::move(mixer.samples);
 }
 
 }  // namespace
 
 std::vector<float> read_audio(const std::filesystem::path& path, int rate) try {
-  Mixer mixer(path, rate);
-  decode_file(mixer);
-  return mixer.finish();
+  av_log_set_level(AV_LOG_QUIET);
+  AVIOContext* file = nullptr;
+  check(avio_open(&file, ("file:" + path.string()).c_str(), AVIO_FLAG_READ));  // no name is then taken for a URL
+  return decode_file(Owner<AVIOContext, avio_closep>(file).get(), rate);
+} catch (const norma::Error& error) {
+  throw norma::Error(fmt::format("{:?} {}", path.string(), error.what()));
 } catch (const std::bad_alloc&) {
-  refuse_audio(path, "cannot be read: out of memory. Free some memory, or split the recording");
+  throw norma::Error(
+      fmt::format("{:?} cannot be read: out of memory. Free some memory, or split the recording", path.string()));
 }
 
 std::vector<std::span<const float>> cut_at_pauses(std::span<const float> samples, std::size_t longest) {

@@ -63,7 +63,7 @@ int main(int argc, char** argv) try {
   app.add_option("--model", options.model,
                  "A folder with the files of facebook/wav2vec2-base-960h, or of a model like it")
       ->required();
-  app.add_option("files", options.files, "WAV, FLAC, Ogg, MP3, or whatever else libsndfile reads")->required();
+  app.add_option("files", options.files, "WAV, FLAC, Ogg, MP3, M4A, or whatever else FFmpeg reads")->required();
   app.add_option("--device", options.device, "auto, cpu, cuda or cuda:<index>")->capture_default_str();
   app.add_option("--batch", options.batch, "The most clips that run together")
       ->check(CLI::Range(1, 4096))

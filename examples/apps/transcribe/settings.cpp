@@ -1,10 +1,10 @@
-#include "examples/apps/transcribe/settings.hpp"
-
 #include <fmt/core.h>
 
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <norma/error.hpp>
+
+#include "examples/apps/transcribe/wav2vec2.hpp"
 
 namespace example {
 namespace {
@@ -22,7 +22,12 @@ class JsonFile {
     if (bytes > kMostBytes) refuse(fmt::format("has {} bytes, but needs at most {}", bytes, kMostBytes));
     std::ifstream stream(path);
     const auto shallow = [](int depth, json::parse_event_t /*event*/, json& /*value*/) { return depth < 8; };
-    root = json::parse(stream, shallow, false);
+    try {
+      root = json::parse(stream, shallow);
+    } catch (const json::exception& fault) {
+      const std::string_view cause = fault.what();  // starts with the exception's name in brackets
+      refuse(fmt::format("is not JSON: {:?}", cause.substr(cause.find(' ') + 1, 200)));
+    }
     if (!root.is_object()) refuse("is not a JSON object");
   }
 

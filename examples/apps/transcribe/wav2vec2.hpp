@@ -1,11 +1,26 @@
 #pragma once
 
+#include <filesystem>
 #include <norma/tensor.hpp>
 #include <span>
-
-#include "examples/apps/transcribe/settings.hpp"
+#include <string>
+#include <vector>
 
 namespace example {
+
+/// From the JSON files beside the weights of a Wav2Vec2ForCTC.
+struct SpeechSettings {
+  std::vector<std::int64_t> conv_channels, conv_kernels, conv_strides;
+  bool conv_bias;
+  std::int64_t width, hidden, layers, heads, position_kernel, position_groups;
+  double eps;
+  int rate;
+  bool normalises_input;
+  std::int64_t blank;
+  std::vector<std::string> symbols;  // as they are printed
+};
+
+SpeechSettings read_speech_settings(const std::filesystem::path& folder);
 
 /// wav2vec 2.0 (Baevski, Zhou, Mohamed and Auli, 2020) with a head for CTC, for inference. It computes with the
 /// file's own tensors, so that they are in memory once.
