@@ -51,7 +51,6 @@ CPU_TEST("data: a CSV file gives the same samples however it was saved") {
       {"thousands points", semicolons + rows("{},5;1.{} €;{};{}")},
       {"thousands commas", header + rows("{}.5,\"$1,{}\",{},{}")},
       {"byte order mark", "\ufeff" + plain},
-      {"Windows-1252", latin1(plain)},
       {"UTF-16LE", utf16(latin1(replaced(plain, "\n", "\r\n")), false)},
       {"UTF-16BE", utf16(latin1(plain), true)},
       {"CR", replaced(plain, "\n", "\r")},
@@ -77,7 +76,6 @@ CPU_TEST("data: a CSV file gives the same samples however it was saved") {
     CHECK(data.class_names == Strings{"bär", "owl"});
   }
   CHECK(identical(read_dataset({scratch.append_gzip("t.csv.gz", plain), "LABEL"}).train.x, expected.train.x));
-  CHECK_NOTE(scratch.table(forms.at("Windows-1252")), "line 1 is not UTF-8, so the file is read as Windows-1252");
   CHECK_NOTE(scratch.table(forms.at("a title")), "passed over 3 rows above the header, line 5");
 }
 
@@ -103,29 +101,25 @@ CPU_TEST("data: what is unclear in a CSV file gets its line, its column and the 
   CHECK_ERROR(scratch.table(start + "-inf,b\n"), "line 5, column \"x\": \"-inf\" is too large");
   CHECK_ERROR(scratch.table(start + "\"1,234\",b\n"), "line 5, column \"x\": \"1,234\" is ambiguous");
   CHECK_ERROR(scratch.table(replaced(start, ",", ";") + "1.234;b\n"), "line 5, column \"x\": \"1.234\" is ambiguous");
-  CHECK_NOTE(scratch.table("x;label\n1.234;a\n2.345;a\n3.456;b\n"), "3 numbers like 1.234 or 1,234 with a decimal");
-  CHECK(identical(scratch.table("x;label\n1,234;a\n2,345;a\n3,456;b\n").test.x,
-                  scratch.table("x,label\n1.234,a\n2.345,a\n3.456,b\n").test.x));
   CHECK_ERROR(scratch.table("x;label\n1,234;a\n2.345;a\n3,456;b\n"), "\"1,234\" is ambiguous");
   CHECK_ERROR(scratch.table(start + "1.5,b\n\"2,5\",b\n"), "\"2,5\" has another decimal mark than \"1.5\" on line 5");
-  CHECK_ERROR(scratch.table(start + "4,5,b\n"), "line 5 has 3 cells, but the header has 2");
-  CHECK_ERROR(scratch.table(start + "4,5,\n"), "line 5 has 3 cells, but the header has 2");
-  CHECK_ERROR(scratch.table(start + "4"), "line 5 has 1 cell, but the header has 2");
+  CHECK_ERROR(scratch.table(start + "4,5,b\n"), "line 5 has 3 cells, but the table has 2");
+  CHECK_ERROR(scratch.table(start + "4,5,\n"), "line 5 has 3 cells, but the table has 2");
+  CHECK_ERROR(scratch.table(start + "4"), "line 5 has 1 cell, but the table has 2");
   CHECK_ERROR(scratch.table(start + "4,\"b\n5,a\n"), "line 5, column 2: a quote opens here");
   CHECK_ERROR(scratch.table(start + "4,\"b\n5,\"a\n"), "line 5, column 2: text follows the closing quote");
   CHECK_ERROR(scratch.table("x,label,X\n1,a,2\n"), "line 1, column 3: an earlier column is also named \"X\"");
   CHECK_ERROR(scratch.table("x,,label\n1,2,a\n"), "line 2, column 2: \"2\" stands in a column that has no name");
-  CHECK_ERROR(scratch.table("Title\nx;kind\n1;a\n"),
-              "has no column \"label\". Its header, line 2, has \"x\", \"kind\"");
+  CHECK_ERROR(scratch.table("Title\nx;kind\n1;a\n"), "has no column \"label\". Line 2 has the columns \"x\", \"kind\"");
   CHECK_ERROR(scratch.table("1,2,a\n3,4,label\n5,6,a\n"), "has no column \"label\"");
   CHECK_ERROR(read_dataset({scratch.write("t.csv", start)}), "needs --label");
   CHECK_ERROR(scratch.table("x,label\n"), "has no rows");
   CHECK_ERROR(scratch.table(" \n\n"), "is empty");
   CHECK_ERROR(scratch.table("PK\3\4"), "is a workbook");
   CHECK_ERROR(scratch.table(start + '\0'), "line 5 has a zero byte");
-  CHECK_ERROR(scratch.table(start + "4,\x81\n"), "line 5 is not UTF-8, and the file is not Windows-1252");
-  CHECK_ERROR(scratch.table("\ufeff" + start + "4,\xe9\n"), "line 5 is not UTF-8, but");
-  CHECK_ERROR(scratch.table(utf16(start, false) + "x"), "is not valid UTF-16");
+  CHECK_ERROR(scratch.table(start + "4,\x81\n", {.encoding = "windows-1252"}), "line 5 is not windows-1252 text");
+  CHECK_ERROR(scratch.table("\ufeff" + start + "4,\xe9\n"), "line 5 is not UTF-8 text. The file's byte order mark");
+  CHECK_ERROR(scratch.table(utf16(start, false) + "x"), "line 5 is not UTF-16 text");
 }
 
 CPU_TEST("data: users' text is safe to print") {

@@ -1,10 +1,11 @@
 // Folders of images, and IDX files as new data.
+#include "examples/apps/data/image.hpp"
+
 #include <stb_image_write.h>
 #include <sys/stat.h>
 
 #include <sstream>
 
-#include "examples/apps/data/image_facts.hpp"
 #include "tests/data/scratch.hpp"
 
 using namespace data_test;
@@ -38,7 +39,7 @@ std::string png_chunk(const std::string& type, const std::string& bytes) {
 }
 
 std::string recipe(int channels, int height, int width) {
-  return fmt::format(R"({{"version":1,"images":{{"channels":{},"height":{},"width":{}}}}})", channels, height, width);
+  return fmt::format(R"({{"version":2,"images":{{"channels":{},"height":{},"width":{}}}}})", channels, height, width);
 }
 
 void add_classes(const Scratch& scratch, const std::string& part = "") {
@@ -135,6 +136,47 @@ CPU_TEST("data: the pixels of each kind of image") {
   }
 }
 
+CPU_TEST("data: 16-bit images are scaled by the bits that they use") {
+  const Scratch scratch;
+  const auto deep = [](int value) {
+    return plain("png", {double(value >> 8), double(value & 255)}).replace(24, 2, "\x10\0"s);
+  };
+  const auto read = [&](int dark, int light, int bits = 0) {
+    for (const char* name : {"1.png", "2.png"}) {
+      scratch.write("set/dark/"s + name, deep(dark));
+      scratch.write("set/light/"s + name, deep(light));
+    }
+    return read_dataset({.path = scratch.path / "set", .image_size = 1, .hints = {.image_bits = bits}});
+  };
+  CHECK(values(read(10, 200).train.x) == Values{10, 200});
+  CHECK(values(read(0, 0xabcd).train.x) == Values{0, 0xab});
+  CHECK_ERROR(read(0x123, 0xabcd), "dark/1.png\" uses 9 of its 16 bits, and so is too dark for the scale of 16 bits");
+  CHECK(values(read(0x123, 0xabcd, 12).train.x) == Values{0x12, 255});
+
+  const Dataset scans = read(0x123, 0xabc);
+  CHECK(values(scans.train.x) == Values{0x12, 0xab});
+  CHECK(values(scratch.inputs(deep(0x345), scans.recipe)) == Values{0x34});
+  CHECK(values(scratch.inputs(plain("png", {7}), scans.recipe)) == Values{7});
+  CHECK_ERROR(scratch.inputs(deep(0x3456), scans.recipe), "too bright for the scale of 12 bits. Give --image-bits 14");
+  CHECK_ERROR(scratch.inputs(deep(0xabc), recipe(1, 1, 1)), "too dark for the scale of 16 bits. Give --image-bits 12");
+  CHECK(values(scratch.inputs(deep(0xabc), recipe(1, 1, 1), {.image_bits = 12})) == Values{0xab});
+}
+
+CPU_TEST("data: a CMYK photo has its colours, with or without Adobe's segment") {
+  // One block for each ink. Each table of codes has the one code 0, for 7 bits of a mean and for the end of a block.
+  const auto photo = [](const std::string& segment) {
+    const std::string one_code = "\1" + std::string(15, '\0');
+    return "\xff\xd8" + segment + "\xff\xdb\0\x43\0"s + std::string(64, 8) +
+           "\xff\xc0\0\x14\x08\0\x08\0\x08\4C\x11\0M\x11\0Y\x11\0K\x11\0\xff\xc4\0\x26\0"s + one_code + "\7\x10" +
+           one_code + "\0\xff\xda\0\x0e\4C\0M\0Y\0K\0\0\x3f\0\x5c\x0e\x87\x4f\xef\xff\xd9"s;
+  };
+  const std::string adobe = "\xff\xee\0\x0e"s + "Adobe\0\x64\0\0\0\0"s;
+  const Scratch scratch;
+  CHECK(values(scratch.inputs(photo(""), recipe(3, 1, 1))) == Values{220, 30, 30});
+  CHECK(values(scratch.inputs(photo(adobe + '\0'), recipe(3, 1, 1))) == Values{220, 30, 30});
+  CHECK(values(scratch.inputs(photo(adobe + '\2'), recipe(3, 1, 1))) == Values{172, 0, 209});  // as YCCK
+}
+
 CPU_TEST("data: the Exif tag is found behind other segments, and a thumbnail's or a broken one is passed over") {
   const auto segment = [](char marker, const std::string& bytes) {
     return "\xff"s + marker + '\0' + static_cast<char>(bytes.size() + 2) + bytes;
@@ -144,7 +186,7 @@ CPU_TEST("data: the Exif tag is found behind other segments, and a thumbnail's o
   };
   const auto is_turned = [](const std::string& segments) {
     std::istringstream file("\xff\xd8" + segments);
-    return read_orientation(file).transposed;
+    return read_image_facts(file, file.str().size()).orientation == 6;
   };
   // A directory of one entry, which holds the orientation 6 as one 16-bit number.
   const std::string turned = "\0\1\1\x12\0\3\0\0\0\1\0\6\0\0"s;
@@ -170,7 +212,7 @@ CPU_TEST("data: a PNG file may have Exif after its pixels, or as text") {
   const auto is_turned = [](const std::string& chunks) {
     std::string bytes = plain("png", {0});
     std::istringstream file(bytes.insert(bytes.size() - 12, chunks));
-    return read_orientation(file).transposed;
+    return read_image_facts(file, file.str().size()).orientation == 6;
   };
   const std::string tiff = "MM\0*\0\0\0\x08\0\1\1\x12\0\3\0\0\0\1\0\6\0\0"s;
   CHECK(is_turned(png_chunk("eXIf", tiff)));

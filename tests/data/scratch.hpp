@@ -26,8 +26,12 @@ struct Scratch : TemporaryFolder {
     return path / name;
   }
 
-  Dataset table(std::string_view text, std::uint64_t seed = 0) const {
-    return read_dataset({.path = write("table.csv", text), .label = "label", .seed = seed});
+  Dataset table(std::string_view text, const Hints& hints = {}, std::uint64_t seed = 0) const {
+    return read_dataset({.path = write("table.csv", text), .label = "label", .seed = seed, .hints = hints});
+  }
+
+  Tensor inputs(std::string_view bytes, const std::string& recipe, const Hints& hints = {}) const {
+    return read_inputs(write("new", bytes), recipe, hints).samples.x;
   }
 };
 

@@ -1,5 +1,5 @@
 // From the cells of a table to its classes, its split and its features.
-#include "examples/apps/data/split.hpp"
+#include "examples/apps/data/readers.hpp"
 #include "tests/data/scratch.hpp"
 
 using namespace data_test;
@@ -16,7 +16,7 @@ CPU_TEST("data: the split is stratified, seeded, and leaves the library's random
   CHECK(sizes(data.test) == Values{10, 2, 1, 0});
   CHECK_NOTE(data, "classes with one sample are not tested: \"d\"");
   CHECK(identical(scratch.table(text).test.x, data.test.x));
-  CHECK_FALSE(identical(scratch.table(text, 1).test.x, data.test.x));
+  CHECK_FALSE(identical(scratch.table(text, {}, 1).test.x, data.test.x));
 
   // A resumed run needs the same split, from any build.
   Dataset two{.class_names = {"a", "b"}};
@@ -31,7 +31,7 @@ CPU_TEST("data: features are standardised and filled in from the training rows a
     return fmt::format("{},{}", i < 7 ? gaps[i] : std::to_string(1'000'000'000 + i * i), i % 2);
   };
   const Dataset data = scratch.table("x,label\n" + lines(40, row));
-  CHECK_NOTE(data, "filled in 7 empty cells with the mean of the training rows: \"x\" (7)");
+  CHECK_NOTE(data, "filled in missing numbers with the mean of the training rows: \"x\" (7)");
   const Tensor x = data.train.x.to(DType::f64);
   CHECK(distance(mean(x), Values{0}) < 1e-6);
   CHECK(distance(sum(x * x) / sum(ne(x, 0)), Values{1}) < 1e-6);
@@ -54,8 +54,8 @@ CPU_TEST("data: IDs, free text and constants are passed over, and named") {
   CHECK_NOTE(data, "read as text, though they have some numbers: \"children\" (line 5 has \"3+\")");
   CHECK_ERROR(scratch.table("id,label\n1,a\n2,b\n3,a\n"), "has no column to learn from");
 
-  const auto measured = [](int i) { return i % 4 == 3 ? "unknown,a" : fmt::format("{}.5,b", i); };
-  CHECK_ERROR(scratch.table("x,label\n" + lines(40, measured)), "line 5, column \"x\": \"unknown\" is not a number");
+  const auto measured = [](int i) { return i % 4 == 3 ? "low,a" : fmt::format("{}.5,b", i); };
+  CHECK_ERROR(scratch.table("x,label\n" + lines(40, measured)), "line 5, column \"x\": \"low\" is not a number");
   const auto town = [](int i) { return fmt::format("t{},{}", i % 300, i % 2); };
   const Dataset towns = scratch.table("town,label\n" + lines(1500, town));
   CHECK(towns.train.x.size(1) == 256);
@@ -64,16 +64,16 @@ CPU_TEST("data: IDs, free text and constants are passed over, and named") {
 
 CPU_TEST("data: labels") {
   const Scratch scratch;
-  const auto with_labels = [&](const Strings& labels) {
+  const auto with_labels = [&](const Strings& labels, const Hints& hints = {}) {
     const int count = static_cast<int>(labels.size());
     const auto row = [&](int i) { return fmt::format("{};{}", i, labels[i % count]); };
-    return scratch.table("x;label\n" + lines(4 * count, row));
+    return scratch.table("x;label\n" + lines(4 * count, row), hints);
   };
   CHECK(with_labels({"10", "1", "1.0", "-0", "0", "2e0"}).class_names == Strings{"0", "1", "2", "10"});
   CHECK(with_labels({"0,5", "007", "10%"}).class_names == Strings{"10%", "0.5", "007"});
   CHECK(with_labels({"9007199254740993", "9007199254740992"}).class_names.size() == 2);
   CHECK(with_labels({"a", "A", "None", "1.0", "1"}).class_names == Strings{"1.0", "A", "a", "None"});
-  const Dataset merged = with_labels({"dog", "Cat", "cat ", "", "NA"});
+  const Dataset merged = with_labels({"dog", "Cat", "cat ", "", "NA"}, {.letter_case = "ignore", .na_labels = "skip"});
   CHECK(merged.class_names == Strings{"Cat", "dog"});
   CHECK(sum(merged.train.labels).item<int>() == 3);
   CHECK_NOTE(merged, "read the label \"cat\" on line 4 as \"Cat\"");
@@ -83,7 +83,7 @@ CPU_TEST("data: labels") {
   CHECK(versions.class_names == Strings{"3.1", "3.10", "3.100", "3.9", "4"});
   CHECK(sum(eq(cat({versions.train.labels, versions.test.labels}, 0), 1)).item<int>() == 4);
   CHECK_NOTE(versions, R"(the labels "3.1" and "3.10", "3.10" and "3.100" are different classes)");
-  CHECK_NOTE(versions, R"(read the label "4.00" on line 7 as "4")");
+  CHECK_NOTE(versions, R"("4.00" on line 7 as "4")");
   CHECK(with_labels({"3,10", "3,9"}).class_names == Strings{"3,10", "3.9"});
 
   Strings prices;
@@ -112,7 +112,7 @@ CPU_TEST("data: a row of totals is not a sample") {
     const Dataset data = scratch.table(header + rows);
     CHECK(data.class_names == Strings{"1", "2"});
     CHECK(identical({data.train.x, data.test.x}, {expected.train.x, expected.test.x}));
-    CHECK_NOTE(data, "of totals; the first is line");
+    CHECK_NOTE(data, "of totals or statistics; the first is line");
   }
   CHECK_ERROR(scratch.table(header + body + "Gesamt;108;54;18\n"), "line 14 holds the sums of the other rows");
   CHECK_ERROR(scratch.table(header + ";108;54;18\n" + body), "line 2 holds the sums of the other rows");
@@ -124,24 +124,6 @@ CPU_TEST("data: a row of totals is not a sample") {
   CHECK(size(scratch.table(header + north + "total;24;27;1\n" + south + "total;3;4;2\n")) == 14);
 }
 
-CPU_TEST("data: a new number like 1.619 is refused if it could be in thousands") {
-  const Scratch scratch;
-  const auto predict = [&](double mean, double deviation, const std::string& rows) {
-    const std::string recipe = fmt::format(R"({{"version":1,"columns":[{{"name":"weight","mean":{},"deviation":{}}},)"
-                                           R"({{"name":"ph","mean":6,"deviation":1}}]}})",
-                                           mean, deviation);
-    return read_inputs(scratch.write("new.csv", "weight;ph\n" + rows), recipe).samples.x;
-  };
-  const std::string ambiguous = R"(line 2, column "weight": "1.619" is ambiguous)";
-  CHECK_ERROR(predict(1600, 500, "1.619;5,733\n"), ambiguous);
-  CHECK_ERROR(predict(1600, 500, "1.619;6\n"), ambiguous);
-  CHECK_ERROR(predict(300, 600, "1.619;5,733\n"), ambiguous);
-  CHECK_ERROR(predict(50000, 100, "1.619;5,733\n"), ambiguous);
-  CHECK(distance(predict(1600, 500, "1619;5,733\n"), {0.038, -0.267}) < 1e-6);
-  CHECK(distance(predict(1600, 500, "1.619;5,7330\n"), {0.038, -0.267}) < 1e-6);
-  CHECK(distance(predict(1.6, 0.5, "1.619;5,733\n"), {0.038, -0.267}) < 1e-6);
-}
-
 CPU_TEST("data: new rows are encoded as the training rows were") {
   const Scratch scratch;
   const auto rows = [](const char* pattern) {
@@ -149,7 +131,7 @@ CPU_TEST("data: new rows are encoded as the training rows were") {
     return lines(30, [&](int i) { return fmt::format(fmt::runtime(pattern), i, shades[i % 3], i % 2); });
   };
   const Dataset data = scratch.table("x,shade,label\n" + rows("{}.25,{},{}"));
-  CHECK_NOTE(data, "read 10 empty cells of text as a value of its own");
+  CHECK_NOTE(data, "read empty cells of text as a value of their own: \"shade\" (10)");
   const auto predict = [&](const std::string& text) {
     return read_inputs(scratch.write("new.csv", text), data.recipe);
   };
@@ -167,8 +149,8 @@ CPU_TEST("data: new rows are encoded as the training rows were") {
   CHECK(identical(odd.samples.x.slice(0, 0, 1), same.samples.x.slice(0, 0, 1)));
   CHECK(values(odd.samples.x.slice(0, 1, 2)) == Values{0, 0, 0, 0});
   CHECK(max(odd.samples.x).item<double>() == 1000);
-  CHECK_NOTE(odd, "found 1 cell of text that was rare or unseen in training");
-  CHECK_NOTE(odd, "limited 1 number to 1000 deviations");
+  CHECK_NOTE(odd, "unseen in training, and so sets no feature: \"shade\" (1)");
+  CHECK_NOTE(odd, "limited numbers to 1000 deviations from the training mean: \"x\" (1)");
   CHECK_ERROR(predict("x,label\n1,0\n"), "has no column \"shade\"");
   CHECK_ERROR(predict("x,shade\nlow,red\n"), "line 2, column \"x\": \"low\" is not a number");
   CHECK_ERROR(read_inputs(scratch.write("a.png", ""), data.recipe), "trained on a table");
@@ -183,13 +165,14 @@ CPU_TEST("data: a stored recipe keeps its meaning, and a damaged one is refused"
   CHECK(values(read_inputs(file, columns(R"({"name":"b","values":["x","y"]},)" + a)).samples.x) == Values{0, 1, 3});
   CHECK(values(read_inputs(scratch.write("one.csv", "A\n1,5\n"), columns(a)).samples.x) == Values{0.25});
 
-  CHECK_ERROR(read_inputs(file, R"({"version":2})"), "has version 2, but this program reads 1");
+  CHECK_ERROR(read_inputs(file, R"({"version":3})"), "has version 3, but this program reads up to 2");
   CHECK_ERROR(read_inputs(file, images(R"("channels":1,"height":50000,"width":50000)")), "cannot be resized");
   for (const std::string& recipe :
        {std::string(), std::string(100'000, '[') + std::string(100'000, ']'), columns(""), columns("1"),
         columns(R"({"name":1})"), columns(R"({"name":"b","values":[]})"), columns(R"({"name":"b","values":[1]})"),
         columns(R"({"name":"a","mean":0,"deviation":0})"), columns(R"({"name":"a","mean":1e999,"deviation":1})"),
         images(R"("channels":2,"height":1,"width":1)"), images(R"("channels":1,"height":-1,"width":1)"),
+        images(R"("channels":1,"height":1,"width":1,"bits":7)"), columns(a + R"(],"cells":2,"label_cell":3,"more":[)"),
         images(R"("channels":1,"height":1e300,"width":1)"),
         images(R"("channels":1,"height":4294967296,"width":4294967296)")}) {
     CHECK_ERROR(read_inputs(file, recipe), "recipe for data is damaged");

@@ -30,6 +30,18 @@ CPU_TEST("trainers: a checkpoint of version 1 predicts and resumes") {
   check("gpt", "text.txt", "text.txt --temperature 0 --sample 8", "abcdefg\n", "validation loss: 0.0");
 }
 
+// A new run reads these files otherwise, or asks how to.
+CPU_TEST("trainers: a checkpoint with a recipe of version 1 reads its data as it did") {
+  const Workspace here;
+  for (const std::string data : {"awkward.csv", "scans"}) {
+    const std::string name = fs::path(data).stem(), program = "norma-mlp --device cpu ";
+    unpack(here, name);
+    const std::string predictions = contents(here / "stored" / (name + "-predictions.csv"));
+    CHECK_SAYS(here.run(program + "--predict stored/" + (data == "scans" ? data : "awkward-new.csv")), predictions);
+    CHECK_SAYS(here.run(fmt::format("{}--resume --epochs 21 --data stored/{}", program, data)), "resuming after step");
+  }
+}
+
 CPU_TEST("trainers: a checkpoint that is later, foreign or damaged gets a message") {
   const Workspace here;
   const auto check = [&](const std::function<void(StateDict&, Metadata&)>& damage, const std::string& message) {

@@ -123,6 +123,24 @@ CPU_TEST("norma-mlp: learns from a table, and predicts new rows as CSV that hold
   CHECK_REFUSES(here.run("norma-cnn --data table.csv --label kind"), "norma-mlp learns from tables");
 }
 
+CPU_TEST("norma-mlp: flags say how to read a file, in training, on resuming and for prediction") {
+  const Workspace here;
+  std::string table;
+  for (int row = 0; row < 60; ++row) {
+    table += fmt::format("{};{}.{};{}\n", row % 2 == 1 ? "NA" : "\xc9U", 1 + row % 2 * 5, 100 + row,
+                         row % 9 == 0 ? "a,b" : "7");
+  }
+  write(here / "table.csv", table);
+  const std::string flags = " --encoding latin1 --decimal comma --missing 'x,\"a,b\"' --na-labels class";
+  CHECK_SAYS(here.run(kMlp + " --data table.csv --header no --label 1 --epochs 20" + flags), "test accuracy: 1.0000");
+  CHECK_SAYS(here.run("norma-mlp --device cpu --data table.csv --resume --epochs 21" + flags), "resuming after step");
+  write(here / "new.csv", "6.120;7\n1.120;7\n");
+  CHECK_REFUSES(here.run("norma-mlp --predict new.csv"), "Give --decimal");
+  const Outcome predicted = here.run("norma-mlp --predict new.csv --decimal comma");
+  CHECK_SAYS(predicted, "\n1,NA,");
+  CHECK_SAYS(predicted, "\n2,ÉU,");
+}
+
 #ifndef __SANITIZE_ADDRESS__  // which reserves terabytes of addresses
 CPU_TEST("norma-mlp: a lack of memory is called that") {
   const Workspace here;

@@ -8,9 +8,7 @@
 #include <norma/files.hpp>
 #include <set>
 
-#include "examples/apps/data/dataset.hpp"
-#include "examples/apps/data/idx.hpp"
-#include "examples/apps/data/text.hpp"
+#include "examples/apps/data/readers.hpp"
 
 namespace fuzz {
 namespace {

@@ -1,9 +1,5 @@
 #include "examples/apps/data/csv_rows.hpp"
 
-#include <fmt/format.h>
-
-#include <algorithm>
-
 #include "examples/apps/data/limits.hpp"
 #include "examples/apps/data/text.hpp"
 
@@ -29,10 +25,6 @@ void fault(CsvRow& row, std::string_view cause) {
 
 }  // namespace
 
-void require_csv_size(const std::filesystem::path& file, std::int64_t bytes) {
-  if (bytes > kMaxCsvBytes) refuse(file, fmt::format("has more than {} GiB of text", kMaxCsvBytes >> 30));
-}
-
 std::int64_t last_line(std::string_view text) {
   std::int64_t line = 1;
   char before = 0;
@@ -41,10 +33,6 @@ std::int64_t last_line(std::string_view text) {
     before = c;
   }
   return line;
-}
-
-std::int64_t CsvRow::filled() const {
-  return std::count_if(cells.begin(), cells.end(), [](const std::string& cell) { return !cell.empty(); });
 }
 
 std::string_view CsvRows::take_until_cell_end() {
@@ -79,6 +67,7 @@ bool CsvRows::next(CsvRow& row) {
     row.cells.clear();
     row.fault.clear();
     row.line = line_;
+    if (text_.starts_with(kByteOrderMark)) text_.remove_prefix(kByteOrderMark.size());  // of a file that was appended
     for (bool more = true; more;) {
       std::string cell = take_cell(row);
       if (std::ssize(row.cells) == kMaxColumns) {

@@ -1,8 +1,8 @@
 // Splits text into rows of cells, as RFC 4180 does, but with any line end and with spaces around cells.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
-#include <filesystem>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,7 +14,7 @@ struct CsvRow {
   std::int64_t line = 0;           // on which it starts
   std::string fault;               // what is wrong with it, starting with the column; empty if nothing is
 
-  std::int64_t filled() const;
+  std::int64_t filled() const { return std::ssize(cells) - std::ranges::count(cells, std::string_view()); }
 };
 
 class CsvRows {
@@ -32,9 +32,6 @@ class CsvRows {
   char separator_;
   std::int64_t line_ = 1;
 };
-
-/// Refuses a file whose text, as it is stored or as UTF-8, has more bytes than the limit.
-void require_csv_size(const std::filesystem::path& file, std::int64_t bytes);
 
 /// The number of the line on which the text ends.
 std::int64_t last_line(std::string_view text);

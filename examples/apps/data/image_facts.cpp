@@ -1,20 +1,17 @@
-#include "examples/apps/data/image_facts.hpp"
-
 #include <libexif/exif-data.h>
 #include <zlib.h>
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <istream>
 #include <limits>
 #include <memory>
-#include <string>
+
+#include "examples/apps/data/image.hpp"
 
 namespace example {
 namespace {
 
-constexpr std::string_view kPngSignature = "\x89PNG\r\n\x1a\n";
 constexpr std::string_view kExifPrefix("Exif\0\0", 6);
 constexpr std::size_t kMostExifBytes = 1 << 18;  // libexif reads 64 KiB, which take over twice that as text
 
@@ -24,12 +21,9 @@ std::string take(std::istream& file, std::size_t count) {
   return bytes;
 }
 
-/// A big-endian number, or 0 past the end.
-std::size_t number_at(std::string_view bytes, std::size_t offset, std::size_t size) {
+std::size_t big_endian(std::string_view bytes) {
   std::size_t number = 0;
-  for (std::size_t i = 0; i < size && offset + size <= bytes.size(); ++i) {
-    number = number << 8 | static_cast<unsigned char>(bytes[offset + i]);
-  }
+  for (const unsigned char byte : bytes) number = number << 8 | byte;
   return number;
 }
 
@@ -54,19 +48,19 @@ std::size_t orientation_in_exif(std::string_view block) {
 
 /// A segment is ff, a marker, and a length that counts its own two bytes. Padding may stand between segments.
 /// libexif's ExifLoader would search them too, but it gives up at some markers and can mistake XMP for Exif.
-std::size_t orientation_in_jpeg(std::istream& file) {
-  constexpr int kExif = 0xe1, kPixels = 0xda;
+void read_jpeg_facts(std::istream& file, ImageFacts& facts) {
+  constexpr int kFirstFrame = 0xc0, kLastFrame = 0xc2, kExif = 0xe1, kPixels = 0xda;
   while (file.ignore(std::numeric_limits<std::streamsize>::max(), 0xff)) {
     if (file.peek() == 0xff) continue;
     const int marker = file.get();
     if (marker == 0) continue;
-    const std::size_t length = number_at(take(file, 2), 0, 2);
+    const std::size_t length = big_endian(take(file, 2));
     if (marker == kPixels || length < 2) break;
     const std::string segment = take(file, length - 2);
-    if (marker != kExif || !segment.starts_with("Exif")) continue;
-    if (const std::size_t code = orientation_in_exif(segment)) return code;
+    if (marker >= kFirstFrame && marker <= kLastFrame) facts.is_cmyk = segment.size() > 5 && segment[5] == 4;
+    if (marker == kExif && segment.starts_with("Exif") && facts.orientation == 0)
+      facts.orientation = orientation_in_exif(segment);
   }
-  return 0;
 }
 
 /// Before PNG had a chunk for Exif, ImageMagick and Exiv2 put it into a chunk of text, which may be packed: a keyword,
@@ -75,15 +69,7 @@ std::string exif_in_text(std::string_view chunk, bool packed) {
   const std::string_view keyword = chunk.substr(0, chunk.find('\0'));
   if (keyword != "Raw profile type exif" && keyword != "Raw profile type APP1") return "";
   chunk.remove_prefix(std::min(chunk.size(), keyword.size() + (packed ? 2 : 1)));
-  std::string text(chunk);
-  if (packed) {
-    text.assign(kMostExifBytes, '\0');
-    uLongf size = text.size();
-    const int status = uncompress(reinterpret_cast<Bytef*>(text.data()), &size,
-                                  reinterpret_cast<const Bytef*>(chunk.data()), chunk.size());
-    if (status == Z_MEM_ERROR) throw std::bad_alloc();
-    text.resize(size);
-  }
+  std::string text = packed ? unpack(chunk, kMostExifBytes) : std::string(chunk.substr(0, kMostExifBytes));
   for (int line = 0; line < 3; ++line) text.erase(0, text.find('\n') + 1);
   std::erase(text, '\n');
   std::string block;
@@ -96,68 +82,48 @@ std::string exif_in_text(std::string_view chunk, bool packed) {
 }
 
 /// A chunk is a length, a type, that many bytes, and a checksum. Exif may stand before or after the pixels.
-std::size_t orientation_in_png(std::istream& file) {
+void read_png_facts(std::istream& file, std::size_t file_size, ImageFacts& facts) {
   std::size_t in_text = 0;
-  for (std::string head = take(file, 8); head.size() == 8 && !head.ends_with("IEND"); head = take(file, 8)) {
-    const bool is_exif = head.ends_with("eXIf"), is_text = head.ends_with("tEXt") || head.ends_with("zTXt");
-    const std::size_t size = number_at(head, 0, 4);
-    const std::string chunk = take(file, is_exif || is_text ? std::min(size, kMostExifBytes) : 0);
-    file.ignore(static_cast<std::streamsize>(size - chunk.size() + 4));
-    if (const std::size_t code = is_exif ? orientation_in_exif(chunk) : 0) return code;
-    if (is_text && in_text == 0) in_text = orientation_in_exif(exif_in_text(chunk, head.ends_with("zTXt")));
+  for (std::string head; (head = take(file, 8)).size() == 8 && !head.ends_with("IEND"); file.ignore(4)) {
+    const std::string type = head.substr(4), chunk = take(file, std::min(big_endian(head.substr(0, 4)), file_size));
+    if (type == "IDAT") facts.packed_pixels += chunk;
+    if (type == "eXIf" && facts.orientation == 0) facts.orientation = orientation_in_exif(chunk);
+    if ((type == "tEXt" || type == "zTXt") && in_text == 0)
+      in_text = orientation_in_exif(exif_in_text(chunk, type == "zTXt"));
   }
-  return in_text;
+  if (facts.orientation == 0) facts.orientation = in_text;
 }
 
-}  // namespace
-
-Orientation read_orientation(std::istream& file) {
-  std::size_t code = 0;
-  if (const std::string magic = take(file, 2); magic == "\xff\xd8") {
-    code = orientation_in_jpeg(file);
-  } else if (magic + take(file, 6) == kPngSignature) {
-    code = orientation_in_png(file);
-  }
-  return {.flip_rows = code == 3 || code == 4 || code == 6 || code == 7,
-          .flip_columns = code == 2 || code == 3 || code == 7 || code == 8,
-          .transposed = code >= 5 && code <= 8};
-}
-
-Levels read_levels(std::istream& file) {
-  // After two letters come the width, the height and the maximum, among comments, and then one blank.
-  int number = 0;
-  file.ignore(2);
+/// After two letters come the width, the height and the maximum, among comments, and then one blank.
+void read_pnm_facts(std::istream& file, ImageFacts& facts) {
   for (int i = 0; i < 3; ++i) {
     while ((file >> std::ws).peek() == '#') {
       while (file && file.peek() != '\n' && file.peek() != '\r') file.get();
     }
-    file >> number;
+    file >> facts.white;
   }
-  if (!file.ignore(1)) return {.white = 0};
-  return {.start = file.tellg(), .white = number};
+  if (!file.ignore(1)) facts.white = 0;
+  facts.first_pixel = file.tellg();
 }
 
-bool png_unpacks_past(std::istream& file, std::int64_t most) {
-  z_stream stream{};
-  if (take(file, 8) != kPngSignature || inflateInit(&stream) != Z_OK) return false;
-  const std::unique_ptr<z_stream, int (*)(z_stream*)> owner(&stream, inflateEnd);
-  std::array<Bytef, 1 << 16> block;
-  // The chunks of the type IDAT make one zlib stream.
-  for (std::string head = take(file, 8); head.size() == 8; head = take(file.ignore(4), 8)) {
-    for (std::size_t left = number_at(head, 0, 4); left > 0 && file;) {
-      std::string piece = take(file, std::min(left, block.size()));
-      left -= piece.size();
-      stream.next_in = reinterpret_cast<Bytef*>(piece.data());
-      for (stream.avail_in = head.ends_with("IDAT") ? piece.size() : 0; stream.avail_in > 0;) {
-        stream.next_out = block.data();
-        stream.avail_out = block.size();
-        const int status = inflate(&stream, Z_NO_FLUSH);
-        if (static_cast<std::int64_t>(stream.total_out) > most) return true;
-        if (status != Z_OK) return false;
-      }
-    }
-  }
-  return false;
+}  // namespace
+
+ImageFacts read_image_facts(std::istream& file, std::size_t size) {
+  ImageFacts facts;
+  const std::string magic = take(file, 2);
+  if (magic == "\xff\xd8") read_jpeg_facts(file, facts);
+  if (magic == "\x89P") read_png_facts(file.ignore(6), size, facts);
+  if (magic.starts_with('P')) read_pnm_facts(file, facts);
+  return facts;
+}
+
+std::string unpack(std::string_view packed, std::size_t most) {
+  std::string bytes(most, '\0');
+  const int status = uncompress(reinterpret_cast<Bytef*>(bytes.data()), &most,
+                                reinterpret_cast<const Bytef*>(packed.data()), packed.size());
+  if (status == Z_MEM_ERROR) throw std::bad_alloc();
+  bytes.resize(most);
+  return bytes;
 }
 
 }  // namespace example

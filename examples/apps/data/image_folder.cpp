@@ -1,21 +1,74 @@
-#include <fmt/format.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <functional>
 #include <map>
 #include <numeric>
+#include <set>
 
-#include "examples/apps/data/folder_walk.hpp"
 #include "examples/apps/data/image.hpp"
-#include "examples/apps/data/limits.hpp"
-#include "examples/apps/data/readers.hpp"
-#include "examples/apps/data/split.hpp"
 
 namespace example {
 namespace {
 
 using std::filesystem::path;
+using Paths = std::vector<path>;
+
+/// Finds the images in folders, in the same order on every file system.
+class FolderWalk {
+ public:
+  struct Entries {
+    Paths folders, files;
+  };
+
+  /// Sorted by name, and without what is hidden.
+  Entries list(const path& folder) {
+    Entries entries;
+    std::error_code error;
+    for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+         entry.increment(error)) {
+      if (++entries_ > kMaxFolderEntries) {
+        refuse(folder, "takes the data past the limit of {} files and folders", kMaxFolderEntries);
+      }
+      const std::string name = entry->path().filename();
+      if (name.starts_with('.') || name == "__MACOSX" || name == "Thumbs.db" || name == "desktop.ini") continue;
+      std::error_code broken_link;  // counts as a file, and is named as one
+      (entry->is_directory(broken_link) ? entries.folders : entries.files).push_back(entry->path());
+    }
+    if (error) refuse(folder, "cannot be read: {}", error.message());
+    for (Paths* paths : {&entries.folders, &entries.files}) std::ranges::sort(*paths, {}, &path::native);
+    return entries;
+  }
+
+  /// At any depth. Follows links, and refuses one that leads to a folder for the second time.
+  Paths images(const path& folder) {
+    Paths images, folders = {folder};
+    for (std::size_t next = 0; next < folders.size(); ++next) {
+      struct stat facts {};
+      if (stat(folders[next].c_str(), &facts) == 0 && !walked_.emplace(facts.st_dev, facts.st_ino).second) {
+        refuse(folders[next], "is reached for the second time, through a link. Remove the link");
+      }
+      const Entries entries = list(folders[next]);
+      for (const path& file : entries.files) has_image_extension(file) ? images.push_back(file) : pass_over(file);
+      folders.insert(folders.end(), entries.folders.begin(), entries.folders.end());
+    }
+    return images;
+  }
+
+  void pass_over(const path& entry) { passed_over_.push_back(quote_path(entry)); }
+  void report(Notes& notes) const {
+    if (passed_over_.empty()) return;
+    notes.push_back(
+        fmt::format("passed over what is not a {} image of a class: {}", kImageFormats, listed(passed_over_, 1)));
+  }
+
+ private:
+  std::set<std::pair<std::uint64_t, std::uint64_t>> walked_;  // device and inode
+  std::int64_t entries_ = 0;
+  std::vector<std::string> passed_over_;
+};
 
 /// Runs on all cores. It goes on after a broken image, so that one message names many.
 void for_each_image(const Paths& files, const std::function<void(std::size_t)>& body) {
@@ -35,30 +88,32 @@ void for_each_image(const Paths& files, const std::function<void(std::size_t)>& 
   }
   if (too_large < files.size()) {
     refuse(files[too_large],
-           "cannot be read: out of memory. Free some memory, scale the images down, or set "
-           "OMP_NUM_THREADS=1 to read one at a time");
+           "cannot be read: out of memory. Free some memory, scale the images down, or set OMP_NUM_THREADS=1 to read "
+           "one at a time");
   }
   if (broken == 0) return;
   std::erase(errors, "");
   throw norma::Error(fmt::format("{}{}", fmt::join(errors, "\n"), broken >= kMostNamed ? "\nThere may be more" : ""));
 }
 
-norma::Tensor read_images(const path& source, const Paths& files, const ImageRecipe& recipe) {
-  const norma::Shape shape{files.size(), recipe.channels, recipe.height, recipe.width};
+void require_size(const path& source, std::int64_t side) {
+  if (side >= 1 && side <= kMaxImageSize) return;
+  refuse(source, "cannot be resized to {} pixels: the size needs to be from 1 to {}", side, kMaxImageSize);
+}
+
+norma::Tensor read_images(const path& source, const Paths& files, const Recipe& recipe, const Hints& hints) {
+  const norma::Shape shape{files.size(), recipe.images->channels, recipe.images->height, recipe.images->width};
   norma::Tensor x = allocate_samples(source, shape, norma::DType::u8);
   auto* bytes = static_cast<std::uint8_t*>(x.data_ptr());
-  for_each_image(files, [&](std::size_t i) { read_image(files[i], recipe, bytes + i * x.stride(0)); });
+  for_each_image(files, [&](std::size_t i) { read_image(files[i], recipe, hints, bytes + i * x.stride(0)); });
   return x;
 }
 
 /// Linux lets a name be any bytes.
 std::string name_as_utf8(const std::string& name) { return utf8_length(name) == name.size() ? name : printable(name); }
 
-struct Parts {
-  path train, test;  // each holds the folders of the classes; the test part may be empty
-};
-
-Parts find_parts(const path& root, FolderWalk& walk, Notes& notes) {
+/// The folders that hold the classes for training and for the test. The second may be empty.
+std::pair<path, path> find_parts(const path& root, FolderWalk& walk, Notes& notes) {
   const Paths folders = walk.list(root).folders;
   // A class named "train" holds images, and a part holds folders.
   const auto find_part = [&](std::initializer_list<std::string_view> names) {
@@ -70,7 +125,7 @@ Parts find_parts(const path& root, FolderWalk& walk, Notes& notes) {
     return path();
   };
   const path train = find_part({"train", "training"});
-  if (train.empty()) return {root};
+  if (train.empty()) return {root, path()};
   const path test = find_part({"test", "testing", "val", "valid", "validation"});
   std::vector<std::string> others;
   for (const path& folder : folders) {
@@ -86,6 +141,7 @@ struct LabelledFiles {
   Paths files;
   std::vector<int> labels;
   std::vector<std::string> class_names;
+  std::map<std::string, int> by_key;
 
   /// With `known`, each folder needs to be a class that an earlier call has added.
   void add_classes(const path& part, bool known, FolderWalk& walk) {
@@ -98,44 +154,37 @@ struct LabelledFiles {
         continue;
       }
       const std::string name = name_as_utf8(folder.filename());
-      const auto [label, is_new] = by_key_.try_emplace(value_key(name), static_cast<int>(class_names.size()));
+      const auto [label, is_new] = by_key.try_emplace(value_key(name), static_cast<int>(class_names.size()));
       if (is_new && known) refuse(folder, "is a class that the training part lacks");
       if (!is_new && !known) {
-        refuse(folder, fmt::format("and {} are two spellings of one name. Merge or rename them",
-                                   quote(class_names[label->second])));
+        refuse(folder, "and {} are two spellings of one name. Merge or rename them", quote(class_names[label->second]));
       }
       if (is_new) class_names.push_back(name);
       files.insert(files.end(), images.begin(), images.end());
       labels.resize(files.size(), label->second);
     }
     if (files.empty()) {
-      refuse(part, fmt::format("has neither IDX files nor a subfolder of {} images for each class. For a table, name "
-                               "the CSV file itself",
-                               kImageFormats));
+      refuse(part,
+             "has neither IDX files nor a subfolder of {} images for each class. For a table, name the CSV file itself",
+             kImageFormats);
     }
   }
-
- private:
-  std::map<std::string, int> by_key_;
 };
 
 }  // namespace
 
-Dataset read_image_folder(const DataOptions& options) {
-  if (options.image_size < 1 || options.image_size > kMaxImageSize) {
-    refuse(options.path, fmt::format("cannot be resized to {} pixels: the size needs to be from 1 to {}",
-                                     options.image_size, kMaxImageSize));
-  }
+Dataset read_image_folder(const DataOptions& options, std::int64_t version) {
+  require_size(options.path, options.image_size);
   Dataset dataset;
   FolderWalk walk;
-  const Parts parts = find_parts(options.path, walk, dataset.notes);
+  const auto [train, test] = find_parts(options.path, walk, dataset.notes);
   LabelledFiles found;
-  found.add_classes(parts.train, false, walk);
-  require_class_count(parts.train, found.class_names);
+  found.add_classes(train, false, walk);
+  require_class_count(train, found.class_names);
   dataset.class_names = found.class_names;
 
   Split split{.train_count = found.files.size()};
-  if (!parts.test.empty()) found.add_classes(parts.test, true, walk);
+  if (!test.empty()) found.add_classes(test, true, walk);
   walk.report(dataset.notes);
   if (found.files.size() == split.train_count) {
     split = split_by_class(options.path, found.labels, options.seed, dataset);
@@ -147,27 +196,29 @@ Dataset read_image_folder(const DataOptions& options) {
   for (const std::size_t sample : split.order) files.push_back(std::move(found.files[sample]));
 
   std::atomic<bool> colour = false;
+  std::atomic<unsigned> used = 0;  // the bits of all peaks
   for_each_image(files, [&](std::size_t i) {
-    if (is_colour_image(files[i]) && i < split.train_count) colour = true;
+    const ImageSurvey image = survey_image(files[i]);
+    if (image.is_colour && i < split.train_count) colour = true;
+    used |= image.peak;
   });
-  const ImageRecipe recipe{colour ? 3 : 1, options.image_size, options.image_size};
-  assign_parts(split, read_images(options.path, files, recipe), found.labels, dataset);
+  Recipe recipe{version, ImageRecipe{colour ? 3 : 1, options.image_size, options.image_size}};
+  if (used > 0 && version > 1) recipe.images->bits = std::bit_width(used | 255);
+  if (options.hints.image_bits > 0) recipe.images->bits = options.hints.image_bits;
+  assign_parts(split, read_images(options.path, files, recipe, options.hints), found.labels, dataset);
   dataset.recipe = write_recipe(recipe);
   return dataset;
 }
 
-Inputs read_image_inputs(const path& source, const ImageRecipe& recipe) {
-  if (std::max(recipe.height, recipe.width) > kMaxImageSize) {
-    refuse(source, fmt::format("cannot be resized to the model's {} by {} pixels: the limit is {}", recipe.width,
-                               recipe.height, kMaxImageSize));
-  }
+Inputs read_image_inputs(const path& source, const Recipe& recipe, const Hints& hints) {
+  require_size(source, std::max(recipe.images->height, recipe.images->width));
   Inputs inputs{.source = "file"};
   FolderWalk walk;
   std::error_code error;
   const Paths files = is_directory(source, error) ? walk.images(source) : Paths{source};
-  if (files.empty()) refuse(source, fmt::format("has no {} images", kImageFormats));
+  if (files.empty()) refuse(source, "has no {} images", kImageFormats);
   walk.report(inputs.notes);
-  inputs.samples.x = read_images(source, files, recipe);
+  inputs.samples.x = read_images(source, files, recipe, hints);
   for (const path& file : files) inputs.names.push_back(name_as_utf8(file));
   return inputs;
 }

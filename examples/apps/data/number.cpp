@@ -11,7 +11,7 @@
 namespace example {
 namespace {
 
-using Words = std::initializer_list<std::string_view>;
+const Words kCurrencies = {"$", "€", "£", "¥", "₹"};
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
@@ -42,7 +42,7 @@ std::string take_whole_part(std::string_view& text, char decimal) {
 }
 
 std::optional<double> parse_formatted(std::string_view text, char decimal) {
-  const auto take_currency = [&] { return take(text, {"$", "€", "£", "¥", "₹"}); };
+  const auto take_currency = [&] { return take(text, kCurrencies); };
   const auto take_space = [&] { take(text, {" ", "\u00a0", "\u202f"}); };
   double scale = 1;
   if (text.ends_with('-') || (text.ends_with(')') && take(text, {"("}))) {  // as in accounts
@@ -95,10 +95,19 @@ std::optional<double> parse_number(std::string_view text, char decimal) {
   return parse_formatted(text, decimal);
 }
 
+std::string_view unit_of(std::string_view number) {
+  if (number.empty() || (is_digit(number.front()) && is_digit(number.back()))) return "";
+  const auto* sign =
+      std::ranges::find_if(kCurrencies, [&](auto currency) { return number.find(currency) != number.npos; });
+  return number.find('%') != number.npos ? "%" : sign != kCurrencies.end() ? *sign : "";
+}
+
 bool is_missing(std::string_view cell) {
   return cell.empty() || is_one_of(cell, {"na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "\\n", "?"});
 }
 
-bool is_missing_number(std::string_view cell) { return is_missing(cell) || is_one_of(cell, {"-", "--", ".", "none"}); }
+bool is_missing_number(std::string_view cell) {
+  return is_missing(cell) || is_one_of(cell, {"-", "--", ".", "none", "unknown", "missing"});
+}
 
 }  // namespace example

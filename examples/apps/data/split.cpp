@@ -1,12 +1,11 @@
-#include "examples/apps/data/split.hpp"
-
 #include <algorithm>
 #include <norma/create.hpp>
 #include <norma/format.hpp>
+#include <norma/ops.hpp>
 #include <numeric>
 #include <random>
 
-#include "examples/apps/data/limits.hpp"
+#include "examples/apps/data/readers.hpp"
 
 namespace example {
 
@@ -41,10 +40,8 @@ Split split_by_class(const std::filesystem::path& source, const std::vector<int>
 }
 
 void assign_parts(const Split& split, const norma::Tensor& x, const std::vector<int>& labels, Dataset& dataset) {
-  std::vector<int> ordered;
-  ordered.reserve(labels.size());
-  for (const std::size_t sample : split.order) ordered.push_back(labels[sample]);
-  const norma::Tensor all = norma::from_vector(ordered, ordered.size());
+  const norma::Tensor order = norma::from_vector(split.order, labels.size());
+  const norma::Tensor all = index_select(norma::from_vector(labels, labels.size()), 0, order);
   const auto part = [&](std::int64_t begin, std::int64_t end) {
     return Samples{x.slice(0, begin, end), all.slice(0, begin, end)};
   };
@@ -54,14 +51,14 @@ void assign_parts(const Split& split, const norma::Tensor& x, const std::vector<
 
 void require_class_count(const std::filesystem::path& source, const std::vector<std::string>& names) {
   if (names.size() >= 2 && std::ssize(names) <= kMaxClasses) return;
-  refuse(source, fmt::format("has {}{}, but needs from 2 to {}", counted(std::ssize(names), "class"),
-                             names.size() == 1 ? ", " + quote(names[0]) : "", kMaxClasses));
+  refuse(source, "has {}{}, but needs from 2 to {}", counted(std::ssize(names), "class"),
+         names.size() == 1 ? ", " + quote(names[0]) : "", kMaxClasses);
 }
 
 norma::Tensor allocate_samples(const std::filesystem::path& source, const norma::Shape& shape, norma::DType dtype) {
   if (shape.numel() > kMaxSampleBytes / static_cast<std::int64_t>(size_of(dtype))) {
-    refuse(source, fmt::format("gives {} samples of shape {}, which is more than the limit of {} GiB", dtype, shape,
-                               kMaxSampleBytes >> 30));
+    refuse(source, "gives {} samples of shape {}, which is more than the limit of {} GiB", dtype, shape,
+           kMaxSampleBytes >> 30);
   }
   return norma::empty(shape, {dtype});
 }

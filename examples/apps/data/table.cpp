@@ -1,39 +1,51 @@
-#include <numeric>
+#include "examples/apps/data/table.hpp"
 
-#include "examples/apps/data/features.hpp"
-#include "examples/apps/data/labels.hpp"
-#include "examples/apps/data/readers.hpp"
-#include "examples/apps/data/split.hpp"
-#include "examples/apps/data/totals.hpp"
+#include <algorithm>
 
 namespace example {
+namespace {
 
-Dataset read_table(const DataOptions& options) {
+/// A sample shows itself by cells that are numbers, or that come again in their columns.
+void refuse_sample_as_header(const Table& table, const Column& label) {
+  const auto has_value_as_name = [](const Column& cells) {
+    return is_number(cells.name) || cells.count(cells.name) > 0;
+  };
+  if (table.version == 1 || !table.hints.header.empty() || !has_value_as_name(label)) return;
+  if (2 * std::ranges::count_if(table.columns, has_value_as_name) <= std::ssize(table.columns)) return;
+  refuse(table.path, "has a header that looks like a sample, with the label {}. {}. Otherwise give --header yes",
+         quote(label.name), kNoHeaderAdvice);
+}
+
+}  // namespace
+
+Dataset read_table(const DataOptions& options, Recipe recipe) {
   Dataset dataset;
-  std::vector<std::string> needed;
-  if (!options.label.empty()) needed.push_back(options.label);
-  Table table = read_csv(options.path, needed, dataset.notes);
-  const Column& label = *table.find(options.label);
+  const std::vector<std::string> needed(options.label.empty() ? 0 : 1, options.label);
+  Table table = read_csv(options.path, needed, options.hints, recipe, dataset.notes);
+  const Column& label = table.at(options.label);
+  refuse_sample_as_header(table, label);
   drop_totals(table, label, dataset.notes);
   drop_unlabelled_rows(table, label, dataset.notes);
 
   const NumberColumns numbers(table);
   const std::vector<int> labels = read_labels(numbers, label, dataset);
   const Split split = split_by_class(options.path, labels, options.seed, dataset);
-  const TableRecipe recipe = fit_features(numbers, label, split.train(), dataset.notes);
+  if (recipe.columns.empty()) recipe.columns = fit_features(numbers, label, split.train(), dataset.notes);
+  if (table.hints.header == "no") {
+    recipe.cells = std::ssize(table.columns);
+    recipe.label_cell = std::stoll(label.name);
+  }
   assign_parts(split, encode_features(numbers, recipe, split.order, dataset.notes), labels, dataset);
   dataset.recipe = write_recipe(recipe);
   return dataset;
 }
 
-Inputs read_table_inputs(const std::filesystem::path& file, const TableRecipe& recipe) {
+Inputs read_table_inputs(const std::filesystem::path& file, const Recipe& recipe, const Hints& hints) {
   Inputs inputs{.source = "line"};
   std::vector<std::string> needed;
-  for (const ColumnRecipe& column : recipe) needed.push_back(column.name);
-  const Table table = read_csv(file, needed, inputs.notes);
-  std::vector<std::size_t> rows(table.lines.size());
-  std::iota(rows.begin(), rows.end(), 0);
-  inputs.samples.x = encode_features(NumberColumns(table), recipe, rows, inputs.notes);
+  for (const ColumnRecipe& column : recipe.columns) needed.push_back(column.name);
+  const Table table = read_csv(file, needed, hints, recipe, inputs.notes);
+  inputs.samples.x = encode_features(NumberColumns(table), recipe, table.rows_without({}), inputs.notes);
   for (const std::int64_t line : table.lines) inputs.names.push_back(std::to_string(line));
   return inputs;
 }

@@ -1,20 +1,16 @@
 #include "examples/apps/data/text.hpp"
 
-#include <fmt/format.h>
 #include <iconv.h>
 #include <utf8proc.h>
 
 #include <array>
 #include <cerrno>
 #include <memory>
-#include <norma/error.hpp>
 
 namespace example {
 namespace {
 
-const utf8proc_uint8_t* bytes_of(std::string_view text) {
-  return reinterpret_cast<const utf8proc_uint8_t*>(text.data());
-}
+const std::uint8_t* bytes_of(std::string_view text) { return reinterpret_cast<const std::uint8_t*>(text.data()); }
 
 struct Character {
   utf8proc_int32_t code = -1;  // for a byte that is not UTF-8
@@ -59,26 +55,41 @@ std::size_t utf8_length(std::string_view bytes) {
   return length;
 }
 
-std::optional<std::string> to_utf8(std::string_view bytes, const char* encoding) {
-  iconv_t opened = iconv_open("UTF-8", encoding);
-  if (reinterpret_cast<std::intptr_t>(opened) == -1) throw norma::Error(fmt::format("iconv lacks {}", encoding));
+const char* marked_encoding(std::string_view bytes) {
+  using namespace std::string_view_literals;
+  if (bytes.starts_with("\xff\xfe\0\0"sv) || bytes.starts_with("\0\0\xfe\xff"sv)) return "UTF-32";
+  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) return "UTF-16";
+  return bytes.starts_with(kByteOrderMark) ? "UTF-8" : nullptr;
+}
+
+bool to_utf8(std::string_view bytes, const std::string& encoding, std::string& text) {
+  iconv_t opened = iconv_open("UTF-8", encoding.c_str());
+  if (reinterpret_cast<std::intptr_t>(opened) == -1) {
+    throw norma::Error(fmt::format("--encoding: got {}, but needs a name that `iconv -l` lists", quote(encoding)));
+  }
   const std::unique_ptr<void, int (*)(iconv_t)> converter(opened, iconv_close);
-  std::string text;
   char* in = const_cast<char*>(bytes.data());  // iconv only reads it
-  for (std::size_t left = bytes.size(); left > 0;) {
+  std::size_t left = bytes.size();
+  text.reserve(left);
+  // A last call with no input gives the letter that some code pages hold back for an accent.
+  for (bool last = false; !last;) {
+    last = left == 0;
     std::array<char, 1 << 16> block;
     char* out = block.data();
     std::size_t room = block.size();
-    if (iconv(opened, &in, &left, &out, &room) == static_cast<std::size_t>(-1) && errno != E2BIG) return {};
+    const bool stuck = iconv(opened, last ? nullptr : &in, &left, &out, &room) == SIZE_MAX && errno != E2BIG;
     text.append(block.data(), out);
+    if (stuck) return false;
   }
-  return text;
+  return true;
 }
 
 std::string name_key(std::string_view name) { return key(name, UTF8PROC_CASEFOLD); }
 
+std::string cased_key(std::string_view value) { return key(value, 0); }
+
 std::string value_key(std::string_view value) {
-  const std::string cased = key(value, 0);
+  const std::string cased = cased_key(value);
   return first_character(cased).size == cased.size() ? cased : name_key(value);
 }
 
@@ -109,14 +120,10 @@ std::string counted(std::int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : noun.ends_with('s') ? "es" : "s");
 }
 
-std::string listed(const std::vector<std::string>& items) {
-  const auto shown = std::min<std::ptrdiff_t>(std::ssize(items), 12);
+std::string listed(const std::vector<std::string>& items, std::ptrdiff_t most) {
+  const auto shown = std::min(std::ssize(items), most);
   const std::string others = shown < std::ssize(items) ? fmt::format(" and {} more", items.size() - shown) : "";
   return fmt::format("{}{}", fmt::join(items.begin(), items.begin() + shown, ", "), others);
-}
-
-void refuse(const std::filesystem::path& path, std::string_view cause) {
-  throw norma::Error(fmt::format("{} {}", quote_path(path), cause));
 }
 
 }  // namespace example

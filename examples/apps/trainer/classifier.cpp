@@ -74,6 +74,7 @@ void train(Program& program, const Classifier& classifier, DataOptions& source) 
   Run run(program);
   source.path = options.data;
   source.seed = options.seed;
+  source.recipe = run.stored_recipe();
   Dataset data = read_dataset(source);
   for (const std::string& note : data.notes) program.say(note);
   const std::string digest = digest_of({data.train.x, data.train.labels, data.test.x, data.test.labels});
@@ -96,10 +97,10 @@ void train(Program& program, const Classifier& classifier, DataOptions& source) 
   program.say(fmt::format("test accuracy: {:.4f}", result.history.back().test_accuracy));
 }
 
-void predict(Program& program, const Classifier& classifier) {
+void predict(Program& program, const Classifier& classifier, const Hints& hints) {
   const Checkpoint checkpoint = program.open_trained();
   const std::vector<std::string>& class_names = checkpoint.data.class_names;
-  const Inputs inputs = read_inputs(program.options.predict, checkpoint.data.recipe);
+  const Inputs inputs = read_inputs(program.options.predict, checkpoint.data.recipe, hints);
   for (const std::string& note : inputs.notes) fmt::print(stderr, "{}\n", note);
 
   std::optional<Network> network;
@@ -122,6 +123,18 @@ void predict(Program& program, const Classifier& classifier) {
   print_now(csv);
 }
 
+/// They describe one file, and the next may differ. So they are options, which a checkpoint does not store.
+void add_table_hints(Flags& flags, Hints& hints) {
+  flags.option("encoding", any_text(hints.encoding, "NAME"), "Of a CSV file with no byte order mark; see iconv -l");
+  flags.option("header", choice(hints.header, {"yes", "no"}), "With no, the columns are named 1, 2 and so on");
+  flags.option("decimal", choice(hints.decimal, {"point", "comma"}), "The decimal mark, for numbers like 1.234");
+  flags.option("missing", words(hints.missing, "CELL,..."), "More cells that stand for no number");
+  flags.option("text", words(hints.text, "COLUMN,..."), "Columns that hold categories, though they have numbers");
+  flags.option("units", choice(hints.units, {"ignore", "fraction"}), "Whether 22% is 22, as $22 then is, or 0.22");
+  flags.option("case", choice(hints.letter_case, {"keep", "ignore"}), "Whether Aa and AA are two values or one");
+  flags.option("na-labels", choice(hints.na_labels, {"class", "skip"}), "What to do with labels such as NA and ?");
+}
+
 }  // namespace
 
 int run_classifier(Program& program, const Classifier& classifier, int argc, char** argv) {
@@ -131,12 +144,15 @@ int run_classifier(Program& program, const Classifier& classifier, int argc, cha
     program.flags.option("label", any_text(source.label, "COLUMN"), "");
   } else {
     program.flags.setting("label", any_text(source.label, "COLUMN"), "The column of a CSV file that holds the classes");
+    add_table_hints(program.flags, source.hints);
   }
+  program.flags.option("image-bits", whole(source.hints.image_bits, 8, 16),
+                       "The bits that 16-bit images use; by default, as many as the brightest needs");
   program.flags.setting("image-size", whole(source.image_size, 1, kMaxImageSize),
                         "The images of a folder are resized to this width and height");
   return program.run(argc, argv, [&] {
     if (!program.flags.given("predict")) return train(program, classifier, source);
-    if (program.rank() == 0) predict(program, classifier);
+    if (program.rank() == 0) predict(program, classifier, source.hints);
   });
 }
 

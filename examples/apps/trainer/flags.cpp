@@ -8,6 +8,8 @@
 #include <cmath>
 #include <norma/error.hpp>
 
+#include "examples/apps/data/csv_rows.hpp"
+
 namespace example {
 namespace {
 
@@ -57,6 +59,16 @@ Value choice(std::string& value, const std::vector<std::string>& choices) {
     value = text;
   };
   return {fmt::format("{{{}}}", fmt::join(choices, ",")), read, [&value] { return value; }};
+}
+
+Value words(std::vector<std::string>& values, const char* kind) {
+  const auto read = [&values](const std::string& text) {
+    CsvRow row;
+    CsvRows(text, ',').next(row);
+    if (!row.fault.empty()) throw Error(row.fault);
+    values = std::move(row.cells);
+  };
+  return {kind, read, [&values] { return fmt::format("{}", fmt::join(values, ",")); }, true};
 }
 
 Value any_text(std::string& value, const char* kind) {

@@ -31,6 +31,8 @@ Value widths(std::vector<std::int64_t>& values);
 /// A finite number that is `valid`, which `needs` puts in words.
 Value number(double& value, bool (*valid)(double), const char* needs);
 Value choice(std::string& value, const std::vector<std::string>& choices);
+/// Parted by commas, and quoted as in CSV.
+Value words(std::vector<std::string>& values, const char* kind);
 Value any_text(std::string& value, const char* kind);
 
 /// By the flags' names, without the dashes.

@@ -97,8 +97,10 @@ void Run::begin(const Task& task, optim::Optimizer& optimizer, int64_t last_step
     state_.random_now = rng_state(program_.device());
   } else {
     if (task.data.digest != state_.data.digest) {
-      throw Error(fmt::format("the data in {:?} ({}) is not that of the run in {:?} ({}); name that with --data",
-                              options.data, task.data.digest, options.out, state_.data.digest));
+      throw Error(
+          fmt::format("the data in {:?} ({}) is not that of the run in {:?} ({}); name that with --data, and repeat "
+                      "any flags that say how to read it",
+                      options.data, task.data.digest, options.out, state_.data.digest));
     }
     if (state_.step > last_step) {
       throw Error(fmt::format("--epochs is {}, but the run in {:?} has done {:g} already", options.epochs, options.out,

@@ -15,6 +15,8 @@ class Run {
   /// Claims --out. With --resume it takes the checkpoint's settings, so the data and the model are made after it.
   explicit Run(Program& program);
 
+  /// How the checkpoint's data became samples. Empty for a new run.
+  const std::string& stored_recipe() const { return state_.data.recipe; }
   /// Trains to the last epoch, and saves on the way. Leaves the model ready to be applied.
   const Checkpoint& train(const Task& task);
 
