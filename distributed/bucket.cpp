@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <norma/create.hpp>
 
+#include "core/autograd/pass.hpp"
 #include "core/base/trace.hpp"
 #include "core/tensor/capture_record.hpp"
 #include "core/tensor/map.hpp"
@@ -45,8 +46,10 @@ void Bucket::send(double weight) {
     const Tensor grad = member.parameter.grad();
     member.parameter.zero_grad();
     member.contributed = grad.defined() && weight != 0;
+    member.is_long_sum = grad.defined() && grad.impl().unrounded.defined();
     if (member.contributed) {
-      detail::map_into(place.impl(), detail::MapOp::multiply, options_.dtype, {grad, weight});
+      detail::map_into(place.impl(), detail::MapOp::multiply, options_.dtype,
+                       {member.is_long_sum ? detail::widened_sum(grad) : grad, weight});
       continue;
     }
     place.fill(0);
@@ -72,7 +75,9 @@ void Bucket::receive() {
     // This waits for a GPU, so only a rank that does not know asks.
     if (!member.contributed && counts.empty()) counts = part(elements_, members_.size()).to_vector<double>();
     if (!member.contributed && counts[i] == 0) continue;
-    member.parameter.set_grad(detail::packed(part(member.offset, member.parameter.shape()), member.parameter.dtype()));
+    const Tensor sum = part(member.offset, member.parameter.shape());
+    member.parameter.set_grad(detail::packed(sum, member.parameter.dtype()));
+    if (member.is_long_sum) member.parameter.grad().impl().unrounded = sum;
   }
   message_ = {};
 }

@@ -17,6 +17,7 @@ class Bucket {
     Tensor parameter;
     std::int64_t offset = 0;  // in the message
     bool contributed = false;
+    bool is_long_sum = false;  // of 16-bit gradients, which keeps its f32 digits for the next micro-batch
   };
 
   /// The parameters have one device, and one wide dtype. With no channel, this rank is the only one.

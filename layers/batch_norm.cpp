@@ -22,8 +22,8 @@ void BatchNorm::visit(Visitor& visitor) {
   if (weight.defined()) visitor.parameter("weight", weight);
   if (bias.defined()) visitor.parameter("bias", bias);
   if (!config_.track_running_stats) return;
-  visitor.buffer("running_mean", running_mean);
-  visitor.buffer("running_var", running_var);
+  visitor.statistic("running_mean", running_mean);
+  visitor.statistic("running_var", running_var);
   visitor.buffer("num_batches_tracked", num_batches_tracked);
 }
 

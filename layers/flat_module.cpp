@@ -15,6 +15,7 @@ class Collector final : public nn::Visitor {
   void buffer(std::string_view name, Tensor& tensor, bool persistent) override {
     add(name, tensor, persistent ? FlatModule::Role::buffer : FlatModule::Role::unsaved_buffer);
   }
+  void statistic(std::string_view name, Tensor& tensor) override { add(name, tensor, FlatModule::Role::statistic); }
   void alias(std::string_view name, std::string_view other_name) override {
     inventory_.other_names[full(name)] = full(other_name);
   }

@@ -8,7 +8,7 @@ namespace norma::detail {
 
 /// Everything in a module and its descendants, in the order of visit(), by full name.
 struct FlatModule {
-  enum class Role { parameter, buffer, unsaved_buffer };
+  enum class Role { parameter, buffer, statistic, unsaved_buffer };
   struct Entry {
     std::string name;
     Tensor tensor;

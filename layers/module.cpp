@@ -3,7 +3,6 @@
 #include <norma/ops.hpp>
 #include <set>
 
-#include "core/base/warn.hpp"
 #include "core/capture/modes.hpp"
 #include "core/tensor/tensor_impl.hpp"
 #include "layers/flat_module.hpp"
@@ -32,15 +31,14 @@ bool contradict(const Assignment& first, const Assignment& second) {
   return sum(where(eq(a, a), ne(a, b), eq(b, b))).item<std::int64_t>() != 0;
 }
 
-void warn_of_broken_ties(const std::vector<Assignment>& assignments) {
+void refuse_broken_ties(const std::vector<Assignment>& assignments) {
   std::map<const detail::TensorImpl*, const Assignment*> latest;
   for (const Assignment& assignment : assignments) {
     const Assignment* earlier = std::exchange(latest[&assignment.target.impl()], &assignment);
     if (earlier == nullptr || !contradict(*earlier, assignment)) continue;
-    warn(
-        "load_state_dict: {:?} and {:?} are one tied tensor, but the state has different values for them, and the "
-        "later "
-        "ones win; untie them in the model, or erase one of the keys",
+    fail(
+        "load_state_dict: {:?} and {:?} are one tied tensor, but the state has different values for them; untie them "
+        "in the model, or erase one of the keys",
         earlier->key, assignment.key);
   }
 }
@@ -104,14 +102,13 @@ void Module::load_state_dict(const StateDict& state, const LoadOptions& options)
   }
   if (!problems.empty()) fail("load_state_dict: {}", fmt::join(problems, "; "));
   if (given.empty() && !(state.empty() && matches.empty())) {
-    warn(
-        "load_state_dict: no key matches, so nothing is loaded; the state starts with {} and the module with {}, so "
-        "rename "
-        "the keys, or load them into the child that they belong to",
+    fail(
+        "load_state_dict: no key matches; the state starts with {} and the module with {}, so rename the keys, or load "
+        "them into the child that they belong to",
         first_key(state), first_key(state_dict()));
   }
   std::erase_if(matches, [](const Assignment& match) { return !match.source.defined(); });
-  warn_of_broken_ties(matches);
+  refuse_broken_ties(matches);
 
   // One of this module's own tensors may be overwritten before it is read.
   std::set<const detail::Storage*> overwritten;
@@ -140,8 +137,9 @@ void Module::to(Device device) {
 void Module::to(DType dtype) {
   if (!is_floating(dtype)) fail("Module::to: got dtype {}, but needs f64, f32, f16 or bf16", dtype);
   for (auto& entry : FlatModule(*this).entries) {
-    if (entry.tensor.dtype() == dtype || !is_floating(entry.tensor.dtype())) continue;
-    detail::rebind(entry.tensor, detail::copy_of(entry.tensor, {dtype, entry.tensor.device()}));
+    const DType wanted = entry.role == FlatModule::Role::statistic ? backend::wide_dtype(dtype) : dtype;
+    if (entry.tensor.dtype() == wanted || !is_floating(entry.tensor.dtype())) continue;
+    detail::rebind(entry.tensor, detail::copy_of(entry.tensor, {wanted, entry.tensor.device()}));
   }
 }
 

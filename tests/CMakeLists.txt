@@ -52,7 +52,6 @@ if(NORMA_EXAMPLES)
   add_test(NAME autograd-example COMMAND norma-autograd-example)
   add_test(NAME pinn-example COMMAND norma-pinn-example)
   add_test(NAME train-mlp-example COMMAND norma-train-mlp-example)
-  set_tests_properties(autograd-example pinn-example train-mlp-example PROPERTIES ENVIRONMENT NORMA_STRICT=1)
 endif()
 
 if(NORMA_HAS_CUDA)

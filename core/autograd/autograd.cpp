@@ -2,7 +2,7 @@
 #include <norma/create.hpp>
 #include <utility>
 
-#include "core/autograd/tape.hpp"
+#include "core/autograd/pass.hpp"
 #include "core/tensor/capture_record.hpp"
 
 namespace norma {
@@ -14,7 +14,10 @@ void record_all(std::string_view name, std::span<Tensor> results, std::span<cons
   if (detail::TapeImpl* tape = detail::recording_tape()) {
     tape->add(name, results, inputs, std::move(backward), options);
   } else {
-    for (Tensor& result : results) detail::detach_if_shared(result);
+    for (Tensor& result : results) {
+      detail::detach_if_shared(result);
+      if (!detail::scope_state().is_paused) detail::TapeImpl::note_sources(result, inputs);
+    }
   }
 }
 
@@ -35,14 +38,12 @@ Tape::Tape() : impl_(std::make_unique<detail::TapeImpl>()) { detail::enter({this
 Tape::Tape(const std::vector<Tensor>& leaves) : Tape() { impl_->restrict_to(leaves); }
 Tape::~Tape() { detail::leave(this); }
 
-void Tape::backward(const Tensor& loss) { backward_with_hook(loss, {}); }
+void Tape::backward(const Tensor& loss) { backward_with(loss, {}); }
+void Tape::backward_with(const Tensor& loss, const BackwardOptions& options) { backward_with_hook(loss, {}, options); }
+void Tape::backward_with_hook(const Tensor& loss, const GradHook& hook) { backward_with_hook(loss, hook, {}); }
 
-void Tape::backward_with_hook(const Tensor& loss, const GradHook& hook) {
-  impl_->backward(loss, unit_grad_of("backward", loss), {}, nullptr, hook);
-}
-
-void Tape::backward_with(const Tensor& loss, const BackwardOptions& options) {
-  impl_->backward(loss, unit_grad_of("backward", loss), options);
+void Tape::backward_with_hook(const Tensor& loss, const GradHook& hook, const BackwardOptions& options) {
+  impl_->backward(loss, unit_grad_of("backward", loss), options, nullptr, hook);
 }
 
 std::vector<Tensor> Tape::gradients(const Tensor& loss, const std::vector<Tensor>& inputs,
@@ -67,7 +68,9 @@ void Tape::backward(const Tensor& output, const Tensor& output_grad) {
   if (output_grad.shape() != output.shape()) {
     fail("backward: output_grad has shape {}, but needs the output's {}", output_grad.shape(), output.shape());
   }
-  impl_->backward(output, output_grad, {});
+  // Whoever gives the gradient of an f16 output has chosen its scale.
+  impl_->backward(output, output_grad,
+                  output.dtype() == DType::f16 ? BackwardOptions{.loss_scale = 1} : BackwardOptions{});
 }
 
 NoGrad::NoGrad() { detail::enter({this, nullptr}); }
@@ -133,6 +136,7 @@ Tensor Tensor::set_requires_grad(bool on) {
   if (!impl().is_leaf && requires_grad()) {
     fail("set_requires_grad: got a result of the live tape, but needs a leaf; detach() it first");
   }
+  if (!impl().is_leaf) impl().maker = detail::checkpoint_run();
   impl().is_leaf = on;
   impl().is_frozen = !on;
   return *this;
@@ -146,10 +150,13 @@ bool Tensor::requires_grad() const {
 
 Tensor Tensor::grad() const {
   const auto lock = detail::lock_grad(*this);
-  return detail::grad_to_read(*this);
+  Tensor& grad = detail::grad_to_read(*this);
+  detail::round_sum(grad, dtype());
+  return grad;
 }
 
 void Tensor::zero_grad() {
+  if (detail::is_changed_already(impl().maker)) return;
   const auto lock = detail::lock_grad(*this);
   detail::grad_to_replace(*this) = {};
 }
@@ -160,6 +167,7 @@ void Tensor::set_grad(const Tensor& grad) {
     fail("set_grad: got {} {} on {}, but needs {} {} on {}", grad.dtype(), grad.shape(), grad.device(), dtype(),
          shape(), device());
   }
+  if (detail::is_changed_already(impl().maker)) return;
   const auto lock = detail::lock_grad(*this);
   detail::grad_to_replace(*this) = grad.detach();
   impl().got_grad = true;

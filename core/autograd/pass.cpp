@@ -11,6 +11,10 @@
 namespace norma::detail {
 namespace {
 
+/// A sum of 16-bit gradients goes on in f32 after this many additions, each of which may be off by 0.2% in bf16. So the
+/// short sums of a usual model cost nothing more.
+constexpr int kNarrowAdditions = 3;
+
 bool can_overwrite(const Tensor& tensor, Layout layout) { return tensor.is_sole_owner() && has_layout(tensor, layout); }
 
 }  // namespace
@@ -19,12 +23,27 @@ void make_unshared(Tensor& grad, Layout layout) {
   if (grad.defined() && !can_overwrite(grad, layout)) grad = recorded_copy("clone", layout, grad, grad.options());
 }
 
+Tensor unrounded_values(const Tensor& rounded, const Tensor& master) {
+  return where(eq(master.to(rounded.dtype()), rounded), master, rounded);
+}
+
+Tensor widened_sum(const Tensor& grad) {
+  const Tensor& sum = grad.impl().unrounded;
+  return sum.defined() ? unrounded_values(grad, sum) : grad.to(DType::f32);
+}
+
+void round_sum(Tensor& grad, DType dtype) {
+  if (!grad.defined() || grad.dtype() == dtype) return;
+  Tensor sum = std::exchange(grad, grad.to(dtype));
+  grad.impl().unrounded = std::move(sum);
+}
+
 BackwardPass::BackwardPass(TapeImpl& tape, const BackwardOptions& options, TapeImpl::Position start)
     : tape_(tape),
-      options_{.retain = options.retain || options.record, .record = options.record},
+      options_{.retain = options.retain || options.record, .record = options.record, .loss_scale = options.loss_scale},
       start_(start),
       end_(tape.end()),
-      edges_(std::span(tape.edges_).subspan(start.edge)),
+      edges_(std::span(tape.edges_).subspan(start.edge, end_.edge - start.edge)),
       grads_(end_.slot - start.slot) {
   if (!options.record) return;
   own_edges_.assign(edges_.begin(), edges_.end());
@@ -33,7 +52,14 @@ BackwardPass::BackwardPass(TapeImpl& tape, const BackwardOptions& options, TapeI
 
 void BackwardPass::seed(const Tensor& output, const Tensor& output_grad) {
   const Edge root = tape_.edge_to(output);
-  if (!selection_ || leads_to_selected(root)) send("backward", 0, root, output_grad);
+  if (selection_ && !leads_to_selected(root)) return;
+  const double scale = options_.loss_scale.value_or(1);
+  send("backward", 0, root, scale == 1 ? output_grad : output_grad * scale);
+}
+
+Tensor BackwardPass::unscaled(Tensor grad) const {
+  const double scale = options_.loss_scale.value_or(1);
+  return scale == 1 || !grad.defined() ? std::move(grad) : grad.to(backend::wide_dtype(grad.dtype())) / scale;
 }
 
 void BackwardPass::run(const GradHook& hook) {
@@ -59,9 +85,7 @@ std::vector<bool> BackwardPass::first_uses_of_leaves() const {
 
 void BackwardPass::run_node(std::size_t index) {
   const std::size_t first_slot = tape_.nodes_[index].first_slot;
-  for (std::size_t slot = first_slot; !partial_.empty() && slot < start_.slot + grads_.size(); ++slot) {
-    grad_of(static_cast<int64_t>(slot));
-  }
+  for (std::size_t slot = first_slot; slot < start_.slot + grads_.size(); ++slot) complete(slot);
   const std::span<const Tensor> grads = std::span(grads_).subspan(first_slot - start_.slot);
   const std::span<const Edge> edges = edges_.subspan(tape_.nodes_[index].first_edge - start_.edge);
   for (std::size_t i = 0; selection_ && i < grads.size(); ++i) {
@@ -72,7 +96,7 @@ void BackwardPass::run_node(std::size_t index) {
   const backend::Trace trace(name);
   std::vector<Tensor> input_grads;
   const std::optional<Slice> slice = grads.empty() ? std::nullopt : tape_.slots_[first_slot].slice;
-  if (slice && grads[0].defined() && edges[0].slot >= 0 && !options_.record) {
+  if (slice && grads[0].defined() && edges[0].slot >= 0) {
     send_slice(edges[0].slot, *slice, grads[0]);
   } else if (std::ranges::any_of(grads, &Tensor::defined) && std::ranges::any_of(edges, &Edge::needed)) {
     try {
@@ -88,13 +112,14 @@ void BackwardPass::run_node(std::size_t index) {
     }
   }
   // Let go of the saved tensors and of dy first: a gradient with a single owner is used without a copy.
-  if (!options_.retain) tape_.nodes_[index].backward = nullptr;
+  if (!options_.retain) tape_.nodes_[index].forget();
   grads_.resize(first_slot - start_.slot);
   for (std::size_t i = 0; i < input_grads.size(); ++i) send(name, i, edges[i], std::move(input_grads[i]));
 }
 
 std::vector<Tensor> BackwardPass::call(std::size_t index, BackwardContext context) {
-  if (!tape_.nodes_[index].backward) tape_.recompute(index, options_.retain);
+  // A checkpoint that runs again leaves the nodes of those inside it to them.
+  while (tape_.nodes_[index].checkpoint) tape_.recompute(index, options_.retain);
   return options_.record ? tape_.call_recorded(index, context) : tape_.nodes_[index].backward(context);
 }
 
@@ -108,19 +133,26 @@ void BackwardPass::send(std::string_view name, std::size_t input, const Edge& ed
          grad.device(), shape, options.device);
   }
   const Layout layout = to_leaf ? layout_of(edge.leaf) : tape_.slots_[edge.slot].layout;
+  if (to_leaf) grad = unscaled(std::move(grad));
   if (grad.dtype() != options.dtype) grad = recorded_copy("to", layout, grad, options);
   if (layout == Layout::channels_last) grad = with_channels_last(grad);
   if (!to_leaf) return accumulate(grad_of(edge.slot), std::move(grad));
   if (selection_) return accumulate(selection_->leaf_grads[&edge.leaf.impl()], std::move(grad));
+  if (!is_changed_already(edge.leaf.impl().maker)) add_to_leaf(edge.leaf, std::move(grad));
+}
 
-  const auto lock = lock_grad(edge.leaf);
-  Tensor& total = grad_to_read(edge.leaf);
+void BackwardPass::add_to_leaf(const Tensor& leaf, Tensor grad) {
+  const auto lock = lock_grad(leaf);
+  Tensor& total = grad_to_read(leaf);
+  // A sum that an earlier pass has begun may be of any length.
+  if (size_of(leaf.dtype()) == 2) additions_.try_emplace(&total, total.defined() ? kNarrowAdditions : 0);
   // The lock orders the threads, but the additions that they have queued may be on streams of their own.
   if (total.defined() && total.impl().storage->block) {
     backend_of(total).allocator().follow_users(*total.impl().storage->block);
   }
   accumulate(total, std::move(grad));
-  make_unshared(total, layout);
+  make_unshared(total, layout_of(leaf));
+  if (options_.record) round_sum(total, leaf.dtype());  // which grad() would do with no tape to record it
 }
 
 Tensor& BackwardPass::grad_of(int64_t slot) {
@@ -130,13 +162,33 @@ Tensor& BackwardPass::grad_of(int64_t slot) {
   return grad;
 }
 
+/// Makes one gradient, in the slot's dtype, of all that has reached the slot.
+void BackwardPass::complete(std::size_t slot) {
+  const auto index = static_cast<int64_t>(slot);
+  if (const auto sliced = unjoined_.extract(index)) {
+    send("slice", 0, {{}, index}, joined(Shape(tape_.slots_[slot].shape), tape_.slots_[slot].layout, sliced.mapped()));
+  }
+  Tensor& grad = grad_of(index);
+  const DType dtype = tape_.slots_[slot].options.dtype;
+  if (grad.defined() && grad.dtype() != dtype) grad = grad.to(dtype);
+}
+
 void BackwardPass::send_slice(int64_t slot, const Slice& slice, const Tensor& part) {
+  if (options_.record) {
+    unjoined_[slot].slices.push_back(slice);
+    return unjoined_[slot].parts.push_back(part);
+  }
   const TapeImpl::Slot& whole = tape_.slots_[slot];
-  if (!grads_[slot - start_.slot].defined()) {
+  if (!grads_[slot - start_.slot].defined() && slice.step == 1) {
     const auto [partial, is_first] = partial_.try_emplace(slot, whole.shape, whole.layout, slice, part);
     if (is_first || partial->second.extend(slice, part)) return;
   }
   Tensor& total = grad_of(slot);
+  if (!total.defined()) {
+    total = joined(whole.shape, whole.layout, {{slice}, {part}});
+    return;
+  }
+  count_addition(total);
   make_unshared(total, whole.layout);
   const Tensor place = make_tensor(slice_view(total, slice));
   map_into(place.impl(), MapOp::add, total.dtype(), {place, part});
@@ -145,7 +197,7 @@ void BackwardPass::send_slice(int64_t slot, const Slice& slice, const Tensor& pa
 Tensor BackwardPass::claim_place(const Edge& edge, Suits suits) {
   if (options_.record || edge.slot < 0 || (selection_ && selection_->slot_grads.contains(edge.slot))) return {};
   const std::optional<Slice>& slice = tape_.slots_[edge.slot].slice;
-  if (!slice) return {};
+  if (!slice || slice->step != 1) return {};
   const auto next_node =
       std::ranges::upper_bound(tape_.nodes_, static_cast<std::size_t>(edge.slot), {}, &TapeImpl::Node::first_slot);
   const int64_t slot = edges_[std::prev(next_node)->first_edge - start_.edge].slot;
@@ -155,7 +207,12 @@ Tensor BackwardPass::claim_place(const Edge& edge, Suits suits) {
   return partial_.try_emplace(slot, whole.shape, whole.options, *slice).first->second.claim(*slice, suits);
 }
 
-void BackwardPass::accumulate(Tensor& total, Tensor grad) const {
+void BackwardPass::count_addition(Tensor& total) {
+  if (size_of(total.dtype()) == 2 && ++additions_[&total] > kNarrowAdditions) total = widened_sum(total);
+}
+
+void BackwardPass::accumulate(Tensor& total, Tensor grad) {
+  if (total.defined()) count_addition(total);
   if (!total.defined()) {
     total = std::move(grad);
   } else if (!options_.record && can_overwrite(total, layout_of(total))) {
@@ -201,8 +258,11 @@ std::vector<Tensor> BackwardPass::take_selected() {
   std::vector<Tensor> grads;
   if (!selection_) return grads;
   for (const Edge& edge : selection_->inputs) {
-    grads.push_back(edge.leaf.defined() ? selection_->leaf_grads[&edge.leaf.impl()]
-                                        : selection_->slot_grads[edge.slot]);
+    const bool is_leaf = edge.leaf.defined();
+    const Tensor grad =
+        is_leaf ? selection_->leaf_grads[&edge.leaf.impl()] : unscaled(selection_->slot_grads[edge.slot]);
+    grads.push_back(grad.defined() ? grad.to(is_leaf ? edge.leaf.dtype() : tape_.slots_[edge.slot].options.dtype)
+                                   : grad);
   }
   selection_.reset();
   return grads;

@@ -9,6 +9,12 @@ namespace norma::detail {
 /// Users change gradients in place, so one that they get is dense and shares its buffer with nothing.
 void make_unshared(Tensor& grad, Layout layout);
 
+/// A 16-bit tensor in f32: `master` wherever the tensor is still the rounded master, and else the tensor's own values.
+[[nodiscard]] Tensor unrounded_values(const Tensor& rounded, const Tensor& master);
+/// A sum of 16-bit gradients in f32, to go on adding to, and the way back. Between the two, it loses no digits.
+[[nodiscard]] NORMA_INTERNAL_API Tensor widened_sum(const Tensor& grad);
+void round_sum(Tensor& grad, DType dtype);
+
 /// One walk over a tape, from its last node back to `start`.
 class BackwardPass {
  public:
@@ -34,7 +40,11 @@ class BackwardPass {
   void send_slice(int64_t slot, const Slice& slice, const Tensor& part);
   /// The gradient of a slot so far, or undefined.
   Tensor& grad_of(int64_t slot);
-  void accumulate(Tensor& total, Tensor grad) const;
+  void complete(std::size_t slot);
+  void add_to_leaf(const Tensor& leaf, Tensor grad);
+  void accumulate(Tensor& total, Tensor grad);
+  void count_addition(Tensor& total);
+  Tensor unscaled(Tensor grad) const;
 
   TapeImpl& tape_;
   BackwardOptions options_;
@@ -43,6 +53,8 @@ class BackwardPass {
   std::span<const Edge> edges_;
   std::vector<Tensor> grads_;                             // one for each slot
   std::unordered_map<int64_t, PartialGradient> partial_;  // in its place, for a slot that only slices have reached
+  std::unordered_map<int64_t, SliceGradients> unjoined_;  // in a recorded pass, what slices have sent to a slot
+  std::unordered_map<const Tensor*, int> additions_;      // to each 16-bit sum
 
   std::vector<Edge> own_edges_;  // what `edges_` shows, if the pass drops some edges or the tape grows during it
   struct Selection {

@@ -45,6 +45,7 @@ void summarise_scopes() {
       state.autocast = scope.autocast;
     } else {
       state.recording_tape = scope.tape;
+      state.is_paused = scope.tape == nullptr;
       if (scope.tape != nullptr) state.innermost_tape = scope.tape;
     }
   }

@@ -43,6 +43,7 @@ class ScopeGuard {
 struct ScopeState {
   TapeImpl* innermost_tape = nullptr;
   TapeImpl* recording_tape = nullptr;  // the innermost one, unless a NoGrad has paused it
+  bool is_paused = false;
   std::optional<DType> autocast;
 };
 const ScopeState& scope_state();

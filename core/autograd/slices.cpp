@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "core/autograd/tape.hpp"
 #include "core/tensor/map.hpp"
 
 namespace norma::detail {
@@ -31,9 +32,28 @@ View with_new_buffer(View view) {
 
 View slice_view(const Tensor& tensor, const Slice& slice) {
   View view = tensor.impl();
-  view.shape = view.shape.with(slice.axis, slice.end - slice.begin);
+  view.shape = view.shape.with(slice.axis, (slice.end - slice.begin + slice.step - 1) / slice.step);
   view.offset += slice.begin * view.strides[slice.axis];
+  view.strides[slice.axis] *= slice.step;
   return view;
+}
+
+Tensor joined(const Shape& shape, Layout layout, const SliceGradients& gradients) {
+  const auto& [slices, parts] = gradients;
+  const DType dtype = parts.size() > 1 ? backend::wide_dtype(parts[0].dtype()) : parts[0].dtype();
+  Tensor whole = empty_in(layout, shape, {dtype, parts[0].device()});
+  map_into(whole.impl(), MapOp::copy, dtype, {0.0});
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const Tensor place = make_tensor(slice_view(whole, slices[i]));
+    map_into(place.impl(), MapOp::add, dtype, {place, parts[i]});
+  }
+  const auto backward = [all = slices](const Tensor& dy) {
+    std::vector<Tensor> grads;
+    grads.reserve(all.size());
+    for (const Slice& slice : all) grads.push_back(dy.slice(slice.axis, slice.begin, slice.end, slice.step));
+    return grads;
+  };
+  return record("slice", std::move(whole), parts, backward, kTwiceDifferentiable);
 }
 
 PartialGradient::PartialGradient(const Shape& shape, Layout layout, const Slice& slice, const Tensor& part)
@@ -63,7 +83,7 @@ bool PartialGradient::is_in_place(const Slice& slice, const Tensor& part) const 
 }
 
 bool PartialGradient::adjoins(const Slice& slice) const {
-  return slice.axis == written_.axis && (slice.end == written_.begin || slice.begin == written_.end);
+  return slice.step == 1 && slice.axis == written_.axis && (slice.end == written_.begin || slice.begin == written_.end);
 }
 
 void PartialGradient::own_the_buffer() {

@@ -2,14 +2,16 @@
 // tensor, as q, k and v do a packed projection, nothing has to be zeroed or added.
 #pragma once
 
+#include <vector>
+
 #include "core/tensor/layout.hpp"
 
 namespace norma::detail {
 
-/// The indices [begin, end) of one axis.
+/// Every `step`-th of the indices [begin, end) of one axis.
 struct Slice {
   int axis;
-  int64_t begin, end;
+  int64_t begin, end, step = 1;
 };
 
 /// Whether a backward function can write its gradient to this view.
@@ -41,6 +43,14 @@ class PartialGradient {
   Slice written_;
   bool owns_buffer_ = false;  // which it then shares with claimed places alone
 };
+
+/// Gradients of slices of one tensor, each with its slice.
+struct SliceGradients {
+  std::vector<Slice> slices;
+  std::vector<Tensor> parts;
+};
+/// The gradient of the whole tensor, as one recorded operation. Several 16-bit parts give an f32 sum.
+[[nodiscard]] Tensor joined(const Shape& shape, Layout layout, const SliceGradients& gradients);
 
 /// A view that is not recorded.
 [[nodiscard]] View slice_view(const Tensor& tensor, const Slice& slice);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 
 #include "core/autograd/pass.hpp"
 #include "core/base/trace.hpp"
@@ -9,20 +10,22 @@
 namespace norma::detail {
 namespace {
 
-std::uint64_t new_tape_id() {
-  static std::atomic<std::uint64_t> last = 0;
-  return ++last;
-}
+constinit std::atomic<std::uint64_t> last_tape_id = 0;
+constinit std::atomic<int> live_tapes = 0;
 
-bool views_leaf(const Tensor& result, const Tensor& input) {
-  if (!input.defined()) return false;
-  const TensorImpl& source = input.impl();
-  return (source.is_leaf || source.views_leaf) && source.storage == result.impl().storage;
+void check_loss_scale(double scale, const Tensor& loss) {
+  if (!(scale > 0) || std::isinf(scale)) fail("backward: loss_scale is {}, but needs to be finite and above 0", scale);
+  if (loss.dtype() == DType::f16 && scale > 65504) {
+    fail("backward: loss_scale is {}, but an f16 loss needs at most 65504; compute the loss in f32", scale);
+  }
 }
 
 }  // namespace
 
-TapeImpl::TapeImpl() : id_(new_tape_id()), pass_(id_) {}
+TapeImpl::TapeImpl() : id_(++last_tape_id), pass_(id_) { ++live_tapes; }
+TapeImpl::~TapeImpl() { --live_tapes; }
+int TapeImpl::count() { return live_tapes; }
+std::uint64_t TapeImpl::present_epoch() { return last_tape_id; }
 
 void TapeImpl::restrict_to(const std::vector<Tensor>& leaves) {
   only_leaves_.emplace();
@@ -44,44 +47,58 @@ void TapeImpl::add(std::string_view name, std::span<Tensor> results, std::span<c
                    FullBackward backward, const ops::RecordOptions& options) {
   const bool adds_node =
       std::any_of(inputs.begin(), inputs.end(), [&](const Tensor& input) { return needs_grad(input); });
-  if (adds_node && checkpoint_run_ != nullptr) {
-    for (const Tensor& input : inputs)
-      checkpoint_run_->versions += input.defined() ? input.impl().storage->version.load() : 0;
-    if (checkpoint_run_->is_second) return refill(*checkpoint_run_, name, results, inputs, std::move(backward));
-    backward = nullptr;
-  }
+  const auto note_cut = [&](Cut cut) {
+    if (adds_node && !replay_) cuts_.push_back({nodes_.size() - 1, cut});
+  };
+  if (adds_node) add_node(name, std::move(backward), options.twice_differentiable);
   Cut inherited = Cut::none;
+  std::uint64_t read = 0;
   for (const Tensor& input : inputs) {
-    const Cut cut = cut_of(input);
-    if (cut == Cut::none) continue;
-    inherited = cut;
-    if (adds_node) cuts_.push_back({nodes_.size(), cut});
-  }
-  if (adds_node) {
-    nodes_.push_back(
-        {std::string(name), edges_.size(), slots_.size(), std::move(backward), options.twice_differentiable});
-    for (const Tensor& input : inputs) edges_.push_back(edge_to(input));
+    if (adds_node) add_edge(edge_to(input));
+    if (activity_.in_checkpoint) read = fingerprint(read, input);
+    if (const Cut cut = cut_of(input); cut != Cut::none) note_cut(inherited = cut);
   }
   for (Tensor& result : results) {
     const TensorImpl* given = &result.impl();
     detach_if_shared(result);
+    note_sources(result, inputs);
     if (adds_node) {
-      add_slot(result, given);
-      result.impl().views_leaf =
-          std::any_of(inputs.begin(), inputs.end(), [&](const Tensor& input) { return views_leaf(result, input); });
-    } else if (inherited != Cut::none) {
+      add_slot(result, given, activity_.in_checkpoint ? fingerprint(read, result) : 0);
+      if (activity_.in_checkpoint && fingerprints_are_unsure()) activity_.last_result = result.detach();
+      if (result.dtype() == DType::f16 && scope_state().autocast == DType::f16) note_cut(Cut::underflow);
+    } else if (inherited != Cut::none || comes_from_leaf(result)) {
       stamp(result, static_cast<int64_t>(inherited));
     }
   }
 }
 
-void TapeImpl::add_slot(const Tensor& result, const TensorImpl* given) {
-  stamp(result, freed_slots_ + std::ssize(slots_));
-  slots_.push_back({result.shape(), result.options(), layout_of(result), given});
+void TapeImpl::add_node(std::string_view name, FullBackward backward, bool is_twice_differentiable) {
+  if (replay_) return repeat_node(name, std::move(backward));
+  nodes_.push_back({std::string(name), edges_.size(), slots_.size(), std::move(backward), is_twice_differentiable});
+}
+
+void TapeImpl::add_edge(Edge edge) { replay_ ? repeat_edge(edge) : edges_.push_back(std::move(edge)); }
+
+void TapeImpl::add_slot(const Tensor& result, const TensorImpl* given, std::uint64_t fingerprint) {
+  stamp(result, freed_slots_ + static_cast<int64_t>(end().slot));
+  const Slot slot{result.shape(), result.options(), layout_of(result), given, fingerprint};
+  replay_ ? repeat_slot(slot) : slots_.push_back(slot);
 }
 
 TapeImpl::Position TapeImpl::position_of(std::size_t node) const {
-  return node == nodes_.size() ? end() : Position{node, nodes_[node].first_edge, nodes_[node].first_slot};
+  if (node == nodes_.size()) return {node, edges_.size(), slots_.size()};
+  return {node, nodes_[node].first_edge, nodes_[node].first_slot};
+}
+
+Tensor TapeImpl::sliceable(const Tensor& tensor) {
+  if (!tensor.impl().is_leaf || !needs_grad(tensor)) return tensor;
+  Tensor& whole = sliceable_[&tensor.impl()];
+  // If a checkpoint's first run has made it, the second one makes it too.
+  if (!whole.defined() || whole.impl().storage != tensor.impl().storage ||
+      std::cmp_greater_equal(edge_to(whole).slot, end().slot)) {
+    whole = record_unary("slice", make_tensor(tensor.impl()), tensor, std::identity());
+  }
+  return whole;
 }
 
 void TapeImpl::note_slice(const Tensor& result, const Slice& slice) {
@@ -93,43 +110,45 @@ void TapeImpl::stamp(const Tensor& result, int64_t slot) const {
   if (!is_floating(impl.dtype)) return;
   impl.tape = id_;
   impl.slot = slot;
+  if (slot >= 0) impl.epoch = present_epoch();
   impl.version = impl.storage->version;
   impl.is_frozen = false;
 }
 
 std::vector<Tensor> TapeImpl::backward(const Tensor& output, const Tensor& output_grad, const BackwardOptions& options,
                                        const std::vector<Tensor>* inputs, const GradHook& hook) {
-  if (in_backward_) fail("backward: this tape is in a backward pass already, but needs to finish that first");
-  if (checkpoint_run_ != nullptr) fail("backward: called in a checkpointed function, but needs to be outside it");
+  if (activity_.in_backward) fail("backward: this tape is in a backward pass already, but needs to finish that first");
   if (!needs_grad(output)) {
-    if (output.impl().tape == 0 || cut_of(output) == Cut::copied) {
+    if (output.impl().slot < 0 || cut_of(output) == Cut::copied) {
       fail(
           "backward: got an output with no history, but needs one that was computed, while this tape was "
           "recording, from a tensor that requires a gradient");
     }
     fail("backward: got a result of another tape, or of one that backward has emptied, but needs one of this tape");
   }
+  if (options.loss_scale) check_loss_scale(*options.loss_scale, output);
   const backend::Trace trace("backward");
   const ScopeGuard recording({.tape = options.record ? this : nullptr});
   // A recorded pass calls operations where the usual one runs kernels in the dtypes of the forward pass.
   std::optional<ScopeGuard> no_autocast;
   if (options.record) no_autocast.emplace(Scope{.ends_autocast = true});
+  // A checkpoint needs its nodes after a pass that its function has made.
+  const bool in_checkpoint = activity_.in_checkpoint;
+  const Setting running(activity_.in_backward, true);
   std::vector<Tensor> grads;
   try {
-    in_backward_ = true;
-    warn_of_cuts(output);
-    BackwardPass pass(*this, options);
+    refuse_cuts(output, options.loss_scale.has_value());
+    BackwardPass pass(*this, {options.retain || in_checkpoint, options.record, options.loss_scale});
     if (inputs != nullptr) pass.select(*inputs);
     pass.seed(output, output_grad);
     pass.run(hook);
     grads = pass.take_selected();
     for (std::size_t i = 0; i < grads.size(); ++i) make_unshared(grads[i], layout_of((*inputs)[i]));
-    in_backward_ = false;
   } catch (...) {
-    clear();
+    if (!in_checkpoint) clear();
     throw;
   }
-  if (!options.retain && !options.record) clear();
+  if (!options.retain && !options.record && !in_checkpoint) clear();
   return grads;
 }
 
@@ -160,16 +179,14 @@ bool TapeImpl::is_sole_owner(const Saved& saved) {
 }
 
 void TapeImpl::clear() {
-  pass_ = new_tape_id();
+  pass_ = ++last_tape_id;
   freed_slots_ += std::ssize(slots_);
   cuts_.clear();
   rounded_.clear();
-  checkpoints_.clear();
+  sliceable_.clear();
   nodes_.clear();
   edges_.clear();
   slots_.clear();
-  in_backward_ = false;
-  recorded_node_.reset();
 }
 
 }  // namespace norma::detail

@@ -7,7 +7,7 @@
 namespace norma::detail {
 
 /// A thread that holds one of these may take only those that come after it.
-enum class Lock { random, gradients, graphs, scopes, warnings, faults, primitives, cpu_memory };
+enum class Lock { random, gradients, graphs, scopes, faults, primitives, cpu_memory };
 
 /// The mutexes work from before the first static constructor until after the last destructor. Those of one kind are
 /// shared out among objects by their addresses, so that unrelated objects seldom wait for one another.

@@ -82,14 +82,11 @@ std::vector<Tensor> split(const Tensor& x, int64_t size, int axis) {
 std::vector<Tensor> split(const Tensor& x, const std::vector<int64_t>& sizes, int axis) {
   require_defined("split", "x", x);
   axis = checked_axis("split", axis, x.shape());
-  // The tape joins the gradients of a result's slices. Each slice of a leaf would give it one of the whole size.
-  const Tensor whole =
-      x.impl().is_leaf && is_recorded(x) ? record_unary("split", make_tensor(x.impl()), x, std::identity()) : x;
   std::vector<Tensor> parts;
   int64_t begin = 0;
   for (const int64_t size : sizes) {
     if (size < 0 || size > x.size(axis) - begin) break;
-    parts.push_back(whole.slice(axis, begin, begin + size));
+    parts.push_back(x.slice(axis, begin, begin + size));
     begin += size;
   }
   if (parts.size() != sizes.size() || begin != x.size(axis)) {

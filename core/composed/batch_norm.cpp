@@ -46,7 +46,7 @@ Tensor with_batch_statistics(const Tensor& x, Tensor& running_mean, Tensor& runn
                            .relu = options.activation == Activation::relu};
   const NormCall call{kBatchNorm, norm, is_last ? recorded_channels_to_back(x) : x, x.dtype(), weight, bias};
   const NormResult result = run_norm(call);
-  if (running_mean.defined() && x.numel() > 0) {
+  if (running_mean.defined() && x.numel() > 0 && !is_changed_already(running_mean.impl().storage->maker)) {
     update_running_statistics(call, result.stats, running_mean, running_var, options.momentum);
   }
   return is_last ? recorded_channels_to_front(result.out) : result.out;
@@ -77,6 +77,11 @@ Tensor batch_norm(const Tensor& x, Tensor running_mean, Tensor running_var, cons
   }
   if (!(options.momentum >= 0 && options.momentum <= 1)) {
     fail("{}: momentum is {}, but needs to be in [0, 1]", kBatchNorm, options.momentum);
+  }
+  for (const Tensor& running : {running_mean, running_var}) {
+    if (!options.training || !running.defined() || size_of(running.dtype()) > 2) continue;
+    fail("{}: a running statistic is {}, in which its small steps are lost, but training needs f32 or f64", kBatchNorm,
+         running.dtype());
   }
   return options.training ? with_batch_statistics(x, running_mean, running_var, weight, bias, options)
                           : with_running_statistics(x, running_mean, running_var, weight, bias, options);

@@ -16,6 +16,7 @@ Tensor cumulative_sum(const Tensor& x, const backend::Around& sizes, bool revers
     const Tensor source = packed(x);
     backend_of(x).scan({sizes, reverse, array_of(source), array_of(y)});
   }
+  note_work(y.impl(), x, sizes, reverse);
   return record_unary("cumsum", std::move(y), x,
                       [sizes, reverse](const Tensor& dy) { return cumulative_sum(dy, sizes, !reverse); });
 }

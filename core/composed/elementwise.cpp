@@ -1,7 +1,6 @@
 // Bounds, logic, activations and losses.
 #include <cmath>
 
-#include "core/base/warn.hpp"
 #include "core/composed/common.hpp"
 #include "core/ops/autocast.hpp"
 
@@ -127,14 +126,7 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
 
 Tensor l1_loss(const Tensor& prediction, const Tensor& target) {
   const backend::Trace trace("l1_loss");
-  require_floating("l1_loss", "the prediction", prediction);
-  const Shape pairs = shape_of_pair("l1_loss", prediction, target);
-  if (pairs.numel() > std::max(prediction.numel(), target.numel())) {
-    warn(
-        "l1_loss: the prediction has shape {} and the target {}, so both are repeated to {}; reshape one to the shape "
-        "of the other, or expand them if that is meant",
-        prediction.shape(), target.shape(), pairs);
-  }
+  check_loss_pair("l1_loss", prediction, target);
   const DType dtype = promote(prediction.dtype(), target.dtype());
   return mean(abs(in_wide_dtype(prediction) - target)).to(loss_dtype(dtype));
 }

@@ -51,6 +51,7 @@ Tensor sums_at_offsets(const Shape& shape, const Tensor& offsets, const Tensor& 
     backend_of(sums).scatter_add(
         {{1, shape.numel(), 1}, indices.numel(), array_of(indices), array_of(sums), array_of(added)});
   }
+  note_work(sums.impl(), offsets, values);
   return record_unary("scatter_add", std::move(sums), values, [offsets = save(offsets)](const Tensor& dy) {
     return index_select(dy.reshape(dy.numel()), 0, offsets.get());
   });

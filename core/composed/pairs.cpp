@@ -46,6 +46,7 @@ Tensor run_on_pairs(PairOp op, const Tensor& x, const Tensor& cos, const Tensor&
   };
   job.x = rows_of(x, 2 * job.pairs), job.out = rows_of(out, shape[-1]);
   job.cos = rows_of(cos, job.pairs), job.sin = rows_of(sin, job.pairs), job.dy = rows_of(dy, job.pairs);
+  note_work(out.impl(), op, x, cos, sin, dy);
   return rows_are_dense && backend_of(x).pairs(job) ? out : Tensor();
 }
 

@@ -23,6 +23,7 @@ Sorted first_in_order(std::string_view op, const Tensor& x, int axis, bool desce
     backend_of(x).sort(
         {rows.numel() / length, length, kept, descending, array_of(rows), array_of(indices).as<int64_t>()});
   }
+  note_work(indices.impl(), rows, descending);
   indices = x.rank() == 0 && kept == 1 ? indices.reshape({}) : packed(indices.transpose(axis, -1));
   return {gather(x, axis, indices), indices};
 }

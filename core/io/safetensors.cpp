@@ -26,7 +26,7 @@ void for_each_piece(const Tensor& tensor, std::string& piece, const Visit& visit
   const std::uint64_t bytes = tensor.numel() * size_of(tensor.dtype());
   for (std::uint64_t done = 0; done < bytes; done += kPieceBytes) {
     piece.resize(std::min(kPieceBytes, bytes - done));
-    visit(static_cast<char*>(tensor.data_ptr()) + done);
+    visit(static_cast<char*>(detail::array_of(tensor).data) + done);
   }
 }
 
@@ -128,7 +128,7 @@ Tensor read_tensor(io::InputFile& file, const io::Entry& entry, Device device) {
   const io::StoredType& type = *entry.type;
   Tensor tensor = empty(entry.shape, {type.dtype, device});
   if (!device.is_cuda() && type.widen == nullptr && type.dtype != DType::boolean) {
-    file.read(static_cast<char*>(tensor.data_ptr()), entry.end - entry.begin);
+    file.read(static_cast<char*>(detail::array_of(tensor).data), entry.end - entry.begin);
     return tensor;
   }
   std::string piece, stored;

@@ -67,6 +67,7 @@ Tensor convolution_pass(std::string_view op, const Convolution& c, int written, 
   Operands operands;
   for (const int i : {kImage, kWeight, kResult}) operands[i] = as_convolution_operand(op, c, inputs[i]);
   Tensor out = run_convolution(c, written, operands, bias, is_gradient);
+  note_work(out.impl(), inputs[kImage], inputs[kWeight], inputs[kResult], bias, c.y, c.x, c.groups);
   if (!is_recorded(inputs[kImage], inputs[kWeight], inputs[kResult], bias)) return out;
   // Each input is kept only for the gradient of the other.
   std::array<Saved, 3> saved;

@@ -21,6 +21,7 @@ Tensor drop_by_key(const Tensor& x, double p, const Tensor& key, Layout layout) 
                            array_of(dense), array_of(y), array_of(key).as<backend::RandomState>(),
                            static_cast<std::uint32_t>(std::ceil(p * 0x1p32) - 1), p < 1 ? 1 / (1 - p) : 0});
   }
+  note_work(y.impl(), x, p, key);
   return record_unary("dropout", std::move(y), x, [=](const Tensor& dy) { return drop_by_key(dy, p, key, layout); });
 }
 

@@ -28,6 +28,7 @@ Tensor add_rows_back(const PickedRows& rows, const Tensor& picked);
 Tensor pick_rows(const PickedRows& rows, const Tensor& table) {
   Tensor picked = empty(rows.picked_shape, table.options());
   if (picked.numel() > 0) backend_of(table).gather(rows.job(packed(table), picked));
+  note_work(picked.impl(), table, rows.sizes, rows.indices.get());
   return record_unary(rows.op, std::move(picked), table, [rows](const Tensor& dy) { return add_rows_back(rows, dy); });
 }
 

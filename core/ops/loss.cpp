@@ -4,7 +4,6 @@
 
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
-#include "core/base/warn.hpp"
 #include "core/ops/autocast.hpp"
 #include "core/ops/broadcast.hpp"
 #include "core/ops/softmax.hpp"
@@ -81,23 +80,27 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntr
   } else {
     loss.fill(std::numeric_limits<double>::quiet_NaN());
   }
+  note_work(loss.impl(), x, labels, options.ignore_index, options.label_smoothing);
   auto backward = [rows = std::move(rows)](const BackwardContext& context) {
     return std::vector{rows.gradient(context)};
   };
   return record_one("cross_entropy", std::move(loss), {x}, std::move(backward), kTwiceDifferentiable);
 }
 
+void detail::check_loss_pair(std::string_view op, const Tensor& prediction, const Tensor& target) {
+  require_floating(op, "the prediction", prediction);
+  require_same_device(op, "the target", target, prediction);
+  const Shape pairs = broadcast_shapes(op, prediction.shape(), target.shape());
+  if (pairs.numel() <= std::max(prediction.numel(), target.numel())) return;
+  fail(
+      "{}: the prediction has shape {} and the target {}, so both are repeated to {}; reshape one to the shape of the "
+      "other, or expand them if that is meant",
+      op, prediction.shape(), target.shape(), pairs);
+}
+
 Tensor mse_loss(const Tensor& prediction, const Tensor& target) {
   const backend::Trace trace("mse_loss");
-  require_floating("mse_loss", "the prediction", prediction);
-  require_same_device("mse_loss", "the target", target, prediction);
-  const Shape pairs = broadcast_shapes("mse_loss", prediction.shape(), target.shape());
-  if (pairs.numel() > std::max(prediction.numel(), target.numel())) {
-    warn(
-        "mse_loss: the prediction has shape {} and the target {}, so both are repeated to {}; reshape one to the "
-        "shape of the other, or expand them if that is meant",
-        prediction.shape(), target.shape(), pairs);
-  }
+  check_loss_pair("mse_loss", prediction, target);
   // The square of a difference above 256 overflows f16.
   const DType dtype = promote(prediction.dtype(), target.dtype());
   return mean(pow(prediction.to(backend::wide_dtype(dtype)) - target, 2)).to(loss_dtype(dtype));

@@ -24,29 +24,22 @@ Tensor converted(std::string_view op, const Tensor& x, DType dtype) {
   return make_tensor(broadcast_view(op, packed(x.detach().slice(0, 0, 1), dtype), x.shape()));
 }
 
-/// `converted`, or the copy that an earlier product of this pass has saved.
+/// `converted`, or the copy that an earlier product of this pass has saved. A write through `data_ptr()` leaves no
+/// trace, so a buffer whose address has been asked for is converted each time.
 Tensor converted_once(std::string_view op, const Tensor& x, DType dtype) {
   TapeImpl* tape = recording_tape();
   const View& view = x.impl();
   if (tape == nullptr || !tape->needs_grad(x) || !view.storage->block) return converted(op, x, dtype);
-  const auto [first, last] = tape->rounded().equal_range(view.storage.get());
-  for (auto entry = first; entry != last; ++entry) {
-    const TapeImpl::Rounded& earlier = entry->second;
-    const View& seen = earlier.original_view;
-    if (seen.offset != view.offset || seen.shape != view.shape || seen.strides != view.strides) continue;
-    View copy = earlier.copy_view;
-    copy.storage = earlier.copy.lock();
-    if (copy.storage && copy.dtype == dtype && earlier.version == view.storage->version) {
-      if (copy.storage->block) backend_of(x).allocator().follow_users(*copy.storage->block);  // on any stream
-      return make_tensor(std::move(copy));
-    }
-    tape->rounded().erase(entry);
-    break;
+  const std::uint64_t original = fingerprint(x);
+  TapeImpl::Rounded& rounded = tape->rounded()[{view.storage.get(), original, dtype}];
+  if (View copy = rounded.view; !view.storage->is_exposed && (copy.storage = rounded.copy.lock())) {
+    if (copy.storage->block) backend_of(x).allocator().follow_users(*copy.storage->block);  // on any stream
+    return make_tensor(std::move(copy));
   }
   Tensor copy = converted(op, x, dtype);
-  TapeImpl::Rounded made{view.storage, copy.impl().storage, view.storage->version, view, copy.impl()};
-  made.original_view.storage = made.copy_view.storage = nullptr;
-  tape->rounded().emplace(view.storage.get(), std::move(made));
+  copy.impl().storage->origin = original;  // so that a checkpoint need not find the copy in both of its runs
+  rounded = {view.storage, copy.impl().storage, copy.impl()};
+  rounded.view.storage = nullptr;
   return copy;
 }
 
@@ -105,6 +98,8 @@ Tensor recorded_gemm(std::string_view op, DType dtype, DType result, const Tenso
   Tensor y = gemms.add(left, right, operand(bias), result);
   if (gelu != nullptr) *gelu = gemms.run_with_gelu(y);
   if (gelu == nullptr || !gelu->defined()) gemms.run();
+  note_work(y.impl(), op, dtype, a, b, bias);
+  if (gelu != nullptr && gelu->defined()) note_work(gelu->impl(), y);
   if (!is_recorded(a, b, bias)) return y;
   return record_one(op, std::move(y), {a, b, bias},
                     GemmGradient{save(is_recorded(b) ? left : Tensor()), save(is_recorded(a) ? right : Tensor()), dtype,

@@ -22,6 +22,7 @@ Tensor pooling_pass(std::string_view name, WindowOp op, const Sliding& sliding, 
   Tensor out =
       empty_in(sliding.layout, is_backward ? sliding.shape : sliding.result_shape(sliding.channels), x.options());
   sliding.run(op, is_backward ? out : in, is_backward ? in : out, chosen);
+  note_work(out.impl(), op, x, sliding.y, sliding.x);
   return record_unary(name, std::move(out), x, [=](const Tensor& dy) {
     return pooling_pass(name, gradient_of_pooling(op), sliding, dy, chosen);
   });

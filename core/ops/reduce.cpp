@@ -82,6 +82,7 @@ Tensor run(ReduceOp op, const Tensor& x, const Reduction& reduction, DType dtype
   }
   Tensor out = empty(reduction.result, {dtype, x.device()});
   if (out.numel() > 0) reduce_into(out, op, x, reduction.kept, divisor);
+  note_work(out.impl(), op, x, reduction.kept, divisor);
   return out;
 }
 

@@ -16,6 +16,7 @@ namespace {
 Tensor run_on_rows(SoftmaxOp op, const Tensor& x, const Tensor& statistics, const Tensor& dy = {}) {
   Tensor out = empty(x.shape(), x.options());
   if (out.numel() > 0) backend_of(x).softmax(softmax_job(op, packed(x), out, packed(dy), statistics));
+  note_work(out.impl(), op, x, dy);
   return out;
 }
 

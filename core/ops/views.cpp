@@ -136,21 +136,15 @@ Tensor Tensor::slice(int axis, int64_t begin, int64_t end, int64_t step) const {
   const auto bound = [&](int64_t index) { return std::clamp<int64_t>(index < 0 ? index + length : index, 0, length); };
   const int64_t first = bound(begin);
   const int64_t count = bound(end) > first ? (bound(end) - first - 1) / step + 1 : 0;
-  View view = impl();
-  view.shape = view.shape.with(axis, count);
-  if (count > 0) view.offset += first * view.strides[axis];
-  if (count > 1) view.strides[axis] *= step;
-  if (!is_recorded(*this)) return make_tensor(std::move(view));
+  const Slice slice = {axis, count > 0 ? first : 0, count > 0 ? first + (count - 1) * step + 1 : 0,
+                       count > 1 ? step : 1};
+  TapeImpl* tape = count > 0 && numel() > 0 ? recording_tape() : nullptr;
   Tensor result =
-      record_unary("slice", make_tensor(std::move(view)), *this,
-                   [=, original = shape(), layout = layout_of(*this)](const Tensor& dy) {
-                     const auto part = [=](const Tensor& whole) { return whole.slice(axis, begin, end, step); };
-                     Tensor dx = empty_in(layout, original, dy.options());
-                     map_into(dx.impl(), MapOp::copy, dy.dtype(), {0.0});
-                     map_into(part(dx).impl(), MapOp::copy, dy.dtype(), {dy});
-                     return record_unary("slice", std::move(dx), dy, part);
+      record_unary("slice", make_tensor(slice_view(*this, slice)), tape != nullptr ? tape->sliceable(*this) : *this,
+                   [slice, whole = shape(), layout = layout_of(*this)](const Tensor& dy) {
+                     return joined(whole, layout, {{slice}, {dy}});
                    });
-  if (step == 1 && result.numel() > 0) recording_tape()->note_slice(result, {axis, first, first + count});
+  if (tape != nullptr) tape->note_slice(result, slice);
   return result;
 }
 

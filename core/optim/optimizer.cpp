@@ -6,7 +6,6 @@
 #include <set>
 
 #include "core/base/trace.hpp"
-#include "core/base/warn.hpp"
 #include "core/tensor/capture_record.hpp"
 
 namespace norma::optim {
@@ -120,7 +119,7 @@ void Optimizer::place_state(Entry& entry) const {
   }
 }
 
-/// Warns of a parameter that no backward pass can reach. One that is frozen, or only unused in this step, is fine.
+/// Refuses a parameter that no backward pass can reach. One that is frozen, or only unused in this step, is fine.
 void Optimizer::check_parameters() const {
   const auto is_unmarked = [](const Entry& entry) {
     return !entry.parameter.impl().is_leaf && !entry.parameter.impl().is_frozen;
@@ -131,12 +130,12 @@ void Optimizer::check_parameters() const {
   for (const Entry& entry : entries_) {
     const Tensor& parameter = entry.parameter;
     if (is_unmarked(entry) && !uses_set_grad && parameter.numel() > 0) {
-      warn(
+      fail(
           "{}::step: parameter {} does not require a gradient, so it never trains; call set_requires_grad() on it, "
           "after any to(), or set_requires_grad(false) to freeze it",
           name_, entry.name);
     } else if (parameter.impl().is_leaf && parameter.is_sole_owner() && !parameter.grad().defined()) {
-      warn(
+      fail(
           "{}::step: only the optimizer still has parameter {}, so a tensor that has replaced it never trains; write "
           "new values with copy_from, or make a new optimizer",
           name_, entry.name);
@@ -209,11 +208,12 @@ void Optimizer::load_state_dict(const StateDict& state) {
   for (std::size_t i = 0; i < entries_.size(); ++i) {
     const Entry& entry = entries_[i];
     const auto key = [&](const std::string& slot) { return entry.name + "." + slot; };
-    if (std::none_of(slots_.begin(), slots_.end(), [&](const auto& slot) { return state.contains(key(slot)); }))
-      continue;
+    // A parameter has no keys before its first step.
+    const auto is_given = [&](const std::string& slot) { return state.contains(key(slot)); };
+    if (entry.state.empty() && std::ranges::none_of(slots_, is_given)) continue;
     for (std::size_t slot = 0; slot < slots_.size(); ++slot) {
       const TensorOptions options = slot_options(slot, entry.parameter);
-      if (slot + 1 < slots_.size() || state.contains(key(slots_[slot]))) {
+      if (slot + 1 < slots_.size() || is_given(slots_[slot])) {
         loaded[i].push_back(take(key(slots_[slot]), slot_shape(slot, entry.parameter), options));
       } else if (needs_master(entry.parameter)) {
         loaded[i].push_back(copy_of(entry.parameter, options));  // a state need not have a master

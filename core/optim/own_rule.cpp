@@ -6,6 +6,7 @@
 #include <norma/optim.hpp>
 #include <set>
 
+#include "core/autograd/pass.hpp"
 #include "core/base/trace.hpp"
 #include "core/tensor/map.hpp"
 
@@ -14,11 +15,6 @@ namespace norma::optim {
 using namespace detail;
 
 namespace {
-
-/// As backend::unrounded does: the master, except where the user has overwritten the 16-bit parameter.
-Tensor unrounded_values(const Tensor& parameter, const Tensor& master) {
-  return where(eq(master.to(parameter.dtype()), parameter), master, parameter);
-}
 
 /// Gives each place its new values. One may get another's old values, as when a rule keeps the last step's.
 void store_results(std::vector<Tensor> places, std::vector<Tensor> results) {
@@ -49,6 +45,7 @@ void Optimizer::update_each_parameter(const std::function<void(ParamUpdate&)>& r
   }
   check_parameters();
   const NoGrad paused;
+  const ScopeGuard full_precision({.ends_autocast = true});
   const std::size_t master = slots_.size() - 1;
   for (Entry& entry : entries_) {
     Tensor& parameter = entry.parameter;

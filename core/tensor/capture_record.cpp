@@ -16,6 +16,7 @@ CaptureRecord::Identity::Identity(const Tensor& tensor) {
   if (!tensor.defined()) return;
   const View& view = tensor.impl();
   address = view.storage.get();
+  if (const Tensor& sum = tensor.impl().unrounded; sum.defined()) unrounded = sum.impl().storage.get();
   keeps_address = view.storage;
   offset = view.offset;
   strides = view.strides;
@@ -23,7 +24,7 @@ CaptureRecord::Identity::Identity(const Tensor& tensor) {
 
 bool CaptureRecord::Identity::is(const Tensor& tensor) const {
   const Identity other(tensor);
-  return address == other.address && offset == other.offset && strides == other.strides;
+  return address == other.address && unrounded == other.unrounded && offset == other.offset && strides == other.strides;
 }
 
 void CaptureRecord::note(const std::shared_ptr<Storage>& storage, bool is_new) {
@@ -47,7 +48,7 @@ void CaptureRecord::finish() {
   for (auto& [impl, grad] : grads_) {
     const auto lock = lock_grad(grad.leaf);
     grad.after = impl->grad;
-    old_grads.insert(grad.before.address);
+    old_grads.insert({grad.before.address, grad.before.unrounded});
   }
   for (auto& [address, buffer] : buffers_) {
     if (const auto storage = buffer.storage.lock()) {

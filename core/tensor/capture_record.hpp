@@ -50,7 +50,7 @@ class CaptureRecord {
   struct Identity {
     explicit Identity(const Tensor& tensor);
     bool is(const Tensor& tensor) const;
-    const Storage* address = nullptr;
+    const Storage *address = nullptr, *unrounded = nullptr;
     std::weak_ptr<Storage> keeps_address;
     int64_t offset = 0;
     Strides strides = {};

@@ -4,6 +4,7 @@
 
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
+#include "core/tensor/fingerprint.hpp"
 #include "core/tensor/layout.hpp"
 #include "core/tensor/map.hpp"
 
@@ -20,10 +21,11 @@ Tensor transfer(const Tensor& source, Device device) {
   Tensor to = empty(from.shape(), {from.dtype(), device});
   const std::size_t bytes = from.numel() * size_of(from.dtype());
   if (device.is_cuda()) {
-    backend_of(to).upload(to.data_ptr(), from.data_ptr(), bytes);
+    backend_of(to).upload(array_of(to).data, array_of(from).data, bytes);
   } else {
-    backend_of(from).download(to.data_ptr(), from.data_ptr(), bytes);
+    backend_of(from).download(array_of(to).data, array_of(from).data, bytes);
   }
+  note_work(to.impl(), from);
   return to;
 }
 
@@ -80,6 +82,7 @@ void Tensor::copy_from(const Tensor& source) {
       fail("copy_from: axis {} of the target is expanded, but each element needs a place of its own", axis);
     }
   }
+  if (detail::is_changed_already(impl().storage->maker)) return;
   const bool direct = source.device() == device() && !detail::may_overlap(impl(), source.impl());
   const detail::TapeImpl* tape = detail::recording_tape();
   const std::uint64_t pass = tape != nullptr && is_floating(dtype()) ? tape->pass_of(source) : 0;
@@ -90,6 +93,7 @@ void Tensor::copy_from(const Tensor& source) {
 void Tensor::fill(double value) {
   const backend::Trace trace("fill");
   detail::require_defined("fill", "the target", *this);
+  if (detail::is_changed_already(impl().storage->maker)) return;
   // Where the value is exact in f32, the narrower arithmetic does.
   const DType compute = static_cast<float>(value) == value && dtype() != DType::f64 ? DType::f32 : DType::f64;
   detail::map_into(impl(), detail::MapOp::copy, compute, {value});

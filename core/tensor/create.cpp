@@ -3,6 +3,7 @@
 
 #include "core/base/trace.hpp"
 #include "core/tensor/capture_record.hpp"
+#include "core/tensor/fingerprint.hpp"
 
 namespace norma {
 
@@ -67,7 +68,8 @@ Tensor detail::from_host(const void* data, std::size_t count, DType dtype, const
     fail("from_vector: got {} values, but shape {} needs {}", count, shape, shape.numel());
   }
   Tensor result = empty(shape, {dtype});
-  backend::cpu_backend().upload(result.data_ptr(), data, count * size_of(dtype));
+  backend::cpu_backend().upload(array_of(result).data, data, count * size_of(dtype));
+  note_work(result.impl(), std::string_view(static_cast<const char*>(data), count * size_of(dtype)));
   return result;
 }
 

@@ -1,5 +1,6 @@
 #include "core/tensor/map.hpp"
 
+#include "core/tensor/fingerprint.hpp"
 #include "core/tensor/layout.hpp"
 
 namespace norma::detail {
@@ -19,6 +20,9 @@ void map_into(const View& out, MapOp op, DType compute, std::initializer_list<Ma
       operand->array = array_of(*input.tensor);
       views[used] = &input.tensor->impl();
       operands[used++] = operand;
+      note_work(out, op, compute, *input.tensor);
+    } else {
+      note_work(out, op, compute, input.value);
     }
     ++operand;
   }

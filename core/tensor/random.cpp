@@ -3,10 +3,11 @@
 
 #include <map>
 #include <norma/create.hpp>
+#include <utility>
 
 #include "core/base/locks.hpp"
 #include "core/base/trace.hpp"
-#include "core/tensor/tensor_impl.hpp"
+#include "core/tensor/fingerprint.hpp"
 
 namespace norma {
 namespace {
@@ -31,13 +32,17 @@ Generators& generators() {
   return *instance;
 }
 
+constinit thread_local detail::Draws* innermost_draws = nullptr;
+
 Tensor draw(std::string_view op, backend::Sequence sequence, const Shape& shape, const TensorOptions& options) {
   const backend::Trace trace(op);
   Tensor result = empty(shape, options);
   if (result.numel() == 0) return result;
   const std::lock_guard lock(detail::mutex_of(detail::Lock::random));
-  auto* state = detail::array_of(generators().state_on(options.device)).as<backend::RandomState>();
-  detail::backend_of(result).generate({sequence, result.numel(), detail::array_of(result), state});
+  const auto [state, serial] = detail::Draws::next(options.device);
+  detail::backend_of(result).generate(
+      {sequence, result.numel(), detail::array_of(result), detail::array_of(state).as<backend::RandomState>()});
+  detail::note_work(result.impl(), sequence, serial);
   return result;
 }
 
@@ -46,6 +51,25 @@ void require_floating(std::string_view op, DType dtype) {
 }
 
 }  // namespace
+
+detail::Draws::Scope::Scope(Draws& draws) : draws_(draws) {
+  draws.taken_ = 0;
+  draws.outer_ = std::exchange(innermost_draws, &draws);
+}
+
+detail::Draws::Scope::~Scope() { innermost_draws = draws_.outer_; }
+
+detail::Draws::Draw detail::Draws::next(Device device) { return next_in(innermost_draws, device); }
+
+detail::Draws::Draw detail::Draws::next_in(Draws* draws, Device device) {
+  if (draws == nullptr) return {generators().state_on(device), new_serial()};
+  const auto copy = [device](const Draw& draw) { return Draw{copy_of(draw.state, {DType::i64, device}), draw.serial}; };
+  if (draws->taken_ < draws->kept_.size()) return copy(draws->kept_[draws->taken_++]);
+  Draw draw = next_in(draws->outer_, device);
+  draws->kept_.push_back(copy(draw));
+  ++draws->taken_;
+  return draw;
+}
 
 void manual_seed(std::uint64_t seed) {
   const std::lock_guard lock(detail::mutex_of(detail::Lock::random));
@@ -72,18 +96,18 @@ Tensor randperm(int64_t count, Device device) {
 
 Tensor detail::take_cpu_draw() {
   const std::lock_guard lock(mutex_of(Lock::random));
-  const Tensor& state = generators().state_on(Device::cpu());
+  const Tensor state = Draws::next(Device::cpu()).state;
   Tensor before = copy_of(state, state.options());
   ++array_of(state).as<backend::RandomState>()->draws;
   return before;
 }
 
-Tensor detail::rng_state_on(Device device) {
-  const std::lock_guard lock(mutex_of(Lock::random));
-  return copy_of(generators().state_on(device), {DType::i64, device});
+Tensor rng_state(Device device) {
+  std::unique_lock lock(detail::mutex_of(detail::Lock::random));
+  const Tensor state = detail::copy_of(generators().state_on(device), {DType::i64, device});
+  lock.unlock();  // before the wait for the device
+  return state.to(Device::cpu());
 }
-
-Tensor rng_state(Device device) { return detail::rng_state_on(device).to(Device::cpu()); }
 
 void set_rng_state(Device device, const Tensor& state) {
   detail::require_defined("set_rng_state", "the state", state);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <norma/tensor.hpp>
+#include <vector>
 
 namespace norma::detail {
 
@@ -8,7 +9,37 @@ namespace norma::detail {
 /// device can compute the numbers of that draw.
 [[nodiscard]] Tensor take_cpu_draw();
 
-/// `rng_state`, but the copy stays on the device, so that a Graph can capture it.
-[[nodiscard]] Tensor rng_state_on(Device device);
+/// The random draws of a piece of work, so that it can run again with the same numbers. A draw that is repeated leaves
+/// the device's generator alone, which other threads may be using.
+class Draws {
+ public:
+  /// The generator's state before one draw. It stays on the device, so that a Graph can capture it.
+  struct Draw {
+    Tensor state;
+    std::uint64_t serial = 0;
+  };
+
+  /// While it lives, this thread repeats the draws that are kept, in their order, and then adds new ones. Scopes nest.
+  class Scope {
+   public:
+    [[nodiscard]] explicit Scope(Draws& draws);
+    ~Scope();
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+
+   private:
+    Draws& draws_;
+  };
+
+  /// This thread's next draw, whose state the caller advances. The caller holds `Lock::random`.
+  static Draw next(Device device);
+
+ private:
+  static Draw next_in(Draws* draws, Device device);
+
+  std::vector<Draw> kept_;
+  std::size_t taken_ = 0;
+  Draws* outer_ = nullptr;
+};
 
 }  // namespace norma::detail

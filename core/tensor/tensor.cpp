@@ -17,7 +17,11 @@ int Tensor::rank() const { return impl().shape.rank(); }
 DType Tensor::dtype() const { return impl().dtype; }
 Device Tensor::device() const { return impl().storage->device; }
 TensorOptions Tensor::options() const { return {dtype(), device()}; }
-void* Tensor::data_ptr() const { return detail::array_of(impl()).data; }
+
+void* Tensor::data_ptr() const {
+  impl().storage->is_exposed.store(true, std::memory_order_relaxed);
+  return detail::array_of(impl()).data;
+}
 
 Tensor Tensor::detach() const {
   Tensor constant = detail::make_tensor(impl());
@@ -46,7 +50,7 @@ void Tensor::require_one_element() const {
 
 void Tensor::read_into(void* host, DType dtype) const {
   const Tensor source = detail::packed(*this, dtype);
-  detail::backend_of(source).download(host, source.data_ptr(), numel() * size_of(dtype));
+  detail::backend_of(source).download(host, detail::array_of(source).data, numel() * size_of(dtype));
 }
 
 namespace detail {

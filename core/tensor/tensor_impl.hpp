@@ -17,6 +17,11 @@ namespace norma::detail {
 using std::int64_t;
 using Strides = std::array<int64_t, kMaxRank>;
 
+/// A number that no other call gets.
+std::uint64_t new_serial();
+/// The serial of the CheckpointRun that this thread is in, or 0.
+std::uint64_t checkpoint_run();
+
 struct Storage {
   Device device;
   void* data = nullptr;
@@ -25,6 +30,9 @@ struct Storage {
   std::vector<std::weak_ptr<std::atomic<bool>>> stale_flags;  // of the graphs that use it; see CaptureRecord
   // The last copy_from of a recorded value into it: the pass of the tape, or 0, and the version that it left.
   std::atomic<std::uint64_t> copy_pass = 0, copy_version = 0;
+  std::atomic<bool> is_exposed = false;  // by data_ptr(), so it may change while its version stays
+  // See fingerprint.hpp. What no checkpoint has made is like nothing else.
+  std::uint64_t maker = checkpoint_run(), origin = maker != 0 ? 0 : new_serial();
 };
 
 struct View {
@@ -47,9 +55,14 @@ struct TensorImpl : View, Counted {
   bool got_grad = false;   // by set_grad, at any time
   // A leaf that requires a gradient:
   bool is_leaf = false;
-  Tensor grad;
+  std::uint64_t maker = 0;  // the CheckpointRun that made it one
+  Tensor grad;              // f32 for a 16-bit leaf, from the time that it becomes a long sum until it is read
+  // A 16-bit gradient:
+  Tensor unrounded;  // the f32 sum that it was rounded from, if there is one
+  // What is computed from a leaf:
+  Tensor viewed_leaf;
+  std::uint64_t epoch = 0;  // the id of the newest tape of any thread at that time
   // A recorded result:
-  bool views_leaf = false;
   std::uint64_t tape = 0;
   int64_t slot = -1;
   Tensor unit_grad;  // of a loss whose kernel has written the 1 that backward starts from

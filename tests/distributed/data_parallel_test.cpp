@@ -94,6 +94,18 @@ WORLD_TEST("data parallel: a Graph holds the exchange") {
   check_training<optim::SGD>(world, optim::SGDConfig{.lr = 0.05, .momentum = 0.5}, 200, true);
 }
 
+WORLD_TEST("data parallel: 16-bit micro-batches add up, and a loss scale is taken out") {
+  Parts model(1, world.device());
+  model.to(DType::bf16);
+  DataParallel parallel(world, model, {.loss_scale = 64});
+  const Autocast autocast(DType::f16);
+  for (int batch = 0; batch < 300; ++batch) {
+    Tape tape;
+    parallel.backward(tape, matmul(model.shared, model.frozen));
+  }
+  CHECK(values(model.shared.grad()) == Values{300, 300});
+}
+
 WORLD_TEST("data parallel: a parameter has a gradient if any rank used it") {
   for (const int64_t bucket_bytes : {1, 1000}) {
     Parts model(world.rank() + 5, world.device());

@@ -21,7 +21,7 @@ function(add_manual_program name source)
   set(folder ${CMAKE_CURRENT_BINARY_DIR}/${name}-files)
   file(MAKE_DIRECTORY ${folder})
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${folder})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "NORMA_STRICT=1;${environment}" TIMEOUT 300)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 300)
 endfunction()
 
 # Compiles the file `source`, which is never linked or run.

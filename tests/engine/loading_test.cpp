@@ -1,6 +1,5 @@
 // What load_state_dict makes of tied weights, and of a state that does not fit.
 #include "tests/support/test.hpp"
-#include "tests/support/warnings.hpp"
 
 namespace {
 
@@ -27,15 +26,13 @@ DEVICE_TEST("loading: a tied weight needs one of its names") {
   }
 }
 
-DEVICE_TEST("loading: a tie that the state contradicts warns") {
+DEVICE_TEST("loading: a tie that the state contradicts is an error") {
   TiedPair model(device);
   const StateDict untied = {{"embed", tensor({1, 2})}, {"head", tensor({1, 3}, {.device = device})}};
   CHECK_ERROR(model.load_state_dict(untied), R"("embed" and "head" are one tied tensor)");
   CHECK_ERROR(model.load_state_dict({{"embed", tensor({1, kNan})}, {"head", ones(2)}}), "tied");
   CHECK_ERROR(model.load_state_dict({{"embed", ones(2)}, {"head", tensor({1, kNan})}}), "tied");
   CHECK(values(model.embed) == Values{0, 0});
-  CHECK(warnings_of([&] { model.load_state_dict(untied); }).size() == 1);
-  CHECK(values(model.embed) == Values{1, 3});
 
   // Equal values agree, in any dtype and on any device.
   model.load_state_dict({{"embed", tensor({5, kNan})}, {"head", tensor({5, kNan}, {DType::bf16, device})}});
@@ -43,12 +40,11 @@ DEVICE_TEST("loading: a tie that the state contradicts warns") {
   CHECK(identical(model.embed, tensor({5, kNan})));
 }
 
-DEVICE_TEST("loading: a load that is not strict warns if it matches nothing") {
+DEVICE_TEST("loading: a load that is not strict throws if it matches nothing") {
   TiedPair model(device);
   const StateDict prefixed = {{"module.embed", ones(2)}};
   CHECK_ERROR(model.load_state_dict(prefixed, {.strict = false}), R"("module.embed" and the module with "embed")");
   CHECK_ERROR(model.load_state_dict({}, {.strict = false}), "no key matches");
-  CHECK(warnings_of([&] { model.load_state_dict(prefixed, {.strict = false}); }).size() == 1);
   CHECK(values(model.embed) == Values{0, 0});
 
   model.load_state_dict({{"head", ones(2)}, {"other", ones(1)}}, {.strict = false});

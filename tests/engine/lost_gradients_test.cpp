@@ -1,6 +1,7 @@
-// Each mistake that loses a gradient warns, and what looks like one but is meant stays quiet. The tests run strictly,
-// so any warning outside warnings_of throws.
-#include "tests/support/warnings.hpp"
+// Each mistake that would lose a gradient throws, and what looks like one but is meant does not.
+#include <future>
+
+#include "tests/support/test.hpp"
 
 namespace {
 
@@ -26,10 +27,7 @@ DEVICE_TEST("lost gradients: a result that an earlier backward has freed") {
   CHECK_ERROR(tape.backward(sum(rms_norm(h, 3, x))), "earlier backward");
   CHECK_FALSE(x.grad().defined());
   CHECK_FALSE((h * 2).requires_grad());
-  CHECK(warnings_of([&] { tape.backward(sum(h * x)); }).size() == 1);
-  CHECK(values(x.grad()) == Values{1, 4, 9});
 
-  x.zero_grad();
   CHECK(values(h * x) == Values{1, 8, 27});  // recorded, but no part of the loss
   tape.backward(sum(h.detach() * x));
   Tensor next = (h * 2).set_requires_grad();
@@ -127,6 +125,75 @@ DEVICE_TEST("lost gradients: a recorded value that is copied into a buffer") {
   CHECK(values(x.grad()) == Values{4, 4, 4});
 }
 
+DEVICE_TEST("lost gradients: a view of a leaf that the tape has not recorded") {
+  Tensor w = leaf(device);
+  const Tensor early = w.reshape({3, 1}).transpose(0, 1).slice(1, 0, 2), constant = w.detach().reshape({3, 1});
+  Tensor of_old_tape, paused;
+  {
+    const Tape old;
+    of_old_tape = w.expand({2, 3});
+    const NoGrad pause;
+    paused = w.expand({2, 3});
+  }
+  const Tensor computed = w * 2;
+  Tape tape;
+  for (const Tensor& view : {early, of_old_tape}) {
+    CHECK_ERROR(tape.backward(sum(w) + sum(view * 2)), "comes from a view of a leaf that this tape has not recorded");
+  }
+  CHECK_FALSE(w.grad().defined());
+  tape.backward(sum(w) + sum(early.detach()) + sum(constant) + sum(paused) + sum(computed));
+  CHECK(values(w.grad()) == Values{1, 1, 1});
+  w.set_requires_grad(false);
+  const Tensor other = leaf(device);
+  CHECK(values(tape.gradients(sum(of_old_tape * other), {other})[0]) == Values{2, 4, 6});
+}
+
+DEVICE_TEST("lost gradients: a branch that another thread has computed") {
+  const Tensor w = leaf(device);
+  const auto on_a_thread = [](const std::function<Tensor()>& work) {
+    return std::async(std::launch::async, work).get();
+  };
+  const Tensor before = on_a_thread([&] { return w * w; });
+  Tape tape;
+  const auto refuses = [&](const std::function<Tensor()>& work) {
+    CHECK_ERROR(tape.backward(sum(on_a_thread(work) + w)),
+                "an input of add was computed from a leaf on another thread");
+  };
+  refuses([&] { return exp(rms_norm(w * w, 3)).slice(0, 0, 1); });
+  refuses([h = w * 2] { return h + 1; });
+  refuses([&] {
+    const Tape own;
+    return w * w;
+  });
+  CHECK_FALSE(w.grad().defined());
+
+  const Tensor target = on_a_thread([&] {
+    const NoGrad paused;
+    return w * w;
+  });
+  const Tensor batch = on_a_thread([&] { return ones(3, w.options()) * 2; });
+  tape.backward(sum(w * (before + target + batch + on_a_thread([&] { return w * w; }).detach())));
+  CHECK(values(w.grad()) == Values{5, 14, 29});
+}
+
+DEVICE_TEST("lost gradients: what a nested tape has computed") {
+  const Tensor w = leaf(device), x = leaf(device);
+  Tape outer;
+  const auto on_a_tape = [&](const std::function<Tensor(Tape&)>& work) {
+    Tape inner({x});
+    return work(inner);
+  };
+  const auto slope = [&](bool record) {
+    return on_a_tape([&](Tape& inner) { return inner.gradients(sum(w * w * x * x), {x}, {.record = record})[0]; });
+  };
+  CHECK_ERROR(outer.backward(sum(slope(true) + w)), "on a nested tape");
+  CHECK_ERROR(outer.backward(sum(on_a_tape([&](Tape&) { return w * w; }) + w)), "on a nested tape");
+  CHECK_ERROR(outer.backward(sum(on_a_tape([h = w * 2](Tape&) { return h + 1; }) + w)), "on a nested tape");
+  CHECK_FALSE(w.grad().defined());
+  outer.backward(sum(slope(false) * w));
+  CHECK(values(w.grad()) == Values{2, 16, 54});
+}
+
 DEVICE_TEST("lost gradients: a parameter that can never train") {
   nn::Linear layer(2, 2);
   layer.to(device);
@@ -137,8 +204,6 @@ DEVICE_TEST("lost gradients: a parameter that can never train") {
   CHECK_ERROR(train_once(layer, before), "SGD::step: only the optimizer still has parameter weight");
   CHECK_ERROR(train_once(layer, after), "AdamW::step: parameter weight does not require a gradient");
   CHECK(values(layer.bias) == bias);
-  CHECK(warnings_of([&] { train_once(layer, after); }).size() == 1);
-  CHECK(values(layer.bias) != bias);
 
   optim::SGD converted({leaf(device).to(DType::f64)});
   CHECK_ERROR(converted.step(), "parameter 0 does not require a gradient");
@@ -159,11 +224,11 @@ DEVICE_TEST("lost gradients: a parameter may be frozen or unused") {
   }
 }
 
-DEVICE_TEST("lost gradients: mse_loss warns if it pairs every prediction with every target") {
+DEVICE_TEST("lost gradients: a loss refuses to pair every prediction with every target") {
   const Tensor row = tensor({1, 2, 3}, {.device = device}), column = row.reshape({3, 1});
   CHECK_ERROR(mse_loss(column, row), "mse_loss: the prediction has shape [3, 1] and the target [3]");
   CHECK_ERROR(mse_loss(row, column), "both are repeated to [3, 3]");
-  CHECK(warnings_of([&] { CHECK(distance(mse_loss(column, row), Values{4.0 / 3}) < 1e-6); }).size() == 1);
+  CHECK_ERROR(ops::l1_loss(row, column), "l1_loss: the prediction has shape [3]");
   CHECK(mse_loss(row.expand({2, 3}), row).item<double>() == 0);
   CHECK(mse_loss(row, row.reshape({1, 3})).item<double>() == 0);
   CHECK(distance(mse_loss(row, zeros({}, row.options())), Values{14.0 / 3}) < 1e-6);

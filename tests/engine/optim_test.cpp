@@ -74,6 +74,10 @@ DEVICE_TEST("optimizers: state is saved by name, and follows a model that moves"
   CHECK_ERROR(resumed.load_state_dict(damaged), R"("bias.step" is -1)");
   CHECK(resumed.state_dict().size() == 1);
   resumed.load_state_dict(original.state_dict());
+  std::erase_if(damaged, [](const auto& entry) { return entry.first.starts_with("bias."); });
+  CHECK_ERROR(resumed.load_state_dict(damaged), R"("bias.step" is missing; "bias.exp_avg" is missing)");
+  CHECK(resumed.state_dict().size() == 7);
+  CHECK_NOTHROW(optim::AdamW(second).load_state_dict(damaged));  // as if the bias had taken no step
   second.to(device);
   second.to(DType::f64);
   take_steps(original, first.parameters(), 3);

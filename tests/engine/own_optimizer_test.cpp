@@ -235,3 +235,17 @@ DEVICE_TEST("average: follows a model that moves, and loads into another") {
   copy.load_state_dict(average.weights());
   CHECK(values(copy.weight) == Values(6, 5));
 }
+
+DEVICE_TEST("own optimizer: an Autocast does not reach into the rule") {
+  struct Squaring : optim::Optimizer {
+    explicit Squaring(const Tensor& parameter) : Optimizer("Squaring", {{{{"p", parameter}}}}, 1, 0, {}) {}
+    void step() override {
+      update_each_parameter([](optim::ParamUpdate& p) { p.value = matmul(p.value, p.value); });
+    }
+  };
+  Tensor parameter = full({1, 1}, 1001, {.device = device});
+  parameter.set_grad(ones({1, 1}, parameter.options()));
+  const Autocast autocast(DType::bf16);
+  Squaring(parameter).step();
+  CHECK(parameter.item<int>() == 1001 * 1001);
+}

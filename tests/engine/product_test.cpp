@@ -197,8 +197,8 @@ DEVICE_TEST("products: have second derivatives, under an Autocast too") {
     for (const Tensor& input : inputs) t.push_back(input.to(dtype).detach().set_requires_grad());
     Tape tape;
     const Autocast autocast(products);
-    const Tensor slope = tape.gradients(sum(layers(t)), {t[0]}, {.record = true})[0];
-    return tape.gradients(mean(pow(slope, 2)), {t[1]})[0];
+    const Tensor slope = tape.gradients(sum(layers(t)), {t[0]}, {.record = true, .loss_scale = 8})[0];
+    return tape.gradients(mean(pow(slope, 2)), {t[1]}, {.loss_scale = 8})[0];
   };
   CHECK(distance(penalty_gradient(DType::f32, DType::f16), penalty_gradient(DType::f64, DType::f64)) < 0.02);
 }
@@ -215,6 +215,17 @@ DEVICE_TEST("autocast: a weight that is used many times is rounded once, and aga
   CHECK(identical(matmul(x, weight), linear(x, weight.detach().transpose(0, 1))));
   weight.fill(1);
   CHECK(values(linear(x, weight)) == Values(2048, 2048));
+}
+
+DEVICE_TEST("autocast: a weight that was written through its address is rounded again") {
+  const Tensor weight = ones({1, 4096}, {.device = device}).set_requires_grad();
+  const Tensor x = ones({1, 4096}, {.device = device}).set_requires_grad();
+  Tensor alias = from_blob(weight.data_ptr(), weight.shape(), weight.options());
+  const Tape tape;
+  const Autocast autocast(DType::bf16);
+  CHECK(linear(x, weight).item<int>() == 4096);
+  alias.fill(2);
+  CHECK(linear(x, weight).item<int>() == 8192);
 }
 
 DEVICE_TEST("autocast: products and losses take its dtypes, and parameters keep theirs") {

@@ -1,5 +1,4 @@
 #include "tests/support/test.hpp"
-#include "tests/support/warnings.hpp"
 
 namespace {
 
@@ -97,20 +96,14 @@ CPU_TEST("backward_with: a retained pass cuts no path, and the last one does") {
   const Tensor x = ones(2).set_requires_grad();
   Tape tape;
   const Tensor h = exp(x);
-  Tensor slope;
-  CHECK(warnings_of([&] {
-          tape.backward_with(sum(h), {.retain = true});
-          slope = tape.gradients(sum(h * x), {x}, {.record = true})[0];
-          tape.backward(sum(slope * h));
-        }).empty());
-  const auto warnings = warnings_of([&] { tape.backward(sum(slope * x)); });
-  REQUIRE(warnings.size() == 1);
-  CHECK(warnings[0].find("has freed") != std::string::npos);
+  tape.backward_with(sum(h), {.retain = true});
+  const Tensor slope = tape.gradients(sum(h * x), {x}, {.record = true})[0];
+  tape.backward(sum(slope * h));
+  CHECK_ERROR(tape.backward(sum(slope * x)), "has freed");
 
   Tensor copy = zeros(2);
   copy.copy_from(exp(x));
-  CHECK(warnings_of([&] { slope = tape.gradients(sum(copy * x * x), {x}, {.record = true})[0]; }).size() == 1);
-  CHECK(!warnings_of([&] { tape.backward(sum(slope)); }).empty());
+  CHECK_ERROR(tape.gradients(sum(copy * x * x), {x}, {.record = true}), "copy_from filled");
 }
 
 CPU_TEST("record: an operation has a second derivative only if it says so") {

@@ -78,3 +78,26 @@ DEVICE_TEST("slices: a norm writes the gradients of its input and its gate insid
   tape.backward(y, dy);
   CHECK(memory_stats(device).peak - before < 6 * x.numel());  // its gradient has 4 bytes for each element
 }
+
+DEVICE_TEST("slices: of a leaf and with steps, to the second order") {
+  const auto uses = [](const Tensor& x) {
+    Tensor loss = sum(sin(x.slice(1, 1, 6, 2))) * sum(cos(x.slice(0, 0, 3, 2))) + sum(x.slice(0, 2, 1)) + sum(exp(x));
+    for (const Tensor& part : ops::split(x, 2, 1)) loss = loss + sum(part * part * part);
+    return loss;
+  };
+  CHECK(gradcheck(uses, randn({3, 6}, {DType::f64, device}), {.order = 2}));
+}
+
+DEVICE_TEST("slices: each row of a leaf costs no gradient of the whole size, in a recorded pass either") {
+  const Tensor x = randn({64, 256}, {.device = device}).set_requires_grad();
+  Tape tape;
+  Tensor loss = zeros({}, x.options());
+  for (int64_t row = 0; row < 64; ++row) loss = loss + sum(pow(ops::select(x, 0, row), 2));
+  reset_peak_memory(device);
+  const int64_t before = memory_stats(device).in_use;
+  const Tensor slope = tape.gradients(loss, {x}, {.record = true})[0];
+  CHECK(memory_stats(device).peak - before < 3 * 4 * x.numel());
+  tape.backward(sum(slope));
+  CHECK(distance(slope, x * 2) < 1e-6);
+  CHECK(values(x.grad()) == Values(x.numel(), 2));
+}

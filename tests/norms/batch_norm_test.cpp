@@ -82,6 +82,18 @@ DEVICE_TEST("batch_norm: the layer has PyTorch's state, and uses it when it does
   CHECK(identical(untracked(x), ops::batch_norm(x, {}, {})));
 }
 
+DEVICE_TEST("batch_norm: the running statistics of a 16-bit layer reach those of its input") {
+  nn::BatchNorm layer(1);
+  layer.to(device);
+  layer.to(DType::bf16);
+  const Tensor x = tensor({{99}, {101}}, {DType::bf16, device});
+  for (int step = 0; step < 150; ++step) (void)layer(x);
+  CHECK(distance(cat({layer.running_mean, layer.running_var}, 0), Values{100, 2}) < 1e-4);
+  layer.train(false);
+  CHECK(identical(layer(x), tensor({{-0.707}, {0.707}}, x.options())));
+  CHECK_ERROR(ops::batch_norm(x, zeros(1, x.options()), ones(1, x.options())), "a running statistic is bf16");
+}
+
 DEVICE_TEST("batch_norm: both modes have second derivatives, with each activation") {
   const Tensor x = randn({3, 2, 4}, {.device = device});
   for (const Activation activation : {Activation::none, Activation::silu, Activation::relu}) {

@@ -1,4 +1,4 @@
-#include "tests/support/warnings.hpp"
+#include "tests/support/test.hpp"
 
 DEVICE_TEST("norms: a wrong argument gets an error that says what it needs") {
   const TensorOptions on{.device = device};
@@ -62,9 +62,9 @@ DEVICE_TEST("norms: backward refuses a tensor that has changed since forward") {
       Tensors{inputs.x, y, inputs.weight}[changed].slice(0, 0, 1).fill(1);
       // Only one of x and y is saved.
       const bool harmless = changed == (memory_efficient ? 0 : 1);
-      const auto warnings = warnings_of(
-          [&] { CHECK_ERROR(tape.backward(y, inputs.dy), harmless ? "no error" : "backward of layer_norm: a saved"); });
-      CHECK(warnings.size() == (changed == 1 ? 1 : 0));  // dy is then the gradient of other values
+      const char* error = harmless ? "no error" : "backward of layer_norm: a saved";
+      CHECK_ERROR(tape.backward(y, inputs.dy),
+                  changed == 1 ? "a recorded result whose buffer was then changed" : error);
     }
   }
 }

@@ -1,8 +1,6 @@
 #define DOCTEST_CONFIG_IMPLEMENT
 #include <doctest/doctest.h>
 
-#include <cstdlib>
-
 namespace {
 
 int tests_run = 0;
@@ -30,7 +28,6 @@ REGISTER_LISTENER("counter", 1, Counter);
 
 /// A run in which every test was skipped is not a pass: it ends with the status that CTest shows as skipped.
 int main(int argc, char** argv) {
-  setenv("NORMA_STRICT", "1", 1);  // for the programs that the tests start, too
   const int status = doctest::Context(argc, argv).run();
   return status == 0 && tests_run == 0 && !was_query ? 77 : status;
 }

@@ -43,10 +43,13 @@ struct BackwardOptions {
   bool retain = false;
   /// Records the backward pass on this tape, so that the gradients have gradients of their own. It implies `retain`.
   bool record = false;
+  /// Multiplies the gradients by this on their way back and divides the results by it, so that small ones do not become
+  /// 0 in f16. A pass through work that ran under an f16 `Autocast` throws Error without it.
+  std::optional<double> loss_scale = {};
 };
 
 /// Records this thread's operations while it lives. With no tape alive, nothing is recorded or kept. Tapes nest, and
-/// the innermost one records. A result of another tape, or from before the last `backward`, counts as a constant.
+/// the innermost one records. What was computed before a tape began is a constant to it, except a view of a leaf.
 /// The tapes of several threads may share leaves, and a tape may end on another thread than its own.
 class NORMA_API Tape {
  public:
@@ -60,8 +63,10 @@ class NORMA_API Tape {
 
   /// Adds the gradient of `loss` to the `grad()` of every leaf that it depends on. It frees saved tensors as it passes
   /// them and leaves the tape empty, so add several losses and call it once. Throws Error unless `loss` has one element
-  /// and is a leaf or a result of this tape. It warns if the loss depends on a result from before the last `backward`,
-  /// on one that was changed in place, or on a `copy_from` of one.
+  /// and is a leaf or a result of this tape. It also throws, before it changes any `grad()`, if a gradient would be
+  /// lost: if the loss depends on a result from before the last `backward`, on one that was changed in place, on a
+  /// `copy_from` of one, on a view of a leaf that this tape has not recorded, or on work of another thread or a nested
+  /// tape.
   void backward(const Tensor& loss);
   /// Runs the backward pass from an `output` of any shape. Its gradient, `output_grad`, has the same shape and device
   /// and is left as it was.
@@ -69,6 +74,8 @@ class NORMA_API Tape {
   /// Runs `backward(loss)`, and calls `hook` once for each leaf that a recorded operation used, as soon as that leaf's
   /// gradient is complete.
   void backward_with_hook(const Tensor& loss, const GradHook& hook);
+  /// The same with these options.
+  void backward_with_hook(const Tensor& loss, const GradHook& hook, const BackwardOptions& options);
   /// Runs `backward(loss)` with these options.
   void backward_with(const Tensor& loss, const BackwardOptions& options);
   /// Returns the gradient of `loss` for each of `inputs`, and changes no `grad()`. It computes only what those need.
@@ -167,7 +174,8 @@ NORMA_API void run_checkpointed(const std::function<void()>& first, std::functio
 namespace ops {
 /// Returns `function(x, more...)`, and keeps none of the activations inside it. The backward pass runs it again, with
 /// the same random numbers and Autocast, and so reaches every tensor that it uses. A layer is kept by reference and any
-/// other function as a copy. Backward throws Error if the second run records other operations than the first.
+/// other function as a copy. Backward throws Error if the second run would compute other values than the first. What
+/// the function writes to older tensors, such as running statistics, is written once. Checkpoints nest.
 template <class Function, std::same_as<Tensor>... More>
 [[nodiscard]] auto checkpoint(Function&& function, const Tensor& x, const More&... more) {
   constexpr bool kIsLayer = std::is_convertible_v<std::remove_reference_t<Function>*, const nn::Module*>;

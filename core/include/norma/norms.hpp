@@ -144,7 +144,7 @@ namespace ops {
 
 /// (x − mean) / sqrt(var + eps) · weight + bias, over the samples and positions of each channel. x is [N, C, ...] in
 /// either layout, which the result keeps, and the other tensors are [C]. In training, the running statistics are
-/// updated in place, with the unbiased variance, or may both be undefined.
+/// updated in place, with the unbiased variance, and are f32 or f64. They may also both be undefined.
 [[nodiscard]] NORMA_API Tensor batch_norm(const Tensor& x, Tensor running_mean, Tensor running_var,
                                           const Tensor& weight = {}, const Tensor& bias = {},
                                           const BatchNormOptions& options = {});

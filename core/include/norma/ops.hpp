@@ -203,7 +203,7 @@ struct CrossEntropyOptions {
                                              const CrossEntropyOptions& options = {});
 
 /// The mean of (prediction − target)² over all elements. The two broadcast, and `prediction` is floating-point. It
-/// warns if both have to be repeated, as [3, 1] and [3] do.
+/// throws Error if both have to be repeated, as [3, 1] and [3] do.
 [[nodiscard]] NORMA_API Tensor mse_loss(const Tensor& prediction, const Tensor& target);
 
 }  // namespace norma

@@ -53,8 +53,8 @@ class NORMA_API Optimizer {
   Optimizer(Optimizer&&) noexcept = default;
   Optimizer& operator=(Optimizer&&) noexcept = default;
 
-  /// Updates each parameter in place from its `grad()`, and skips those that have none. SGD and AdamW warn of one that
-  /// can never get a gradient, unless `set_requires_grad(false)` has frozen it.
+  /// Updates each parameter in place from its `grad()`, and skips those that have none. It throws Error, and changes
+  /// nothing, if one can never get a gradient, unless `set_requires_grad(false)` has frozen it.
   virtual void step() = 0;
   /// Makes the `grad()` of every parameter undefined.
   void zero_grad();
@@ -66,7 +66,8 @@ class NORMA_API Optimizer {
   /// A 16-bit parameter also has `NAME.master`. The parameters' entries are handles to the live state and not copies.
   [[nodiscard]] StateDict state_dict() const;
   /// Copies in what `state_dict` returned. If a key is missing or unexpected, or a shape is wrong, it throws Error and
-  /// changes nothing. Only `NAME.master` is optional.
+  /// changes nothing. Only `NAME.master` is optional, and the keys of a parameter that has taken no step in this
+  /// optimizer may be absent as a whole.
   void load_state_dict(const StateDict& state);
 
  protected:
@@ -80,8 +81,9 @@ class NORMA_API Optimizer {
   Optimizer(const char* name, std::vector<ParamGroup> groups, double lr, double weight_decay,
             std::vector<std::string> moments,
             std::function<Shape(std::string_view moment, const Tensor& parameter)> moment_shape);
-  /// Takes one step with your own rule. It calls `rule` for each parameter that has a gradient, with recording paused,
-  /// and stores the results in place, so it works in a Graph. Throws Error if a result has another shape than before.
+  /// Takes one step with your own rule. It calls `rule` for each parameter that has a gradient, with recording paused
+  /// and no Autocast, and stores the results in place, so it works in a Graph. Throws Error if a result has another
+  /// shape than before.
   void update_each_parameter(const std::function<void(ParamUpdate&)>& rule);
   /// All parameters by name, for a step that needs them together, such as for the norm of all gradients.
   [[nodiscard]] StateDict optimized_parameters() const;

@@ -93,6 +93,7 @@ struct FusedAttention {
     stats = empty(out.shape().with(3, 1), {DType::f32, out.device()});
     if (rules.dropout > 0) seed = (rand({}, {DType::f64, out.device()}) * 0x1p53).to(DType::i64);
     if (!backend_of(out).attend(job_of(qkv, out))) return {};
+    note_work(out.impl(), qkv[0], qkv[1], qkv[2], bias, seed, rules.scale, rules.causal, rules.dropout);
     if (rules.visible.defined()) {
       // A query that sees no key has averaged the hidden ones. With these statistics, backward gives them no weight.
       const Tensor keeps = eq(stats < kHiddenScore / 2, 0);

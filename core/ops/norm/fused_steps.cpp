@@ -218,6 +218,10 @@ std::optional<AddNormResult> run_steps_job(const StepsCall& call, int64_t run, L
 
   std::vector<Tensor> results = {y};
   if (adds) results.push_back(sum);
+  for (const Tensor& result : results) {
+    note_norm(result, call.norm, in.x, in.residual, in.weight, in.bias, in.scale, in.shift, in.branch_scale, in.gate,
+              call.cos, call.sin, call.gate_first, call.activation, call.scale_offset);
+  }
   if (is_recorded(in.x, in.residual, in.weight, in.bias, in.scale, in.shift, in.branch_scale, in.gate)) {
     StepsCall bare = call;
     bare.inputs = {};

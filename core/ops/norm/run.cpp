@@ -90,7 +90,7 @@ struct NormGradient {
       point_to(job, weight.get(), bias.get(), mask.get());
       job.sample_scale = array_of(scale.get());
       job.sample_shift = array_of(shift.get());
-      job.x = x.data_ptr();
+      job.x = array_of(x).data;
       job.from_output = from_output;
       job.dy = dy.data_ptr();
       job.stats = stats.data_ptr();
@@ -162,13 +162,15 @@ NormResult run_norm(const NormCall& call) {
   Tensor stats;
   if (x.numel() > 0) {
     stats = empty({job.rows(), job.stat_fields}, {backend::wide_dtype(job.x_dtype), x.device()});
-    job.x = x.data_ptr();
-    job.y = y.data_ptr();
+    job.x = array_of(x).data;
+    job.y = array_of(y).data;
     job.stats = stats.data_ptr();
     job.residual = array_of(residual).data;
-    job.sum = fuses_add ? sum.data_ptr() : nullptr;
+    job.sum = fuses_add ? array_of(sum).data : nullptr;
     backend_of(x).norm_forward(job, {});
   }
+  note_norm(y, call);
+  if (fuses_add) note_work(sum.impl(), call.x, call.residual);
   y = packed(y, call.out_dtype);
   if (!is_recorded(call.x, call.weight, call.bias, call.residual, call.sample_scale, call.sample_shift))
     return {{y, sum}, stats};

@@ -3,7 +3,7 @@
 
 #include <norma/norms.hpp>
 
-#include "core/tensor/tensor_impl.hpp"
+#include "core/tensor/fingerprint.hpp"
 
 namespace norma::detail {
 
@@ -25,6 +25,15 @@ struct NormCall {
 NORMA_INTERNAL_API backend::Norm plan_norm(const NormCall& call, DType in);
 /// Completes a planned norm with its contiguous parameters and mask.
 void point_to(backend::Norm& norm, const Tensor& weight, const Tensor& bias, const Tensor& mask);
+
+/// `note_work` for a result of this call.
+template <class... More>
+void note_norm(const Tensor& result, const NormCall& call, const More&... more) {
+  const backend::Norm& n = call.norm;
+  note_work(result.impl(), call.x, call.weight, call.bias, call.padding_mask, call.residual, call.sample_scale,
+            call.sample_shift, n.samples, n.groups, n.channels, n.channels_last, n.centred, n.divisor, n.eps,
+            n.weight_offset, n.zero_padding, n.silu, n.relu, more...);
+}
 
 /// `sum` is defined if there is a residual, and `stats` if x is not empty.
 struct NormResult : AddNormResult {

@@ -36,7 +36,7 @@ void write_gradients(Arguments& arguments, std::initializer_list<Gradient> gradi
   const Tensor root = record("results", zeros({}), {results.out, results.sum}, [&](const Tensor& /*one*/) {
     return std::vector{given.out, given.sum};
   });
-  const std::vector<Tensor> found = tape.gradients(root, leaves);
+  const std::vector<Tensor> found = tape.gradients(root, leaves, {.loss_scale = 1});  // whatever the Autocast
   for (std::size_t i = 0; i < found.size(); ++i) buffers[i].copy_from(found[i]);
 }
 

@@ -67,6 +67,8 @@ class NORMA_API World {
 struct DataParallelOptions {
   /// Gradients are sent in buckets. The first holds about 1 MiB, and each next one twice as much, up to this size.
   std::int64_t bucket_bytes = 16 << 20;
+  /// The `BackwardOptions::loss_scale` of each backward pass.
+  std::optional<double> loss_scale = {};
 };
 
 /// Keeps the ranks' copies of a model equal. Make it once the model has its device, dtype and frozen parameters.

@@ -41,7 +41,6 @@
 #include <norma/optim.hpp>
 #include <norma/paths.hpp>
 #include <norma/tensor.hpp>
-#include <norma/warnings.hpp>
 #include <norma/windows.hpp>
 
 // The layers.

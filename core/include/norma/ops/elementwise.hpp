@@ -42,7 +42,7 @@ namespace norma::ops {
 [[nodiscard]] NORMA_API Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targets);
 
 /// The mean of |prediction − target| over all elements. The two broadcast, and `prediction` is floating-point. It
-/// warns if both have to be repeated, as [3, 1] and [3] do.
+/// throws Error if both have to be repeated, as [3, 1] and [3] do.
 [[nodiscard]] NORMA_API Tensor l1_loss(const Tensor& prediction, const Tensor& target);
 
 /// Rotates each pair (a, b) of the elements i and i + width/2 of the last axis to (a·cos − b·sin, b·cos + a·sin).

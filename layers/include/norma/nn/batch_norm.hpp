@@ -29,7 +29,8 @@ class NORMA_API BatchNorm : public Module {
 
   /// Both are [channels], and start at 1 and 0. They are undefined without `affine`.
   Tensor weight, bias;
-  /// Two vectors of [channels] and an i64 scalar. They are undefined without `track_running_stats`.
+  /// Two vectors of [channels], which stay f32 in a 16-bit layer, and an i64 scalar. They are undefined without
+  /// `track_running_stats`.
   Tensor running_mean, running_var, num_batches_tracked;
 
  private:

@@ -27,6 +27,8 @@ class NORMA_API Visitor {
   virtual void module(std::string_view name, Module& child) = 0;
   /// Says that load_state_dict may find the tensor `name` under `other_name`.
   virtual void alias(std::string_view /*name*/, std::string_view /*other_name*/) {}
+  /// Receives a persistent buffer that changes in small steps, such as a running mean. It stays f32 in a 16-bit module.
+  virtual void statistic(std::string_view name, Tensor& tensor) { buffer(name, tensor); }
 };
 
 /// The options of `Module::load_state_dict`.
@@ -67,12 +69,13 @@ class NORMA_API Module {
   /// All parameters and persistent buffers by name, as handles and not copies.
   [[nodiscard]] StateDict state_dict();
   /// Copies the values of `state` into the module's tensors, which keep their dtype and device. If a key or a shape
-  /// does not match, it throws Error and changes nothing. A tied weight needs only one of its names. It warns if the
-  /// names of a tied weight have different values, or if a load that is not strict matches no key.
+  /// does not match, it throws Error and changes nothing. A tied weight needs only one of its names. It also throws if
+  /// the names of a tied weight have different values, or if a load that is not strict matches no key.
   void load_state_dict(const StateDict& state, const LoadOptions& options = {});
   /// Moves all tensors to `device` in place. Handles stay valid, and gradients and optimizer state follow.
   void to(Device device);
-  /// Converts the floating-point tensors to `dtype` in place. Throws Error unless `dtype` is floating-point.
+  /// Converts the floating-point tensors to `dtype` in place, but running statistics to f32 at least. Throws
+  /// Error unless `dtype` is floating-point.
   void to(DType dtype);
   /// Switches training mode, which dropout depends on. It has no effect on what a tape records.
   void train(bool on = true);
