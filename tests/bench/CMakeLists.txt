@@ -5,7 +5,7 @@ if(NOT TARGET norma_example_models)
 endif()
 
 norma_add_program(norma-bench main.cpp
-  cases.cpp cpu_clock.cpp explain.cpp forms.cpp ops.cpp passes.cpp real_size.cpp step.cpp)
+  cases.cpp cpu_clock.cpp explain.cpp forms.cpp ops.cpp passes.cpp real_size.cpp scaling.cpp step.cpp)
 target_include_directories(norma-bench SYSTEM PRIVATE ${NORMA_CLI11_INCLUDE})
 target_link_libraries(norma-bench PRIVATE norma_checks norma_plans norma_example_models)
 norma_join_sources(norma-bench)

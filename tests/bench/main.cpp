@@ -10,6 +10,7 @@
 #include "tests/bench/ops.hpp"
 #include "tests/bench/passes.hpp"
 #include "tests/bench/real_size.hpp"
+#include "tests/bench/scaling.hpp"
 #include "tests/bench/step.hpp"
 
 using namespace bench;
@@ -58,9 +59,11 @@ int main(int argc, char** argv) try {
   std::vector<std::string> groups;
   ops->add_option("--only", groups)
       ->check(CLI::IsMember({"basic", "softmax", "dropout", "layout", "embedding", "forms"}));
+  const CLI::App* scaling = app.add_subcommand("scaling", "Check that the time of a tape grows as its length does");
   app.require_subcommand(0, 1);
   CLI11_PARSE(app, argc, argv);
 
+  if (*scaling) return time_scaling() ? 0 : 1;
   if (explaining) {
     if (file.empty() || *step || *ops) fail("--explain: needs a file of cases, and no command");
     for (const Case& c : read_cases(file)) explain(std::cout, c);
