@@ -16,6 +16,7 @@
 
 #include "core/autograd/differences.hpp"
 #include "core/autograd/tape.hpp"
+#include "core/tensor/random.hpp"
 
 namespace norma {
 namespace {
@@ -87,11 +88,7 @@ class Checker {
         inputs_(std::move(inputs)),
         variables_(std::move(variables)),
         layer_(layer),
-        options_(options) {
-    for (const Device device : {Device::cpu(), variables_[0].tensor.device()}) {
-      random_states_.emplace_back(device, rng_state(device));
-    }
-  }
+        options_(options) {}
 
   GradcheckReport run() {
     const NoGrad paused;
@@ -111,7 +108,6 @@ class Checker {
       start();
       report = check();
     }
-    rewind_random_states();
     return report;
   }
 
@@ -124,13 +120,9 @@ class Checker {
   }
 
  private:
-  void rewind_random_states() const {
-    for (const auto& [device, state] : random_states_) set_rng_state(device, state);
-  }
-
   /// Every call draws the same random numbers, so a function such as dropout can be checked.
   Tensor call() const {
-    rewind_random_states();
+    const detail::Draws::Scope same(draws_);
     Tensor output = function_(inputs_);
     detail::require_defined("gradcheck", "the result", output);
     if (output.dtype() != DType::f64) {
@@ -418,7 +410,7 @@ class Checker {
   std::vector<Variable> variables_;
   const detail::CheckedLayer* layer_;
   GradcheckOptions options_;
-  std::vector<std::pair<Device, Tensor>> random_states_;
+  mutable detail::Draws draws_;
   std::mt19937_64 random_;  // its own, with a fixed seed: a check repeats, and moves no state of the user's
   Shape output_shape_;
   Device output_device_;

@@ -1,3 +1,6 @@
+#include <set>
+#include <thread>
+
 #include "tests/support/test.hpp"
 
 namespace {
@@ -83,13 +86,14 @@ DEVICE_TEST("gradcheck: planted bugs are caught, in a small and in a large input
   }
 }
 
-DEVICE_TEST("gradcheck: a layer's parameters are checked, and everything is left as it was") {
+DEVICE_TEST("gradcheck: a layer's parameters are checked, and the layer is left as it was") {
   BadScale layer;
   layer.to(device);
   layer.scale.set_grad(full(8, 3, {.device = device}));
   const void* buffer = layer.scale.data_ptr();
   const Tensor x = randn({2, 8}, {.device = device});
   const Tensor copy = x.clone();
+  const Tensor state = rng_state(device);
   const GradcheckReport report = gradcheck(layer, x);
   CHECK_FALSE(report);
   CHECK(report.message.starts_with("parameter scale"));
@@ -102,6 +106,11 @@ DEVICE_TEST("gradcheck: a layer's parameters are checked, and everything is left
   CHECK(values(layer.scale.grad()) == Values(8, 3));
   CHECK(identical(x, copy));
   CHECK_FALSE(x.requires_grad());
+  // The generator has moved as far as one call moves it.
+  const Tensor after = rng_state(device);
+  set_rng_state(device, state);
+  (void)rand(8, {DType::f64, device});
+  CHECK(identical(rng_state(device), after));
   CHECK_ERROR(gradcheck([](const Tensor& t) { return t; }, x.to(DType::i32)), "no floating-point input");
 }
 
@@ -192,6 +201,18 @@ DEVICE_TEST("gradcheck: it steps off a kink that the input meets by chance") {
       "a tie", [](const Tensor& t) { return max_pool1d(t, 2); }, x);
   check_tells_apart(
       "a sum of zero", [](const Tensor& t) { return relu(t + 1); }, x);
+}
+
+DEVICE_TEST("gradcheck: another thread's random numbers neither disturb it nor repeat") {
+  std::set<double> drawn;
+  std::size_t calls = 0;
+  const auto noisy = [&](const Tensor& t) {
+    ++calls;
+    std::thread([&] { drawn.insert(rand({}, t.options()).item<double>()); }).join();
+    return dropout(t, 0.5);
+  };
+  CHECK(gradcheck(noisy, randn(6, {.device = device})));
+  CHECK(drawn.size() == calls);
 }
 
 DEVICE_TEST("gradcheck: a backward that misuses dy is caught") {
