@@ -69,7 +69,7 @@ CPU_TEST("norma-gpt: a file or a model of the wrong size, or no file, is refused
   resize_file(here / "text.txt", 1 << 21);
   CHECK_REFUSES(here.run(kGpt + " --context 65536 --width 1024 --layers 256"), "lower --context or --batch");
   resize_file(here / "text.txt", 3 * 8192 + 1);
-  CHECK_SAYS(here.run(kGpt + " --context 8192 --epochs 1 --sample 0"), "validation loss: ");
+  CHECK_SAYS(here.run(kGpt + " --context 8192 --epochs 1 --sample 0 --out long"), "validation loss: ");
   resize_file(here / "text.txt", 25);
   CHECK_REFUSES(here.run(kGpt + " --heads 3"), "heads");
   CHECK_SAYS(here.run(kGpt), "validation loss: ");
