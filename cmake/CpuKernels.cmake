@@ -2,7 +2,7 @@
 # chooses among them at run time. So a native build compiles one of them, and a later full build adds only the others.
 set(NORMA_EXACT_SOURCES core/cpu/norm/rows.cpp core/cpu/norm/columns.cpp core/cpu/reduce.cpp core/cpu/update.cpp)
 # In these, each formula stands alone and most are polynomials, so the compiler may fuse a product and a sum.
-set(NORMA_FUSED_SOURCES core/cpu/elementwise.cpp core/cpu/softmax.cpp core/cpu/dropout.cpp core/cpu/window.cpp)
+set(NORMA_FUSED_SOURCES core/cpu/elementwise.cpp core/cpu/softmax.cpp core/cpu/random.cpp core/cpu/window.cpp)
 set(NORMA_CPU_KERNEL_SOURCES ${NORMA_EXACT_SOURCES} ${NORMA_FUSED_SOURCES} core/cpu/dispatch.cpp)
 
 # The rows take as long as the other three together, and the dispatch includes itself.

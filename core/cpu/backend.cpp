@@ -107,9 +107,7 @@ class CpuBackend final : public Backend {
   }
 
   void generate(const Generate& job) override {
-    parallel_for(job.count, job.count * 64, [&](int64_t first, int64_t last) {
-      for (int64_t i = first; i < last; ++i) generate_element(job, i);
-    });
+    kernels().generate(job);
     if (job.state != nullptr) ++job.state->draws;
   }
 

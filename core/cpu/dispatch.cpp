@@ -14,6 +14,7 @@ void map(const Map& job);
 void reduce(const Reduce& job);
 void softmax(const Softmax& job);
 void dropout(const Dropout& job);
+void generate(const Generate& job);
 void window_op(const Windows& job);
 void update(const UpdateRule& rule, double lr, const UpdateTarget& target);
 void forward_rows(const NormForward& job);
@@ -27,6 +28,7 @@ const Kernels& target_kernels() {
                            .reduce = reduce,
                            .softmax = softmax,
                            .dropout = dropout,
+                           .generate = generate,
                            .window_op = window_op,
                            .update = update,
                            .forward_rows = forward_rows,

@@ -13,6 +13,7 @@ struct Kernels {
   void (*reduce)(const Reduce& job);
   void (*softmax)(const Softmax& job);
   void (*dropout)(const Dropout& job);
+  void (*generate)(const Generate& job);
   void (*window_op)(const Windows& job);
   void (*update)(const UpdateRule& rule, double lr, const UpdateTarget& target);
   void (*forward_rows)(const NormForward& job);

@@ -142,6 +142,18 @@ DEVICE_TEST("random: a seed fixes the stream, on every device") {
   CHECK(rand(1, {DType::f64, device}).item<double>() == double(0xe169c58d6627e8d5U >> 11) * 0x1p-53);
 }
 
+CPU_TEST("random: normal numbers in a narrow dtype are the rounded ones of f64") {
+  const auto draw = [](int64_t count, DType dtype) {
+    set_rng_state(Device::cpu(), from_vector<int64_t>({-0x123456789abcdef, 0x100000003}, 2));
+    return randn(count, {dtype});
+  };
+  for (const int64_t count : {1, 37, 3000001}) {
+    const Tensor wide = draw(count, DType::f64);
+    for (const DType dtype : {DType::f32, DType::f16, DType::bf16})
+      CHECK(identical(draw(count, dtype), wide.to(dtype)));
+  }
+}
+
 DEVICE_TEST("random: the distributions are right") {
   const Tensor normal = randn(200000, {.device = device});
   CHECK(std::abs(mean(normal).item<double>()) < 0.01);
