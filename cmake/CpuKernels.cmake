@@ -1,15 +1,17 @@
 # The CPU's vector code is compiled once for each instruction set, into objects of its own, and core/cpu/dispatch.cpp
 # chooses among them at run time. So a native build compiles one of them, and a later full build adds only the others.
-set(NORMA_EXACT_SOURCES core/cpu/norm/rows.cpp core/cpu/norm/columns.cpp core/cpu/reduce.cpp core/cpu/update.cpp)
+set(NORMA_EXACT_SOURCES core/cpu/norm/rows.cpp core/cpu/norm/columns.cpp core/cpu/norm/steps.cpp core/cpu/reduce.cpp
+  core/cpu/update.cpp)
 # In these, each formula stands alone and most are polynomials, so the compiler may fuse a product and a sum.
 set(NORMA_FUSED_SOURCES core/cpu/elementwise.cpp core/cpu/softmax.cpp core/cpu/random.cpp core/cpu/window.cpp)
 set(NORMA_CPU_KERNEL_SOURCES ${NORMA_EXACT_SOURCES} ${NORMA_FUSED_SOURCES} core/cpu/dispatch.cpp)
 
-# The rows take as long as the other three together, and the dispatch includes itself.
+# The rows take as long as the others together, and the dispatch includes itself.
 set_source_files_properties(core/cpu/norm/rows.cpp core/cpu/dispatch.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(NORMA_SANITIZE)
   # With these checks, each inlined vector stays in memory, and the norms take gigabytes and many minutes to compile.
-  set_source_files_properties(core/cpu/norm/rows.cpp core/cpu/norm/columns.cpp PROPERTIES COMPILE_OPTIONS
+  set_source_files_properties(core/cpu/norm/rows.cpp core/cpu/norm/columns.cpp core/cpu/norm/steps.cpp
+    PROPERTIES COMPILE_OPTIONS
     "-fno-sanitize-address-use-after-scope;-fno-sanitize=null,alignment,pointer-overflow,object-size,vptr,bounds")
 endif()
 

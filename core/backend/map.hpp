@@ -12,7 +12,7 @@ namespace norma::backend {
 // clang-format off
 enum class MapOp {
   copy, add, subtract, multiply, negate, abs, relu, less, less_equal, equal, not_equal, where,
-  divide, pow, exp, log, sqrt, sin, cos, tanh, sigmoid, silu, gelu, gelu_tanh, multiply_add,
+  divide, pow, exp, log, sqrt, sin, cos, tanh, sigmoid, silu, gelu, gelu_tanh,
   abs_grad, relu_grad, pow_grad, exp_grad, log_grad, sqrt_grad, sin_grad, cos_grad, tanh_grad, sigmoid_grad,
   silu_grad, gelu_grad, gelu_tanh_grad,
 };
@@ -46,7 +46,7 @@ constexpr MapTraits traits_of(MapOp op) {
     case MapOp::sqrt_grad: case MapOp::sin_grad: case MapOp::cos_grad: case MapOp::tanh_grad:
     case MapOp::sigmoid_grad: case MapOp::silu_grad: case MapOp::gelu_grad: case MapOp::gelu_tanh_grad:
       return {.inputs = 2};
-    case MapOp::multiply_add: case MapOp::pow_grad:
+    case MapOp::pow_grad:
       return {.inputs = 3};
   }
   // clang-format on
@@ -113,7 +113,6 @@ NORMA_INLINE auto formula(A a, A b, A c) {
   if constexpr (Op == MapOp::silu) return a * math::sigmoid(a);
   if constexpr (Op == MapOp::gelu) return a * math::normal_cdf(a);
   if constexpr (Op == MapOp::gelu_tanh) return a * math::sigmoid(math::gelu_logit(a));
-  if constexpr (Op == MapOp::multiply_add) return a * b + c;
   if constexpr (Op == MapOp::abs_grad) return b > 0 ? a : (b < 0 ? -a : A{0});
   if constexpr (Op == MapOp::relu_grad) return b <= 0 ? A{0} : a;
   if constexpr (Op == MapOp::pow_grad) return c == 0 ? A{0} : a * c * (c == 2 ? b : std::pow(b, c - 1));

@@ -60,7 +60,7 @@ class CpuBackend final : public Backend {
     (job.channels_last ? kernels().backward_columns : kernels().backward_rows)(job);
   }
   bool row_steps(const RowSteps& job) override {
-    cpu::row_steps(job);
+    kernels().row_steps(job);
     return true;
   }
   void norm_moments(const NormMoments& job) override {

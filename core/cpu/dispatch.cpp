@@ -19,6 +19,7 @@ void window_op(const Windows& job);
 void update(const UpdateRule& rule, double lr, const UpdateTarget& target);
 void forward_rows(const NormForward& job);
 void backward_rows(const NormBackward& job);
+void row_steps(const RowSteps& job);
 void forward_columns(const NormForward& job);
 void backward_columns(const NormBackward& job);
 
@@ -33,6 +34,7 @@ const Kernels& target_kernels() {
                            .update = update,
                            .forward_rows = forward_rows,
                            .backward_rows = backward_rows,
+                           .row_steps = row_steps,
                            .forward_columns = forward_columns,
                            .backward_columns = backward_columns};
   return all;

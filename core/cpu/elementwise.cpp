@@ -75,9 +75,6 @@ HWY_NOINLINE void evaluate_run(const A* a, const A* b, const A* c, int64_t count
     std::array<float, kRun> slope;
     evaluate_library_run<kSlope>(b, c[0] - 1, count, slope.data());
     each([&](int64_t i) HWY_ATTR { return a[i] * factor * slope[i]; });
-  } else if constexpr (Op == MapOp::multiply_add && std::is_floating_point_v<A> && HWY_NATIVE_FMA) {
-    // It has to round as the norm kernels do, and compilers fuse by themselves only when they optimise fully.
-    each([&](int64_t i) HWY_ATTR { return std::fma(a[i], b[i], c[i]); });
   } else {
     each([&](int64_t i) HWY_ATTR { return evaluate<Op>(a[i], b[i], c[i]); });
   }

@@ -18,6 +18,7 @@ struct Kernels {
   void (*update)(const UpdateRule& rule, double lr, const UpdateTarget& target);
   void (*forward_rows)(const NormForward& job);
   void (*backward_rows)(const NormBackward& job);
+  void (*row_steps)(const RowSteps& job);
   void (*forward_columns)(const NormForward& job);
   void (*backward_columns)(const NormBackward& job);
 };
@@ -28,7 +29,6 @@ const Kernels& kernels();
 void gemm(const Gemm& job);
 bool convolve(const Convolution& job);
 bool pool(const Windows& job);
-void row_steps(const RowSteps& job);
 void scan(const Scan& job);
 void sort(const Sort& job);
 void clip(const Clip& job);

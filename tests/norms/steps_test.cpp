@@ -242,6 +242,33 @@ DEVICE_TEST("steps: layouts, padding and hard input are kept") {
   CHECK(group_norm(none, 2, {}, {}, {.shift = scale.slice(0, 0, 0)}).shape() == none.shape());
 }
 
+CPU_TEST("steps: hard rows keep their accuracy, and a NaN does not reach the rows beside it") {
+  // Five kinds of rows in turn: usual, with a large mean, with squares that overflow or underflow, and with a NaN.
+  const auto each_row = [](const Tensor& kinds) { return kinds.expand({7, 5}).reshape({35, 1}); };
+  const Tensor size = each_row(tensor({1.0, 1.0, 1e30, 1e-30, 1.0})),
+               offset = each_row(tensor({0.0, 1e4, 0.0, 0.0, kNan}));
+  for (const int64_t width : {3, 17, 48, 9001}) {
+    const Tensor x = randn({35, width}) * size + offset;
+    for (int choice = 0; choice < 6; ++choice) {
+      INFO("width " << width << ", choice " << choice);
+      const Form form = [&](const Tensors& t) {
+        const bool is_transposed = choice / 2 == 1;
+        RowNormOptions options = {.eps = 0};
+        if (is_transposed) options.dim = 0;
+        if (choice / 2 == 2) options.scale = ones({1, width}, t[0].options());
+        const Tensor input = is_transposed ? t[0].transpose(0, 1).contiguous() : t[0];
+        const Tensor y =
+            choice % 2 == 0 ? layer_norm(input, width, {}, {}, options) : rms_norm(input, width, {}, options);
+        return is_transposed ? y.transpose(0, 1) : y;
+      };
+      const Tensors got = with_gradients(form, {x}, {}), expected = with_gradients(form, {x}, {DType::f64});
+      const Tensor is_clean = eq(offset, offset);
+      CHECK(distance(where(is_clean, got[0] - expected[0], 0), zeros(x.shape())) < 1e-5);
+      CHECK(distance(where(is_clean, (got[1] - expected[1]) * size, 0), zeros(x.shape())) < 1e-4);
+    }
+  }
+}
+
 CPU_TEST("steps: the layers pass their options and inputs on") {
   const Tensors t = drawn({{2, 3, 6}, {2, 3, 6}, {2, 1, 6}, 3}, {});
   const nn::RMSNorm gated(6, {.gate_first = true, .activation = Activation::silu, .round_before_weight = true});
@@ -250,8 +277,7 @@ CPU_TEST("steps: the layers pass their options and inputs on") {
   const nn::LayerNorm layer(6);
   CHECK(identical(layer.with_inputs(t[0], t[1], {.scale = t[2], .shift = t[1], .branch_scale = t[2]}).out,
                   layer(t[1] + t[0] * t[2]) * (1 + t[2]) + t[1]));
-  CHECK(identical(nn::LayerNorm(3, {.dim = 1})(t[0]),
-                  layer_norm(t[0].transpose(1, 2), 3, ones(3), zeros(3)).transpose(1, 2)));
+  CHECK(identical(nn::LayerNorm(3, {.dim = 1})(t[0]), layer_norm(t[0], 3, ones(3), zeros(3), {.dim = 1})));
   const Tensor shift = randn({2, 3});
   CHECK(distance(nn::GroupNorm(3, 3).with_modulation(t[0], {}, shift),
                  nn::InstanceNorm(3)(t[0]) + ops::unsqueeze(shift, 2)) < 1e-6);

@@ -149,5 +149,16 @@ HWY_INLINE Pack<D, N> sigmoid(Pack<D, N> z) {
   }
 }
 
+/// An activation's result and its derivative.
+template <class P>
+struct Activated {
+  P value, slope;
+};
+template <class P>
+HWY_INLINE Activated<P> silu(P z) {
+  const P share = sigmoid(z), value = z * share;
+  return {value, mul_add(value, P::all(1) - share, share)};
+}
+
 }  // namespace norma::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -1,263 +1,295 @@
-// A norm with its steps. A few rows at a time go through the element-wise kernels and the norm's own, in buffers that
-// stay in the L2 cache, so memory sees each tensor once.
-#include <variant>
-
+// A norm with its steps. Each pass is two loops over a batch of rows that stays in the cache: one reduces and one
+// applies, and both take the steps on their way.
 #include "core/cpu/kernels.hpp"
-#include "core/cpu/norm/support.hpp"
+#include "core/cpu/norm/batch.hpp"
+#include "core/cpu/norm/strip.hpp"
 
-namespace norma::cpu {
+HWY_BEFORE_NAMESPACE();
+namespace norma::cpu::HWY_NAMESPACE {
 namespace {
 
 using Role = RowSteps::Role;
+enum Summed { dweight, dbias, dscale, dshift, dbranch_scale, summed };
+constexpr int64_t kLongestChain = 256, kBatchElements = 4096;
 
 /// How the rows are cut, which depends on the shape alone. A chunk of rows adds to the same partial gradients, and
-/// holds whole runs or a piece of one. A batch of them is in the buffers at a time.
-struct StepCuts {
-  static constexpr int64_t kBatchElements = 16384, kFewestRows = 4, kLongestChain = 256, kFewestChunks = 32;
-
-  explicit StepCuts(const RowSteps& job)
-      : batch(std::min(std::clamp(kBatchElements / job.width(), kFewestRows, kLongestChain), job.rows())),
-        chunk(std::max<int64_t>(std::min(job.rows() / kFewestChunks, kLongestChain) / batch, 1) * batch),
-        span(std::max(job.run, chunk / job.run * job.run)),
-        pieces(ceil_div(span, chunk)),
-        chunks(ceil_div(job.rows(), span) * pieces) {}
-
-  int64_t batch, chunk;
-  int64_t span, pieces;  // whole runs, and the chunks that they are cut into
-  int64_t chunks;
-};
-
-/// What the threads share.
+/// holds whole runs or a piece of one.
 template <class A>
-struct StepSums {
-  StepSums(const RowSteps& job, const StepCuts& cuts)
-      : dweight(job.dweight, cuts.chunks, job.width(), 1),
-        dbias(job.dbias, cuts.chunks, job.width(), 1),
-        dscale(job.dscale, cuts.pieces, job.rows() / job.run * job.width(), 1),
-        dshift(job.dshift, cuts.pieces, job.rows() / job.run * job.width(), 1),
-        dbranch_scale(job.dbranch_scale, cuts.pieces, job.rows() / job.run * job.width(), 1) {}
-
-  PartialGradient<A> dweight, dbias, dscale, dshift, dbranch_scale;
+struct StepCuts {
+  const RowSteps& job;
+  int64_t width = job.width(), runs = job.rows() / job.run, factors = runs * width;
+  int64_t chunk =
+      std::clamp<int64_t>(std::bit_ceil<std::uint64_t>(std::max(job.rows() / 32, 32768 / width)), 4, kLongestChain);
+  int64_t span = std::max(job.run, chunk / job.run * job.run);  // whole runs
+  int64_t pieces = ceil_div(span, chunk), chunks = ceil_div(job.rows(), span) * pieces;
+  std::array<PartialGradient<A>, summed> partials = {{{job.dweight, chunks, width, 1},
+                                                      {job.dbias, chunks, width, 1},
+                                                      {job.dscale, pieces, factors, 1},
+                                                      {job.dshift, pieces, factors, 1},
+                                                      {job.dbranch_scale, pieces, factors, 1}}};
 };
 
-/// One thread's buffers, and the batch of rows that is in them.
+/// One thread's buffers, and the batch of rows that it works on. Where a batch ends changes no bit.
 template <class A>
 class StepBatch {
  public:
-  StepBatch(const RowSteps& job, const StepCuts& cuts, const WideParameters<A>& parameters, const StepSums<A>& sums)
-      : job_(job), cuts_(cuts), sums_(sums), norm_(job), width_(job.width()) {
-    norm_.weight = {const_cast<A*>(parameters.weight()), dtype_of<A>()};
-    norm_.bias = {const_cast<A*>(parameters.bias()), dtype_of<A>()};
-    norm_.weight_offset = 0;
-    const auto buffers = {&sum_, &gate_, &gated_, &z_, &u_, &grad_, &term_};
-    const int64_t pitch = round_up(cuts.batch * width_, kCacheLine) + kCacheLine;
-    memory_ = Scratch<A>(std::ssize(buffers) * pitch + cuts.batch * kMaxStatFields);
-    unused_stats_ = memory_.data();
-    for (A** buffer : buffers) *buffer = std::exchange(unused_stats_, unused_stats_ + pitch);
+  StepBatch(const RowSteps& job, const StepCuts<A>& cuts, const WideParameters<A>& parameters)
+      : job_(job), cuts_(cuts), width_(job.width()), pitch_(round_up(width_, kLanes)) {
+    // A transposed tensor is copied in whole cache lines.
+    const int64_t least = job.tensors[Role::sum].strides[0] == 1 ? 1 : kCacheLine / 2;
+    most_rows_ = std::min({round_up(ceil_div(kBatchElements, pitch_), least), cuts.chunk, job.sizes[1]});
+    const auto buffer = [&](bool is_needed, int64_t rows) {
+      A* values = is_needed ? memory_.emplace_back(rows * pitch_ + kLanes).data() : nullptr;
+      if (is_needed) std::fill_n(values, rows * pitch_ + kLanes, 0);
+      return values;
+    };
+    for (int role = 0; role < Role::roles; ++role) {
+      const auto& [array, strides, value] = job.tensors[role];
+      const bool has_vectors = (job.has(Role::cos) ? width_ / 2 : width_) % kLanes == 0 && strides[0] == 1;
+      copies_[role] = buffer(array && !(has_vectors && Rows<A>::takes(array.dtype)), most_rows_);
+    }
+    for (int k = 0; k < summed; ++k) totals_[k] = buffer(cuts.partials[k].at(0) != nullptr, 1);
+    x_ = buffer(true, most_rows_), grad_ = buffer(job.has(Role::dy), most_rows_);
+    if (job.weight) std::copy_n(parameters.weight(), width_, weight_ = buffer(true, 1));
+    if (job.bias) std::copy_n(parameters.bias(), width_, bias_ = buffer(true, 1));
   }
 
   void run(int64_t chunk) {
     const int64_t span_start = chunk / cuts_.pieces * cuts_.span;
-    chunk_ = chunk;
-    chunk_start_ = span_start + chunk % cuts_.pieces * cuts_.chunk;
-    const int64_t end = std::min({chunk_start_ + cuts_.chunk, span_start + cuts_.span, job_.rows()});
-    for (first_ = chunk_start_; first_ < end; first_ += cuts_.batch) {
-      norm_.samples = std::min(cuts_.batch, end - first_);
-      job_.has(Role::dy) ? backward() : forward();
+    piece_ = chunk % cuts_.pieces;
+    first_ = span_start + piece_ * cuts_.chunk;
+    end_ = std::min({first_ + cuts_.chunk, span_start + cuts_.span, job_.rows()});
+    for (; first_ < end_; first_ += rows_) {
+      // A tensor's rows are evenly spaced only along its axis 1.
+      rows_ = std::min({most_rows_, end_ - first_, job_.sizes[1] - first_ % job_.sizes[1]});
+      for (int role = 0; role < Role::roles; ++role) {
+        if (job_.has(Role(role))) locate(role);
+      }
+      has(Role::dy) ? backward() : forward();
+      for (const Role role : {Role::y, Role::dx, Role::dresidual, Role::dgate}) copy(role, false);
     }
+    hand_over(dweight, chunk), hand_over(dbias, chunk);
   }
 
  private:
-  /// A buffer, or the batch's rows of a tensor.
-  using Place = std::variant<A*, Role>;
+  static constexpr int64_t kLanes = Vectors<A, 1>::kLanes;
 
-  void forward() {
-    if (job_.has(Role::branch_scale)) {
-      apply(MapOp::multiply_add, Role::sum, {Role::x, Role::branch_scale, Role::residual});
-    } else if (job_.has(Role::residual)) {
-      apply(MapOp::add, Role::sum, {Role::x, Role::residual});
+  HWY_NOINLINE HWY_FLATTEN void forward() {
+    if (has(Role::residual)) add_residual();
+    for (int64_t row = 0; row < rows_; ++row) {
+      sums_[row] = sum_along<A>(width_, [&](auto p, int64_t i) NORMA_IN_LOOP {
+        const auto x = input(p, row, i);
+        x.store(x_ + row * pitch_ + i);
+        return std::array{x, x};
+      });
     }
-    if (needs_no_buffer()) return forward_without_buffer();
-    kernels().forward_rows({norm_, load_input(), z_, stats()});
-    // The last step writes y, unless that takes a transposing copy.
-    const bool ends_in_copy = job_.has(Role::cos) || job_.tensors[Role::y].strides[0] != 1;
-    const Place last = ends_in_copy ? Place(z_) : Role::y;
-    if (is_modulated()) modulate(activates() || gates_result() ? z_ : last);
-    if (activates()) apply(activation(), gates_result() ? z_ : last, {z_});
-    if (gates_result()) apply(MapOp::multiply, last, {z_, gate_});
-    if (job_.has(Role::cos)) rotate(z_, 1);
-    if (ends_in_copy || !(is_modulated() || activates() || gates_result())) apply(MapOp::copy, Role::y, {z_});
-  }
-
-  /// Whether the batch is contiguous rows under one scale and shift, and those are all that follows the sum.
-  bool needs_no_buffer() const {
-    const auto has_row_stride = [&](Role role, int64_t stride) {
-      return job_.has(role) && job_.tensors[role].strides[0] == 1 && job_.tensors[role].strides[1] == stride;
-    };
-    if (job_.weight || job_.bias || activates() || job_.has(Role::gate) || job_.has(Role::cos)) return false;
-    return has_row_stride(Role::scale, 0) && (job_.centred ? has_row_stride(Role::shift, 0) : !job_.has(Role::shift)) &&
-           has_row_stride(Role::sum, width_) && has_row_stride(Role::y, width_) &&
-           job_.tensors[Role::sum].array.dtype == job_.tensors[Role::y].array.dtype &&
-           first_ % job_.sizes[1] + norm_.samples <= job_.sizes[1];
-  }
-
-  /// The row kernel takes the scale and the shift as its parameters, which gives the same bits.
-  void forward_without_buffer() const {
-    const auto rows = [&](Role role) { return operand(role, first_).array; };
-    NormForward pass{norm_, rows(Role::sum).data, rows(Role::y).data, stats()};
-    pass.x_dtype = pass.y_dtype = rows(Role::y).dtype;
-    pass.weight = rows(Role::scale);
-    if (job_.centred) pass.bias = rows(Role::shift);
-    kernels().forward_rows(pass);
-  }
-
-  void backward() {
-    const A* input = load_input();
-    const bool needs_u = activates() || gates_result();
-    if (needs_u || job_.dscale) kernels().forward_rows({norm_, input, z_, unused_stats_});
-    if (needs_u && is_modulated()) modulate(u_);
-    A* const u = is_modulated() ? u_ : z_;
-    apply(MapOp::copy, grad_, {Role::dy});
-    if (job_.has(Role::cos)) rotate(grad_, -1);
-    if (gates_result()) {
-      if (activates()) apply(activation(), term_, {u});
-      through_gate(activates() ? term_ : u);
+    for (int64_t row = 0; row < rows_; ++row) job_.centred ? save_stats<true>(row) : save_stats<false>(row);
+    const Rows<A> result = has(Role::cos) ? as_rows(x_) : at_[Role::y];
+    for (int64_t row = 0; row < rows_; ++row) {
+      along<A>(0, width_, [&, n = normaliser(row)](auto p, int64_t i) NORMA_IN_LOOP {
+        auto y = activated(affine(normalised(p.load(x_ + row * pitch_ + i), n), i), row, i).value;
+        if (has(Role::gate) && !job_.gate_first) y = y * silu(at_[Role::gate].load(p, row, i)).value;
+        result.store(y, row, i);
+      });
     }
-    if (activates())
-      apply(job_.activation == Activation::silu ? MapOp::silu_grad : MapOp::relu_grad, grad_, {grad_, u});
-    add_to_run(sums_.dshift, nullptr);
-    add_to_run(sums_.dscale, z_);
-    if (job_.has(Role::scale)) apply(MapOp::multiply, grad_, {grad_, Role::scale});
-
-    NormBackward pass{norm_, input, false, grad_, stats(), nullptr, term_};
-    if (job_.dweight) pass.dweight = {z_, dtype_of<A>()};
-    if (job_.dbias) pass.dbias = {u_, dtype_of<A>()};
-    kernels().backward_rows(pass);
-    add_to_chunk(sums_.dweight, z_);
-    add_to_chunk(sums_.dbias, u_);
-    std::swap(grad_, term_);
-
-    if (job_.gate_first) through_gate(sum_);
-    if (job_.has(Role::dsum)) apply(MapOp::add, grad_, {grad_, Role::dsum});
-    if (job_.has(Role::dresidual)) apply(MapOp::copy, Role::dresidual, {grad_});
-    if (job_.dbranch_scale) apply(MapOp::copy, term_, {Role::x});
-    add_to_run(sums_.dbranch_scale, term_);
-    if (job_.has(Role::branch_scale)) apply(MapOp::multiply, grad_, {grad_, Role::branch_scale});
-    if (job_.has(Role::dx)) apply(MapOp::copy, Role::dx, {grad_});
+    if (has(Role::cos)) rotate(result, at_[Role::y], 1);
   }
 
-  bool is_modulated() const { return job_.has(Role::scale) || job_.has(Role::shift); }
-  bool activates() const { return job_.activation != Activation::none; }
-  A* stats() const { return static_cast<A*>(job_.stats) + first_ * job_.stat_fields; }
-  bool gates_result() const { return job_.has(Role::gate) && !job_.gate_first; }
-  MapOp activation() const { return job_.activation == Activation::silu ? MapOp::silu : MapOp::relu; }
-
-  /// Fills sum_ and gate_, and returns what is normalised.
-  const A* load_input() {
-    apply(MapOp::copy, sum_, {Role::sum});
-    if (job_.has(Role::gate)) apply(MapOp::silu, gate_, {Role::gate});
-    if (job_.gate_first) apply(MapOp::multiply, gated_, {sum_, gate_});
-    return job_.gate_first ? gated_ : sum_;
-  }
-
-  /// out = z·scale + shift
-  void modulate(Place out) {
-    if (!job_.has(Role::scale)) return apply(MapOp::add, out, {z_, Role::shift});
-    apply(job_.has(Role::shift) ? MapOp::multiply_add : MapOp::multiply, out, {z_, Role::scale, Role::shift});
-  }
-
-  /// Takes grad_ from the product of `factor` and silu(gate) to `factor`, and writes the gate's gradient.
-  void through_gate(A* factor) {
-    if (job_.has(Role::dgate)) {
-      apply(MapOp::multiply, term_, {grad_, factor});
-      apply(MapOp::silu_grad, Role::dgate, {term_, Role::gate});
+  HWY_NOINLINE HWY_FLATTEN void backward() {
+    const Rows<A> dy = has(Role::cos) ? as_rows(grad_) : at_[Role::dy];
+    if (has(Role::cos)) rotate(at_[Role::dy], dy, -1);
+    const bool gates_result = has(Role::gate) && !job_.gate_first;
+    for (int64_t row = 0; row < rows_; ++row) {
+      sums_[row] = sum_along<A>(width_, [&, n = normaliser(row)](auto p, int64_t i) NORMA_IN_LOOP {
+        const auto x_hat = normalised(input(p, row, i), n);
+        x_hat.store(x_ + row * pitch_ + i);
+        auto g = dy.load(p, row, i);
+        const auto z = affine(x_hat, i);
+        if (gates_result || job_.activation != Activation::none) {
+          const auto [u, slope] = activated(z, row, i);
+          if (gates_result) g = through_gate(g, u, row, i);
+          g = job_.activation == Activation::relu ? zero_unless_positive(u, g) : g * slope;
+        }
+        add(dshift, g, p.all(1), i), add(dscale, g, z, i);
+        if (has(Role::scale)) g = g * at_[Role::scale].load(p, row, i);
+        add(dbias, g, p.all(1), i), add(dweight, g, x_hat, i);
+        if (weight_ != nullptr) g = g * p.load(weight_ + i);
+        g.store(grad_ + row * pitch_ + i);
+        return std::array{g, x_hat};
+      });
+      end_row(dscale, row), end_row(dshift, row);
     }
-    apply(MapOp::multiply, grad_, {grad_, gate_});
+    for (int64_t row = 0; row < rows_; ++row) {
+      const GradSums<A> sums{sums_[row][0], sums_[row][1]};
+      const DxTerms<A> terms =
+          job_.centred ? stats<true>(row).dx_terms(sums, job_) : stats<false>(row).dx_terms(sums, job_);
+      along<A>(0, width_, [&, n = normaliser(row), terms](auto p, int64_t i) NORMA_IN_LOOP {
+        auto g = p.load(grad_ + row * pitch_ + i) - p.all(terms.offset);
+        g = mul_add(p.load(x_ + row * pitch_ + i), p.all(-terms.slope), g) * p.all(n.r) * p.all(n.scale);
+        if (job_.gate_first) g = through_gate(g, at_[Role::sum].load(p, row, i), row, i);
+        if (has(Role::dsum)) g = g + at_[Role::dsum].load(p, row, i);
+        if (has(Role::dresidual)) at_[Role::dresidual].store(g, row, i);
+        if (has(Role::branch_scale)) {
+          add(dbranch_scale, g, at_[Role::x].load(p, row, i), i);
+          g = g * at_[Role::branch_scale].load(p, row, i);
+        }
+        if (has(Role::dx)) at_[Role::dx].store(g, row, i);
+      });
+      end_row(dbranch_scale, row);
+    }
+  }
+
+  /// The norm reads the sum back, so that it sees it rounded.
+  HWY_NOINLINE HWY_FLATTEN void add_residual() {
+    for (int64_t row = 0; row < rows_; ++row) {
+      along<A>(0, width_, [&](auto p, int64_t i) NORMA_IN_LOOP {
+        const auto factor = has(Role::branch_scale) ? at_[Role::branch_scale].load(p, row, i) : p.all(1);
+        at_[Role::sum].store(mul_add(at_[Role::x].load(p, row, i), factor, at_[Role::residual].load(p, row, i)), row,
+                             i);
+      });
+    }
+    copy(Role::sum, false), copy(Role::sum, true);
   }
 
   /// The gradient of a rotation is the rotation in the other `direction`.
-  void rotate(A* values, A direction) {
-    const int64_t half = width_ / 2;
-    apply(MapOp::copy, term_, {Role::cos}, half);
-    apply(MapOp::copy, term_ + half, {Role::sin}, half);
-    for (int64_t start = 0; start < norm_.samples * width_; start += width_) {
-#pragma omp simd
-      for (int64_t i = start; i < start + half; ++i) {
-        const A a = values[i], b = values[i + half], cos = term_[i], sin = direction * term_[i + half];
-        values[i] = a * cos - b * sin;
-        values[i + half] = b * cos + a * sin;
-      }
+  HWY_NOINLINE HWY_FLATTEN void rotate(Rows<A> from, Rows<A> to, A direction) const {
+    for (int64_t k = 0, half = width_ / 2; k < 2 * rows_; ++k) {
+      const int64_t row = k / 2, own = k % 2 * half;
+      along<A>(0, half, [&, sign = own == 0 ? -direction : direction](auto p, int64_t i) NORMA_IN_LOOP {
+        const auto other = from.load(p, row, half - own + i) * at_[Role::sin].load(p, row, i) * p.all(sign);
+        to.store(mul_add(from.load(p, row, own + i), at_[Role::cos].load(p, row, i), other), row, own + i);
+      });
     }
   }
 
-  /// Adds each row of grad_, times that of `factor` if there is one, to its run's partial gradient.
-  void add_to_run(const PartialGradient<A>& partials, const A* factor) const {
-    if (partials.at(0) == nullptr) return;
-    for (int64_t row = first_; row < first_ + norm_.samples; ++row) {
-      const int64_t place = chunk_ % cuts_.pieces * (job_.rows() / job_.run) + row / job_.run;
-      const int64_t start = (row - first_) * width_;
-      add(partials.cleared(place * width_, row == chunk_start_ || row % job_.run == 0 ? width_ : 0), grad_ + start,
-          factor == nullptr ? nullptr : factor + start);
+  /// A row as a source for compute_moments(). The first guess of the mean is zero, and its sums are known.
+  struct Source {
+    const A* x;
+    int64_t width;
+    std::array<A, 2> known;
+
+    SumAndCount<A> total(A /*scale*/) const { return {0, A(width)}; }
+    DeviationSums<A> deviations(A scale, A centre) const {
+      if (scale == 1 && centre == 0) return {known[0], known[1]};
+      return std::bit_cast<DeviationSums<A>>(sum_along<A>(width, [&](auto p, int64_t i) NORMA_IN_LOOP {
+        const auto deviation = mul_add(p.load(x + i), p.all(scale), p.all(-centre));
+        return std::array{deviation, deviation};
+      }));
     }
+    static bool any(bool flag) { return flag; }
+  };
+  template <bool Centred>
+  void save_stats(int64_t row) const {
+    const Moments<A> moments = compute_moments<A, Centred>(Source{x_ + row * pitch_, width_, sums_[row]}, job_);
+    Stats<A, Centred>::of(moments, job_).save(job_.stats, first_ + row, job_);
   }
-  void add_to_chunk(const PartialGradient<A>& partials, const A* row) const {
-    if (A* total = partials.cleared(chunk_ * width_, first_ == chunk_start_ ? width_ : 0)) add(total, row, nullptr);
+  template <bool Centred>
+  Stats<A, Centred> stats(int64_t row) const {
+    return Stats<A, Centred>::load(job_.stats, first_ + row, job_);
   }
-  void add(A* __restrict total, const A* row, const A* factor) const {
-    for (int64_t i = 0; i < width_; ++i) total[i] += factor == nullptr ? row[i] : row[i] * factor[i];
+  Normaliser<A> normaliser(int64_t row) const {
+    return job_.centred ? normaliser_of(stats<true>(row)) : normaliser_of(stats<false>(row));
   }
 
-  /// out = op(inputs), on the first `columns` of each row. A tensor's rows are evenly spaced only along its axis 1, so
-  /// the batch is cut where that axis ends.
-  void apply(MapOp op, Place out, std::array<Place, 3> inputs, int64_t columns = 0) const {
-    for (int64_t row = first_, count = 0; row < first_ + norm_.samples; row += count) {
-      count = std::min(first_ + norm_.samples - row, job_.sizes[1] - row % job_.sizes[1]);
-      Map map{op, dtype_of<A>(), 2, {columns > 0 ? columns : width_, count}};
-      map.count = map.sizes[0] * count;
-      map.out = operand(out, row);
-      map.in = {operand(inputs[0], row), operand(inputs[1], row), operand(inputs[2], row)};
-      const auto is_one_run = [&](const Operand& o) { return !o.array || o.strides[1] == o.strides[0] * map.sizes[0]; };
-      if (is_one_run(map.out) && std::ranges::all_of(map.in, is_one_run)) map.rank = 1, map.sizes = {map.count};
-      kernels().map(map);
-    }
+  HWY_INLINE auto input(auto p, int64_t row, int64_t i) const {
+    const auto sum = at_[Role::sum].load(p, row, i);
+    return job_.gate_first ? sum * silu(at_[Role::gate].load(p, row, i)).value : sum;
+  }
+  HWY_INLINE static auto normalised(auto x, const Normaliser<A>& n) {
+    return mul_add(mul_add(x, x.all(n.scale), x.all(n.minus_centre)), x.all(n.r), x.all(n.shift));
+  }
+  HWY_INLINE auto affine(auto x_hat, int64_t i) const {
+    if (weight_ != nullptr) x_hat = x_hat * x_hat.load(weight_ + i);
+    return bias_ != nullptr ? x_hat + x_hat.load(bias_ + i) : x_hat;
+  }
+  template <class P>
+  HWY_INLINE Activated<P> activated(P u, int64_t row, int64_t i) const {
+    if (has(Role::scale)) u = u * at_[Role::scale].load(u, row, i);
+    if (has(Role::shift)) u = u + at_[Role::shift].load(u, row, i);
+    if (job_.activation == Activation::silu) return silu(u);
+    return {job_.activation == Activation::relu ? zero_unless_positive(u, u) : u, P::all(1)};
+  }
+  /// Takes `g` from factor·silu(gate) to the factor, and writes the gate's gradient.
+  HWY_INLINE auto through_gate(auto g, auto factor, int64_t row, int64_t i) const {
+    const auto [value, slope] = silu(at_[Role::gate].load(g, row, i));
+    if (has(Role::dgate)) at_[Role::dgate].store(g * factor * slope, row, i);
+    return g * value;
   }
 
-  Operand operand(Place place, int64_t row) const {
-    if (A* const* buffer = std::get_if<A*>(&place)) {
-      return *buffer == nullptr ? Operand{} : Operand{{*buffer + (row - first_) * width_, dtype_of<A>()}, {1, width_}};
-    }
-    Operand rows = job_.tensors[std::get<Role>(place)];
-    for (int axis = 1; axis < job_.rank; row /= job_.sizes[axis++]) {
-      rows.array = rows.array + row % job_.sizes[axis] * rows.strides[axis];
-    }
-    return rows;
+  HWY_INLINE void add(Summed which, auto g, auto factor, int64_t i) const {
+    if (A* total = totals_[which]) mul_add(g, factor, g.load(total + i)).store(total + i);
+  }
+  HWY_INLINE void end_row(Summed which, int64_t row) const {
+    if (totals_[which] == nullptr || ((first_ + row + 1) % job_.run != 0 && first_ + row + 1 != end_)) return;
+    hand_over(which, piece_ * cuts_.runs + (first_ + row) / job_.run);
+  }
+  HWY_NOINLINE void hand_over(Summed which, int64_t place) const {
+    if (totals_[which] == nullptr) return;
+    std::copy_n(totals_[which], width_, cuts_.partials[which].at(place * width_));
+    std::fill_n(totals_[which], pitch_, 0);
   }
 
-  const RowSteps& job_;
-  const StepCuts& cuts_;
-  const StepSums<A>& sums_;
-  Norm norm_;  // of the batch
-  int64_t width_;
-  int64_t chunk_ = 0, chunk_start_ = 0, first_ = 0;
-  Scratch<A> memory_;
-  A *sum_ = nullptr, *gate_ = nullptr, *gated_ = nullptr;  // the rounded sum, silu(gate), and their product
-  A *z_ = nullptr, *u_ = nullptr;  // the norm's result, before and after the scale and the shift
-  A *grad_ = nullptr, *term_ = nullptr, *unused_stats_ = nullptr;
+  bool has(Role role) const { return static_cast<bool>(at_[role].array); }
+  Rows<A> as_rows(A* buffer) const { return {{buffer, dtype_of<A>()}, pitch_}; }
+
+  /// The batch's rows in a tensor.
+  Rows<A> in_tensor(int role) const {
+    const auto& [array, strides, value] = job_.tensors[role];
+    int64_t at = 0, next = 0;
+    for (int64_t axis = 1, inner = 1; axis < job_.rank; inner *= job_.sizes[axis++]) {
+      at += first_ / inner % job_.sizes[axis] * strides[axis];
+      next += (first_ + rows_) / inner % job_.sizes[axis] * strides[axis];
+    }
+    return {array + at, strides[1], (next - at) * size_of(array.dtype)};
+  }
+  /// Points the loops to the batch, or to a copy if they cannot take the tensor in whole vectors.
+  void locate(int role) {
+    at_[role] = in_tensor(role);
+    if (copies_[role] == nullptr) return;
+    at_[role] = {{copies_[role], dtype_of<A>()}, at_[role].step == 0 ? 0 : columns(role)};
+    if (role == Role::sum ? !job_.has(Role::residual) : role < Role::dx && role != Role::y) copy(role, true);
+  }
+  int64_t columns(int role) const { return role == Role::cos || role == Role::sin ? width_ / 2 : width_; }
+  HWY_NOINLINE void copy(int role, bool inwards) const {
+    if (copies_[role] == nullptr) return;
+    const Rows<A> tensor = in_tensor(role), buffer = at_[role];
+    const int64_t stride = job_.tensors[role].strides[0], width = columns(role), rows = tensor.step == 0 ? 1 : rows_;
+    if (tensor.step == 1 && Rows<A>::takes(tensor.array.dtype) && std::min(width, rows) >= kLanes) {
+      const Rows<A> across{tensor.array, stride, tensor.ahead};
+      return inwards ? transpose(across, buffer, width, rows) : transpose(buffer, across, rows, width);
+    }
+    Map map{MapOp::copy, dtype_of<A>(), 2, {width, rows}, width * rows};
+    if (tensor.step == stride * width) map.rank = 1, map.sizes = {map.count};
+    map.in[0] = {tensor.array, {stride, tensor.step}}, map.out = {buffer.array, {1, width}};
+    if (!inwards) std::swap(map.in[0], map.out);
+    kernels().map(map);
+  }
+
+  const RowSteps job_;
+  const StepCuts<A>& cuts_;
+  int64_t width_, pitch_, most_rows_;
+  int64_t piece_ = 0, end_ = 0, first_ = 0, rows_ = 0;  // of the chunk, and of the batch
+  std::array<Rows<A>, Role::roles> at_ = {};
+  std::array<std::array<A, 2>, kLongestChain> sums_;  // of each row
+  std::vector<Scratch<A>> memory_;
+  std::array<A*, Role::roles> copies_;
+  std::array<A*, summed> totals_;
+  A *x_, *grad_, *weight_ = nullptr, *bias_ = nullptr;  // x_ has the norm's input, or x̂ in the backward pass
 };
 
 }  // namespace
 
 void row_steps(const RowSteps& job) {
   with_wide_float_type(job.x_dtype, [&]<class A>(A /*type*/) {
-    const StepCuts cuts(job);
+    const StepCuts<A> cuts{job};
     const WideParameters<A> parameters(job, job.width(), 1);
-    const StepSums<A> sums(job, cuts);
-    parallel_for(cuts.chunks, job.rows() * job.width() * 32, [&](int64_t first, int64_t last) {
-      StepBatch<A> batch(job, cuts, parameters, sums);
+    parallel_for(cuts.chunks, job.rows() * job.width() * 16, [&](int64_t first, int64_t last) {
+      StepBatch<A> batch(job, cuts, parameters);
       for (int64_t chunk = first; chunk < last; ++chunk) batch.run(chunk);
     });
-    for (const auto* sum : {&sums.dweight, &sums.dbias, &sums.dscale, &sums.dshift, &sums.dbranch_scale}) sum->finish();
+    for (const PartialGradient<A>& partial : cuts.partials) partial.finish();
   });
 }
 
-}  // namespace norma::cpu
+}  // namespace norma::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -100,7 +100,7 @@ struct RowStrip {
     transform(count, y, upcoming, [&](auto p, int64_t i) NORMA_IN_LOOP {
       auto z = affine(x_hat_at(p, x, i), i);
       if constexpr (kMaskOrSilu) {
-        if (extras.silu) z = z * sigmoid(z);
+        if (extras.silu) z = silu(z).value;
         if (extras.relu) z = zero_unless_positive(z, z);
       }
       return clear_padding(extras.zero_padding, z, i);
@@ -199,11 +199,7 @@ struct RowStrip {
   HWY_INLINE P inner_dy_at(const T* dy, [[maybe_unused]] P x_hat, int64_t i) const {
     P values = P::load(dy + i);
     if constexpr (kMaskOrSilu) {
-      if (extras.silu) {
-        const P z = affine(x_hat, i);
-        const P gate = sigmoid(z);
-        values = values * mul_add(z * gate, P::all(1) - gate, gate);
-      }
+      if (extras.silu) values = values * silu(affine(x_hat, i)).slope;
       if (extras.relu) values = zero_unless_positive(affine(x_hat, i), values);
     }
     return clear_padding(extras.zero_padding, values, i);
