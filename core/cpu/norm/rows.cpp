@@ -5,6 +5,7 @@
 
 #include "core/cpu/norm/elements.hpp"
 #include "core/cpu/norm/row_layout.hpp"
+#include "core/cpu/norm/short_rows.hpp"
 #include "core/cpu/norm/strip.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -296,6 +297,8 @@ void run_kernel(const Job& job) {
 }  // namespace
 
 void forward_rows(const NormForward& job) {
+  if (has_short_rows(job))
+    return each_short_batch(job, {}, {}, [&](auto&& batch, auto... /*partials*/) { batch.forward(job); });
   with_variant(job, !job.has_mask_or_silu(), [&]<class T>(T /*type*/, auto centred, auto plain) {
     // Only a centred norm has extras in the forward pass.
     run_kernel<Forward, T, centred(), plain() || !centred()>(job);
@@ -303,6 +306,9 @@ void forward_rows(const NormForward& job) {
 }
 
 void backward_rows(const NormBackward& job) {
+  if (has_short_rows(job) && !job.from_output)
+    return each_short_batch(job, job.dweight, job.dbias,
+                            [&](auto&& batch, auto... partials) { batch.backward(job, partials...); });
   with_variant(job, !job.has_mask_or_silu() && !job.from_output, [&]<class T>(T /*type*/, auto centred, auto plain) {
     run_kernel<Backward, T, centred(), plain()>(job);
   });
