@@ -14,6 +14,7 @@ option(NORMA_DISTRIBUTED "Build norma::distributed if MPI is found" ON)
 option(NORMA_TESTS "Build the tests and the benchmark" ${PROJECT_IS_TOP_LEVEL})
 option(NORMA_EXAMPLES "Build the example programs" ${PROJECT_IS_TOP_LEVEL})
 option(NORMA_NATIVE "Build for this machine alone: its instruction set, and CUDA only if it has a GPU" OFF)
+option(NORMA_DRAFT_KERNELS "Compile the GPU's kernels quickly, to slow code, for a build that will not run them" OFF)
 option(NORMA_WERROR "Treat warnings as errors" OFF)
 option(NORMA_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 

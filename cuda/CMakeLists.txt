@@ -1,7 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS ops/*.cu runtime/*.cu runtime/*.cpp)
 file(GLOB norm_sources CONFIGURE_DEPENDS norm/*.cu norm/columns/*.cu norm/rows/*.cu norm/rows/instances/*.cu)
 
-# The norm kernels are a target of their own, so that they alone can be compiled for one more architecture.
 add_library(norma_cuda OBJECT ${sources})
 add_library(norma_cuda_norms OBJECT ${norm_sources})
 foreach(target norma_cuda norma_cuda_norms)
@@ -16,5 +15,11 @@ target_link_libraries(norma_cuda PRIVATE fmt::fmt)
 target_compile_definitions(norma_cuda PRIVATE NORMA_TOOLKIT_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 # The static runtime loads the driver at its first call, so programs start on a machine without one.
 target_link_libraries(norma PRIVATE norma_plans CUDA::cudart_static ${CMAKE_DL_LIBS})
+
+# One dtype of the kernels whose code depends on the architecture. CI compiles these for the oldest and the newest GPU.
+file(GLOB bf16_sources CONFIGURE_DEPENDS norm/columns/*_bf16.cu norm/rows/instances/*_bf16.cu)
+add_library(norma_cuda_sample OBJECT EXCLUDE_FROM_ALL ${bf16_sources} ops/small_gemm.cu ops/softmax.cu ops/transpose.cu)
+norma_set_cuda_options(norma_cuda_sample)
+target_link_libraries(norma_cuda_sample PRIVATE fmt::fmt)
 
 add_subdirectory(cudnn)
