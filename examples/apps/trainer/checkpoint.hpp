@@ -1,4 +1,4 @@
-// All that a run needs to go on, and a model to be used. docs/apps/checkpoints.md has the format.
+// All that a run needs to go on, and a model to be used. docs/apps/trainers.md has the format.
 #pragma once
 
 #include <filesystem>
