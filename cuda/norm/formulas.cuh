@@ -34,6 +34,17 @@ struct Variant {
 template <class Config>
 using StatsOf = Stats<typename Config::Acc, Config::kCentred>;
 
+/// Calls body(stats, usual). Usual input has no scale and a centre of 0, and 16-bit types have no time to apply those.
+/// So they get a copy of the body in which both are constants, which gives the same bits.
+template <class Config, class Body>
+NORMA_DEVICE void with_usual_apart(const StatsOf<Config>& stats, Body body, bool may_be_usual = true) {
+  if (sizeof(typename Config::In) == 2 && may_be_usual && stats.scale == 1 && stats.centre == 0) {
+    body(StatsOf<Config>{0, stats.residue, stats.r, 1, stats.count}, true);
+  } else {
+    body(stats, false);
+  }
+}
+
 /// Adds up `count` sums in the precision Total. Each of the threads gets the result.
 template <class Total, template <class> class Sums, class Acc, class Index>
 NORMA_DEVICE Sums<Acc> sum_strided(const Sums<Acc>* all, Index count, ThreadGroup& threads, int stride = 1) {
@@ -145,8 +156,10 @@ struct GradInputs {
 template <class Config, class Acc, int V, class Coefficients>
 NORMA_DEVICE GradInputs<Acc, V> grad_inputs_of(const Pack<Acc, V>& x, Pack<Acc, V> dy, const Coefficients& c,
                                                unsigned padded, const Norm& norm) {
-  const Pack<Acc, V> x_hat = normalised<Config>(x, c, padded, norm);
+  Pack<Acc, V> x_hat = normalised<Config>(x, c, padded, norm);
   if constexpr (Config::kMaskOrSilu) {
+    // Padding may hold anything, and 0·NaN is NaN.
+    if (padded != 0) each_element<V>([&](int e) { x_hat[e] = (padded >> e & 1) != 0 && dy[e] == 0 ? 0 : x_hat[e]; });
     clear(dy, norm.zero_padding ? padded : 0);
     if (norm.silu) {
       each_element<V>([&](int e) {
@@ -156,6 +169,13 @@ NORMA_DEVICE GradInputs<Acc, V> grad_inputs_of(const Pack<Acc, V>& x, Pack<Acc, 
     }
   }
   return {x_hat, dy};
+}
+
+/// dx = r·(g − offset − x̂·slope), with g = dy·γ. A padded element has no part in the statistics.
+template <class Config, class Acc>
+NORMA_DEVICE Acc input_grad_of(Acc g, Acc x_hat, DxTerms<Acc> terms, const StatsOf<Config>& stats,
+                               bool padded = false) {
+  return (padded ? g : fma(-x_hat, terms.slope, Config::kCentred ? g - terms.offset : g)) * stats.r * stats.scale;
 }
 
 /// dx = r·(g − offset − x̂·slope), with g = dy·γ. `dx_terms(e)` gives the DxTerms of an element's group.

@@ -41,13 +41,15 @@ NORMA_DEVICE void sum_parameter_grads(const ParameterSums& plan, unsigned block,
   }
 
   // Now each parameter gets some neighbouring lanes, which add up what x and z held of it.
-  auto* totals = reinterpret_cast<GradSums<double>*>(shared_memory());
   const int sharers = plan.x * plan.z;
-  if (z < plan.z) totals[y * (sharers + 1) + z * plan.x + x] = total;
-  __syncthreads();
   ThreadGroup threads(min(sharers, int{kWarpSize}));
   const bool present = threads.index() < plan.y && first_parameter + threads.index() < plan.count;
-  total = sum_strided<double>(totals + threads.index() * (sharers + 1), present ? sharers : 0, threads);
+  if (sharers > 1) {
+    auto* totals = reinterpret_cast<GradSums<double>*>(shared_memory());
+    if (z < plan.z) totals[y * (sharers + 1) + z * plan.x + x] = total;
+    __syncthreads();
+    total = sum_strided<double>(totals + threads.index() * (sharers + 1), present ? sharers : 0, threads);
+  }
   if (!present || threads.rank() != 0) return;
   if (dweight) dweight.store_float(first_parameter + threads.index(), total.g_x_hat);
   if (dbias) dbias.store_float(first_parameter + threads.index(), total.g);
@@ -71,12 +73,63 @@ __global__ void __launch_bounds__(kMaxThreads)
   });
 }
 
+/// The block's threads lie in rows of `across`, a power of two. This adds up each column of them, and calls
+/// store(column, index, total) in one thread for each total.
+template <int Count, class Store>
+NORMA_DEVICE void sum_down(Pack<float, Count> values, int across, Store store) {
+  auto* const of_warps = reinterpret_cast<Pack<float, Count>*>(shared_memory());
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 1; distance /= 2) {
+    if (distance < across) break;
+    each_element<Count>([&](int i) { values[i] += __shfl_xor_sync(kWholeWarp, values[i], distance); });
+  }
+  if (threadIdx.x % kWarpSize < across) of_warps[threadIdx.x / kWarpSize * across + threadIdx.x % kWarpSize] = values;
+  __syncthreads();
+#pragma unroll 1
+  for (int at = threadIdx.x; at < across * Count; at += blockDim.x) {
+    float total = 0;
+#pragma unroll 4
+    for (unsigned warp = 0; warp < blockDim.x / kWarpSize; ++warp)
+      total += of_warps[warp * across + at / Count][at % Count];
+    store(at / Count, at % Count, total);
+  }
+}
+
+/// The partial gradients of one wave of persistent blocks, whose rows are whole packs.
+struct PartialRows {
+  static constexpr int kThreads = 128, kAcross = 4, kInFlight = 6;
+  static constexpr int kDown = kThreads / kAcross, kMostRows = kDown * kInFlight;
+  int rows, packs, blocks;  // for each gradient
+  const float* partials[2];
+  Array grads[2];
+};
+
+/// The call waits for this kernel, so all of its loads start at once. A block has a few packs of one gradient.
+static __global__ void __launch_bounds__(PartialRows::kThreads)
+    sum_partial_rows(const __grid_constant__ PartialRows job) {
+  using Four = Pack<float, 4>;
+  const int which = blockIdx.x >= job.blocks ? 1 : 0, first = (blockIdx.x - which * job.blocks) * PartialRows::kAcross;
+  const int pack = first + threadIdx.x % PartialRows::kAcross, row = threadIdx.x / PartialRows::kAcross;
+  const Four* const terms = reinterpret_cast<const Four*>(job.partials[which]) + row * job.packs + pack;
+  wait_for_earlier_kernels();
+  const auto loaded = make_pack<PartialRows::kInFlight>([&](int i) {
+    const int further = i * PartialRows::kDown;
+    return pack < job.packs && row + further < job.rows ? terms[further * job.packs] : Four{};
+  });
+  Four sum = {};
+  each_element<PartialRows::kInFlight>([&](int i) { each_element<4>([&](int e) { sum[e] += loaded[i][e]; }); });
+  sum_down(sum, PartialRows::kAcross, [&](int column, int index, float total) {
+    if (first + column < job.packs) job.grads[which].store_float(4 * (first + column) + index, total);
+  });
+}
+
 /// For blocks that go along with those of a backward pass of plain rows, and read its x and dy once more.
 template <class Config>
 NORMA_DEVICE void sum_columns(const ParameterSums& plan, unsigned block, const NormBackward& job,
                               const RowTensors& tensors) {
   using Acc = typename Config::Acc;
   wait_for_earlier_kernels();
+  if (!job.dweight && !job.dbias) return;
   sum_parameter_grads<Acc>(plan, block, job.dweight, job.dbias, [&](int64_t column) {
     const Affine<Acc> parameters =
         Config::kFromOutput ? parameters_at<typename Config::In, Config::kCentred>(job, column) : Affine<Acc>{1, 0};

@@ -41,11 +41,6 @@ struct RawParameters {
     if (norm.weight) weights = gathered(first_weight, valid);
     if (WithBias && norm.bias) biases = gathered(first_bias, valid);
   }
-  template <bool WithBias>
-  NORMA_DEVICE void prefetch(const Norm& norm, int at) const {
-    if (norm.weight) prefetch_to_l1(first_weight + at);
-    if (WithBias && norm.bias) prefetch_to_l1(first_bias + at);
-  }
 
   template <class Acc>
   NORMA_DEVICE void widen_into(Pack<Acc, V>& wide_weights, Pack<Acc, V>& wide_biases) const {

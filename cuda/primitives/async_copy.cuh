@@ -26,8 +26,16 @@ NORMA_DEVICE void start_copy(void* shared, const T* global, bool async) {
   *static_cast<Raw<T, V>*>(shared) = load_raw<T, V>(global);
 }
 
-NORMA_DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+NORMA_DEVICE void prefetch_line_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 NORMA_DEVICE void prefetch_line_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+/// Has L2 fetch some whole packs, from sm_90 on. That is safe even while an earlier kernel writes them, because L2 is
+/// never out of date.
+NORMA_DEVICE void prefetch_to_l2([[maybe_unused]] const void* global, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
 
 /// Reads from L2, as a background copy of 16 bytes does.
 template <class T>
@@ -46,11 +54,16 @@ NORMA_DEVICE void commit_copies() {
 #endif
 }
 
-/// Waits for all of this thread's batches.
-NORMA_DEVICE void wait_for_all_copies() {
+/// Waits until at most `pending` of this thread's batches are on their way. The instruction takes a constant.
+template <int Most, int Count = 0>
+NORMA_DEVICE void wait_for_copies([[maybe_unused]] int pending) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group 0;" ::: "memory");
+  if constexpr (Count < Most) {
+    if (pending > Count) return wait_for_copies<Most, Count + 1>(pending);
+  }
+  asm volatile("cp.async.wait_group %0;" ::"n"(Count) : "memory");
 #endif
 }
+NORMA_DEVICE void wait_for_all_copies() { wait_for_copies<0>(0); }
 
 }  // namespace norma::gpu

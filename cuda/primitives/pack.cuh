@@ -45,6 +45,25 @@ NORMA_DEVICE Raw<T, V> load_raw(const void* address) {
   return *static_cast<const Raw<T, V>*>(address);
 }
 
+/// For a pack of 16 bytes that must not push parameters out of L1.
+template <class T, int V>
+NORMA_DEVICE Raw<T, V> load_once(const T* global) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(global));
+  Raw<T, V> raw;
+  memcpy(&raw, &v, sizeof raw);
+  return raw;
+}
+
+/// The same pack. The compiler must widen it again for this use, and cannot keep wide values in twice the registers.
+template <class T, int V>
+NORMA_DEVICE Raw<T, V> anew(Raw<T, V> raw) {
+  if constexpr (kPaired<T, V>) each_element<V / 2>([&](int word) { asm volatile("" : "+r"(raw[word])); });
+  return raw;
+}
+
 template <class Acc, class T, int V>
 NORMA_DEVICE Pack<Acc, V> widen(const Raw<T, V>& raw) {
   return make_pack<V>([&](int e) {

@@ -1,137 +1,54 @@
-// The pipeline of a persistent block: a ring of stages in shared memory, which producers fill some steps ahead of the
-// threads that read them.
+// The pipeline of a persistent warp: its loads run some steps ahead of its arithmetic, and no faster than memory.
 #pragma once
 
-#include <climits>
-
 #include "cuda/primitives/async_copy.cuh"
-#include "cuda/primitives/barrier.cuh"
-#include "cuda/primitives/ring_layout.hpp"
 
 namespace norma::gpu {
 
-static_assert(sizeof(Barrier) == kBarrierBytes);
-
-/// A place in a ring. Filling, summing and writing each have their own, and take the stages in order.
-struct RingCursor {
-  int stage = 0;
-  int parity = 0;  // of the laps so far
-
-  NORMA_DEVICE void advance(int stages) {
-    if (++stage < stages) return;
-    stage = 0;
-    parity ^= 1;
-  }
-};
-
-/// The producers are the block's first warps. They start a stage's copies and commit it, and the readers wait for it.
-/// The caller sees to it that all have read a stage before it is filled again.
-class Ring {
+/// A place in a warp's ring of stages in shared memory. Filling, summing and writing each have their own, and take the
+/// stages in order.
+class RingCursor {
  public:
-  /// The whole block calls this.
-  NORMA_DEVICE explicit Ring(const RingLayout& layout) : layout_(layout) {
-    if (threadIdx.x < layout.stages) barrier({static_cast<int>(threadIdx.x)}).init(layout.producers);
-    __syncthreads();
-  }
+  NORMA_DEVICE RingCursor(char* first, int stages, int stage_bytes)
+      : first_(first), ring_bytes_(stages * stage_bytes), stage_bytes_(stage_bytes) {}
 
-  NORMA_DEVICE char* stage(RingCursor at) const {
-    return shared_memory() + layout_.stages_offset + at.stage * layout_.stage_bytes;
-  }
-  NORMA_DEVICE void advance(RingCursor& at) const { at.advance(layout_.stages); }
-
-  /// Copies whole packs to an offset in the stage. The thread of `rank` 0 starts a bulk copy, and the other kinds take
-  /// the whole block.
-  NORMA_DEVICE void copy(RingCursor at, int offset, const void* global, int bytes, int rank) {
-    char* const target = stage(at) + offset;
-#if __CUDA_ARCH__ >= 900
-    if (layout_.copies == Copies::bulk) {
-      if (rank != 0 || bytes == 0) return;
-      barrier(at).expect_bytes(bytes);
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                       shared_address(target)),
-                   "l"(global), "r"(bytes), "r"(shared_address(&barrier(at)))
-                   : "memory");
-      return;
-    }
-#endif
-#pragma unroll 2
-    for (int done = rank * kPackBytes; done < bytes; done += blockDim.x * kPackBytes) {
-      copy_own<unsigned, 4>(target + done, reinterpret_cast<const unsigned*>(static_cast<const char*>(global) + done));
-    }
-  }
-
-  /// One producer copies at most a pack to a place in the stage that it commits next.
-  template <class T, int V = 1>
-  NORMA_DEVICE void copy_own(void* shared, const T* global) {
-    start_copy<T, V>(shared, global, layout_.copies != Copies::plain);
-    has_own_copies_ = true;
-  }
-
-  /// Each producing warp calls this once for each stage, after its copies.
-  NORMA_DEVICE void commit(RingCursor at) {
-    if (has_own_copies_) barrier(at).expect_own_copies();
-    has_own_copies_ = false;
-    barrier(at).arrive_as_warp();
-  }
-
-  /// The whole block waits until all of the stage's copies have arrived.
-  NORMA_DEVICE void wait(RingCursor at) const {
-    layout_.copies == Copies::plain ? __syncthreads() : barrier(at).wait(at.parity);
-  }
-
-  /// The whole block calls this after it has written to idle stages, and before it fills them again.
-  NORMA_DEVICE static void reclaim() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-    __syncthreads();
+  /// Returns the stage, and moves on to the next.
+  NORMA_DEVICE char* take() {
+    char* const stage = first_ + offset_;
+    offset_ = offset_ + stage_bytes_ == ring_bytes_ ? 0 : offset_ + stage_bytes_;
+    return stage;
   }
 
  private:
-  NORMA_DEVICE Barrier& barrier(RingCursor at) const {
-    return reinterpret_cast<Barrier*>(shared_memory() + layout_.barriers_offset)[at.stage];
-  }
-
-  const RingLayout& layout_;
-  bool has_own_copies_ = false;
+  char* first_;
+  int offset_ = 0, ring_bytes_, stage_bytes_;
 };
 
-/// Keeps persistent blocks abreast. SMs do not get equal shares of a full memory bus, so with equal work some would end
-/// long before the others, and those that are left could not fill the bus. Here the blocks count their steps in one
-/// word, and a block that is ahead of the mean waits before it loads more.
-///
-/// Only the speed depends on that word. So block 0 clears it with no barrier, and a block whose wait is in vain, as
-/// when the others are not resident, stops waiting. The first thread acts for its block.
+/// Holds a warp to its share of the memory's bandwidth. SMs do not get equal shares of an overloaded bus, so with equal
+/// work some would end long before the others, and those that are left could not fill it.
 class Pacer {
  public:
-  /// With no `counter`, it does nothing. A block may be `lead` quarters of a step ahead.
-  NORMA_DEVICE Pacer(unsigned* counter, int lead)
-      : counter_(counter), needed_(-lead * static_cast<int>(gridDim.x) / 4) {}
+  /// With a step of 0, it never waits.
+  NORMA_DEVICE explicit Pacer(int step_nanoseconds) : step_(step_nanoseconds), due_(step_ != 0 ? now() : 0) {}
 
-  /// Comes first, once the kernel may touch global memory.
-  NORMA_DEVICE void start() const {
-    if (counter_ != nullptr && blockIdx.x == 0 && threadIdx.x == 0) atomicExch(counter_, 0);
-  }
-
-  /// Comes before each refill of a stage, and not before the first filling.
-  NORMA_DEVICE void step() {
-    if (counter_ == nullptr || threadIdx.x != 0) return;
-#pragma unroll 1
-    for (int polls = 0; seen_ < needed_; ++polls) {
-      seen_ = static_cast<int>(*static_cast<volatile unsigned*>(counter_));
-      if (polls == kMaxPolls) needed_ = INT_MIN;
+  NORMA_DEVICE void wait_for_next_step() {
+    if (step_ == 0) return;
+    due_ += step_;
+    // The difference is huge for a warp that is late, and also if the clock has been set back.
+    while (due_ - now() < kLongestWait) {
     }
-    // The result is not awaited until the next step. That of an addition would be, because the compiler shares it in
-    // the warp, and with a limit of UINT_MAX this would become one.
-    seen_ = static_cast<int>(atomicInc(counter_, INT_MAX));
-    needed_ += static_cast<int>(gridDim.x);
   }
 
  private:
-  static constexpr int kMaxPolls = 64;  // each takes about half a microsecond
+  static constexpr unsigned kLongestWait = 50'000;
 
-  unsigned* counter_;
-  int needed_, seen_ = 0;
+  NORMA_DEVICE static unsigned now() {
+    unsigned nanoseconds = 0;
+    asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(nanoseconds));
+    return nanoseconds;
+  }
+
+  unsigned step_, due_;
 };
 
 }  // namespace norma::gpu

@@ -2,6 +2,7 @@
 
 #include "core/backend/sums.hpp"
 #include "cuda/primitives/device.cuh"
+#include "cuda/primitives/fast_divisor.hpp"
 
 namespace norma::gpu {
 
@@ -10,10 +11,17 @@ namespace norma::gpu {
 /// every width. Also, every thread gets the result here, with the same bits.
 ///
 /// All threads of a warp call each method together, and all of the block do if a group has more than one warp.
+/// Values are combined in a balanced tree, neighbours first.
 class ThreadGroup {
  public:
-  NORMA_DEVICE explicit ThreadGroup(int size, void* shared = nullptr)
-      : size_(size), index_(divided(threadIdx.x)), shared_(static_cast<char*>(shared)) {}
+  /// With a barrier of its own, a group sums without the rest of the block. An SM holds few blocks of such a kernel.
+  enum class Barrier { of_block, own };
+
+  NORMA_DEVICE explicit ThreadGroup(int size, void* shared = nullptr, Barrier barrier = Barrier::of_block)
+      : size_(size), index_(divided(threadIdx.x)), shared_(static_cast<char*>(shared)), barrier_(barrier) {}
+  /// For a short kernel, which has no time to divide.
+  NORMA_DEVICE ThreadGroup(int size, FastDivisor by_size, void* shared)
+      : size_(size), index_(by_size.quotient_of(threadIdx.x)), shared_(static_cast<char*>(shared)) {}
 
   NORMA_DEVICE int size() const { return size_; }
   /// This thread's index in the group.
@@ -65,30 +73,32 @@ class ThreadGroup {
       for (int distance = 1; distance < size_; distance *= 2) value = combined(value, shuffle_xor(value, distance));
       return value;
     }
-    const auto over_warp = [&] {
 #pragma unroll
-      for (int distance = 1; distance < kWarpSize; distance *= 2) value = combined(value, shuffle_xor(value, distance));
-    };
-    over_warp();
+    for (int distance = 1; distance < kWarpSize; distance *= 2) value = combined(value, shuffle_xor(value, distance));
     if (size_ == kWarpSize) return value;
     set_ ^= kThreadGroupSharedBytes / 2;
     T* warps = reinterpret_cast<T*>(shared_ + set_);
     if (threadIdx.x % kWarpSize == 0) warps[threadIdx.x / kWarpSize] = value;
-    __syncthreads();
-    warps += index_ * size_ / kWarpSize;
-    if (size_ > 4 * kWarpSize) {
-      value = threadIdx.x % kWarpSize < size_ / kWarpSize ? warps[threadIdx.x % kWarpSize] : neutral;
-      over_warp();
-      return value;
+    if (barrier_ == Barrier::own) {
+      asm volatile("bar.sync %0, %1;" ::"r"(index_ + 1), "r"(size_) : "memory");
+    } else {
+      __syncthreads();
     }
-    value = combined(warps[0], warps[1]);
-    if (size_ > 2 * kWarpSize) value = combined(value, warps[2]);
-    if (size_ > 3 * kWarpSize) value = combined(value, warps[3]);
+    // Each set of `lanes` has all of the warps' results.
+    const unsigned count = unsigned(size_) / kWarpSize, lanes = count <= 4 ? 4 : (count <= 16 ? 16 : kWarpSize);
+    const unsigned warp = threadIdx.x & (lanes - 1);
+    value = warp < count ? warps[index_ * count + warp] : neutral;
+#pragma unroll
+    for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
+      if ((distance == 4 || distance == 16) && distance == lanes) break;
+      value = combined(value, shuffle_xor(value, distance));
+    }
     return value;
   }
 
   int size_, index_;
   char* shared_;
+  Barrier barrier_ = Barrier::of_block;
   int set_ = 0;
 };
 

@@ -35,7 +35,7 @@ detail::NormCall describe(const NormCase& c) {
 
 }  // namespace
 
-void explain(std::ostream& out, const Case& c) {
+void explain(std::ostream& out, const Case& c, const gpu::DeviceProperties& device) {
   const detail::NormCall call = describe(c.norm);
   backend::Norm norm = detail::plan_norm(call, c.norm.dtype);
   // The planners ask whether there is a mask, and never read it.
@@ -45,9 +45,10 @@ void explain(std::ostream& out, const Case& c) {
     const gpu::Pass pass{.backward = backward,
                          .saves = backward && c.norm.memory_efficient ? gpu::Saves::output : gpu::Saves::input,
                          .has_parameters = call.weight.defined(),
-                         .input_count = (backward ? 2 : 1) + (c.norm.residual ? 1 : 0)};
+                         .input_count = (backward ? 2 : 1) + (c.norm.residual ? 1 : 0),
+                         .tensors_moved = c.norm.residual ? 4 : 3};
     out << (backward ? "  backward: " : "  forward: ");
-    norm.channels_last ? out << gpu::plan_columns({norm, pass}) : out << gpu::plan_rows({norm, pass});
+    norm.channels_last ? out << gpu::plan_columns({norm, pass, device}) : out << gpu::plan_rows({norm, pass, device});
   }
 }
 

@@ -12,6 +12,7 @@
 #include "tests/bench/real_size.hpp"
 #include "tests/bench/scaling.hpp"
 #include "tests/bench/step.hpp"
+#include "tests/plan/devices.hpp"
 
 using namespace bench;
 using namespace norma;
@@ -40,13 +41,19 @@ bool report(const Case& c, Passes& passes) {
 int main(int argc, char** argv) try {
   std::filesystem::path file, losses;
   std::string device_text = "auto";
-  std::string model = "mlp";
+  std::string model = "mlp", card = "h100";
   bool tuning = false, explaining = false, fused = false;
   CLI::App app("Checks and times Norma's norms, forward and backward, in microseconds.", "norma-bench");
   app.add_option("cases", file, "A CSV file with the columns op,shape,arg,dtype");
   app.add_option("--device", device_text, "auto, cpu, cuda or cuda:<index>");
-  CLI::Option* explain_flag = app.add_flag(
-      "--explain", explaining, "Print each case's launch plans for an H100, and time nothing; needs no GPU");
+  CLI::Option* explain_flag = app.add_flag("--explain", explaining,
+                                           "Print each case's launch plans for a card, and time nothing; needs no GPU");
+  std::map<std::string, gpu::DeviceProperties> cards;
+  for (const gpu::Card& known : gpu::kCards) cards.emplace(known.name, known.properties);
+  app.add_option("--card", card, "The GPU for --explain")
+      ->check(CLI::IsMember(cards))
+      ->needs(explain_flag)
+      ->capture_default_str();
   app.add_flag("--tune", tuning, "On a GPU, time a grid of launches for each case; the first row is the plan's own")
       ->excludes(explain_flag);
   CLI::App* step = app.add_subcommand("step", "Time a training step of a model")->fallthrough();
@@ -66,7 +73,7 @@ int main(int argc, char** argv) try {
   if (*scaling) return time_scaling() ? 0 : 1;
   if (explaining) {
     if (file.empty() || *step || *ops) fail("--explain: needs a file of cases, and no command");
-    for (const Case& c : read_cases(file)) explain(std::cout, c);
+    for (const Case& c : read_cases(file)) explain(std::cout, c, cards.at(card));
     return 0;
   }
 
@@ -86,8 +93,9 @@ int main(int argc, char** argv) try {
   if (tuning && !device.is_cuda()) fail("--tune: got the CPU, but needs a GPU");
   const std::unique_ptr<Clock> clock = clock_for(device);
   fmt::print("op,shape,arg,dtype,{}\n",
-             tuning ? "pass,of_stream,packs,threads,crew,stages,steps,tile_bytes,two_pass,slice_bytes,lead"
-                    : "peer,fwd_us,bwd_us,note");
+             tuning
+                 ? "pass,of_stream,packs,threads,crew,stages,steps,tile_bytes,two_pass,slice_bytes,lag,pace,lookahead"
+                 : "peer,fwd_us,bwd_us,note");
   bool all_right = true;
   for (const Case& c : cases) {
     Passes passes(c.norm, device, *clock, tuning ? 3 : 9);

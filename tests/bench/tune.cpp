@@ -16,6 +16,10 @@ std::vector<Tuning> short_lived_candidates(std::int64_t row_bytes) {
     for (const int threads : {64, 128, 256, 512, 1024}) {
       if (row_bytes > 32768 && packs * threads < 512) continue;
       all.push_back({packs, threads});
+      if (threads == (row_bytes <= 4096 ? 128 : 1024)) {
+        for (const int quarters : {-1, 2, 4})
+          all.push_back({.packs = packs, .threads = threads, .lookahead = quarters});
+      }
       if (row_bytes <= 1024 && threads == 128) {
         for (const int lanes : {1, 2, 8, 16}) all.push_back({packs, threads, lanes});
       }
@@ -27,11 +31,15 @@ std::vector<Tuning> short_lived_candidates(std::int64_t row_bytes) {
 
 std::vector<Tuning> persistent_candidates(std::int64_t row_bytes) {
   std::vector<Tuning> all;
+  for (const int pace : {-1, 88, 90, 92}) {
+    for (const int stages : {2, 3}) all.push_back({.stages = stages, .pace = pace});
+  }
   for (const int packs : {1, 2, 3, 4}) {
-    for (const int threads : {128, 256, 512}) {
-      for (const int stages : {1, 2, 3, 4, 6}) all.push_back({.packs = packs, .threads = threads, .stages = stages});
-      for (const int steps : {2, 16, 48}) all.push_back({.packs = packs, .threads = threads, .steps = steps});
-      for (const int lead : {-1, 2, 4, 8}) all.push_back({.packs = packs, .threads = threads, .lead = lead});
+    for (const int threads : {128, 256, 384, 512}) {
+      for (const int stages : {2, 3}) all.push_back({.packs = packs, .threads = threads, .stages = stages});
+      if (row_bytes > 24576) {
+        for (const int lag : {1, 2}) all.push_back({.packs = packs, .threads = threads, .lag = lag});
+      }
       if (row_bytes > 1 << 20) all.push_back({.packs = packs, .threads = threads, .two_pass = true});
     }
   }
@@ -74,8 +82,9 @@ void tune(const std::string& key, const checks::NormCase& c, Passes& passes) {
     std::stable_sort(results.begin(), results.end(), [](const auto& a, const auto& b) { return a.first > b.first; });
     results.insert(results.begin(), {ratio_with({}), {}});
     for (const auto& [ratio, t] : results) {
-      fmt::print("{},{},{:.3f},{},{},{},{},{},{},{:d},{},{}\n", key, backward ? "bwd" : "fwd", ratio, t.packs,
-                 t.threads, t.lanes_per_chunk, t.stages, t.steps, t.tile_bytes, t.two_pass, t.slice_bytes, t.lead);
+      fmt::print("{},{},{:.3f},{},{},{},{},{},{},{:d},{},{},{},{}\n", key, backward ? "bwd" : "fwd", ratio, t.packs,
+                 t.threads, t.lanes_per_chunk, t.stages, t.steps, t.tile_bytes, t.two_pass, t.slice_bytes, t.lag,
+                 t.pace, t.lookahead);
     }
   }
 }

@@ -22,6 +22,11 @@ void check_with(const gpu::Tuning& tuning, std::initializer_list<int64_t> widths
 }  // namespace
 
 GPU_TEST("strategies: the usual choices") { check_with({}, {5, 96, 1027, 6000, 20000}, 5); }
+GPU_TEST("strategies: a small backward pass in one launch") {
+  check_with({}, {8, 1152, 40, 3080, 16384, 8192, 64, 768}, 3);
+  check_with({}, {24, 512, 1032, 8}, 333);
+}
+GPU_TEST("strategies: rows of one block with unequal steps") { check_with({.steps = 3}, {777, 1031, 1501, 999}, 7); }
 GPU_TEST("strategies: several rows for each thread") {
   check_with({.packs = 8, .stages = 3, .steps = 4}, {24, 13, 777, 200}, 70);
 }
@@ -31,11 +36,18 @@ GPU_TEST("strategies: one lane for each chunk") {
 GPU_TEST("strategies: several rows of several warps") {
   check_with({.packs = 2, .threads = 384}, {1100, 384, 768}, 11);
 }
-GPU_TEST("strategies: a long ring, with pacing") { check_with({.steps = 13}, {8, 131, 1024, 2560, 9, 96}, 41); }
-GPU_TEST("strategies: without bulk copies and clusters") {
+GPU_TEST("strategies: a long ring, with pacing") {
+  check_with({.steps = 13, .pace = 1}, {8, 131, 1024, 2560, 9, 96}, 41);
+}
+GPU_TEST("strategies: without clusters") {
   check_with({.steps = 5, .before_hopper = true}, {1000, 33001, 129, 20480}, 11);
   check_with({.packs = 1, .threads = 64, .before_hopper = true}, {1201, 1024, 1999, 600}, 5);
 }
+GPU_TEST("strategies: each count of packs in registers") {
+  for (const int packs : {2, 3, 4, 8})
+    check_with({.packs = packs, .steps = 3}, {1152, 8, 4104, 40, 768, 192, 2880, 64}, 9);
+}
+GPU_TEST("strategies: the partial gradients of a whole wave") { check_with({.steps = 2}, {1000, 72, 2056, 520}, 1100); }
 GPU_TEST("strategies: one thread for each row") { check_with({.packs = 8, .steps = 3}, {9, 3, 23, 14, 65}, 700); }
 GPU_TEST("strategies: one stage") { check_with({.stages = 1, .steps = 3}, {777, 64, 9}, 26); }
 GPU_TEST("strategies: exchange between resident blocks") {

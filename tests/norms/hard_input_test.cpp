@@ -4,11 +4,12 @@
 
 namespace {
 
-/// The layouts at a width that one team takes, and at widths that are cut into parts.
+/// The layouts at a width that one team takes, and at widths that are cut into parts. Many samples make a call
+/// too large for a single launch.
 std::vector<NormCase> hard_layouts(DType dtype) {
   std::vector<NormCase> cases;
-  for (const int64_t width : {3, 256, 2500, 70001}) {
-    for (NormCase c : layouts(dtype, width, width > 256 ? 2 : 5)) {
+  for (const int64_t width : {3, 16, 256, 2500, 70001}) {
+    for (NormCase c : layouts(dtype, width, width == 16 ? 1025 : (width > 256 ? 2 : 5))) {
       c.memory_efficient = false;
       if (width < 70001 || dtype == DType::f32) cases.push_back(c);
     }
@@ -96,11 +97,16 @@ DEVICE_TEST("hard input: sums and squares that overflow or underflow") {
   for (const auto& [dtype, sizes] : ranges) {
     for (NormCase c : hard_layouts(dtype)) {
       if (c.residual) continue;
-      NormInputs inputs = draw_inputs(c, device);
+      const NormInputs drawn = draw_inputs(c, device);
       const Tensor unit = rand(c.shape, {DType::f64, device}) * 2 - 1;
       for (const double size : sizes) {
         c.eps = size < 1 ? std::optional(0.0) : std::nullopt;
         INFO(c.text(), " size ", size);
+        NormInputs inputs = drawn;
+        if (c.masked && size == std::ranges::max(sizes) && dtype != DType::f16) {
+          // Where the valid values are all equal, x̂ of such padding overflows, and so would its true gradients.
+          inputs.dy = ops::masked_fill(inputs.dy, ne(inputs.mask.reshape(c.shape.with(c.channel_axis(), 1)), 0), 0);
+        }
         inputs.x = (unit * size).to(dtype);
         CHECK(verify(c, inputs));
         inputs.x = (abs(unit) * size).to(dtype);

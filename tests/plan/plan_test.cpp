@@ -18,7 +18,21 @@ bool is_resident(const Plan& plan, const DeviceProperties& properties) {
          each * (plan.shared_bytes + properties.shared_reserved) <= properties.shared_per_sm;
 }
 
-bool covers(const RowPlan& plan, const Norm& norm) {
+/// For the kernels that have no chunks.
+bool threads_cover(const RowPlan& plan, const Norm& norm) {
+  const RowTiling& tiling = plan.tiling;
+  const int pack = 16 / size_of(norm.x_dtype);
+  const int64_t head = pack - std::gcd<int64_t>(norm.width(), pack);
+  const bool is_alone = tiling.rows_per_block == 1;
+  return plan.slices * tiling.threads_per_row * plan.packs_per_thread * pack >= norm.width() + head &&
+         plan.group_batches * tiling.rows_per_block * plan.persistent.steps >= norm.rows() &&
+         (32 % tiling.threads_per_row == 0 ||
+          (tiling.threads_per_row % 32 == 0 &&
+           (is_alone || plan.persistent.enabled || plan.parameters.sums_by_column))) &&
+         (plan.slices == 1 || (is_alone && plan.persistent.enabled));
+}
+
+bool chunks_cover(const RowPlan& plan, const Norm& norm) {
   const RowTiling& tiling = plan.tiling;
   const int pack = 16 / size_of(norm.x_dtype);
   const int64_t head = tiling.by_element ? 0 : pack - std::gcd<int64_t>(tiling.segment_size, pack);
@@ -28,22 +42,21 @@ bool covers(const RowPlan& plan, const Norm& norm) {
          tiling.lanes_per_chunk * plan.packs_per_thread * pack >= tiling.chunk_size &&
          plan.slices * tiling.threads_per_row >= tiling.segments * tiling.chunks_per_segment * tiling.lanes_per_chunk &&
          (tiling.chunks_per_segment == 1 || tiling.lanes_per_chunk == 32) &&
-         plan.group_batches * tiling.rows_per_block * tiling.warp_steps * plan.persistent.steps >= norm.rows() &&
+         plan.group_batches * tiling.rows_per_block * tiling.warp_steps >= norm.rows() &&
          (plan.slices == 1 ? whole_warps || 32 % tiling.threads_per_row == 0
                            : whole_warps && tiling.rows_per_block == 1);
 }
 
 bool can_persist(const RowPlan& plan, const Norm& norm, const Pass& pass, const DeviceProperties& properties) {
   const Persistent& persistent = plan.persistent;
-  const int in_registers =
-      packs_in_registers({size_of(norm.x_dtype), norm.centred, norm.silu, pass.saves == Saves::output, pass.step});
+  const int in_registers = packs_in_registers(
+      {size_of(norm.x_dtype), norm.centred, norm.silu, pass.saves == Saves::output, pass.step}, persistent.keeps);
   const bool exchanges = plan.strategy == Strategy::multi_block;
   return plan.packs_per_thread <= in_registers && plan.threads <= kMaxThreads &&
          persistent.row_stride % norm.groups == 0 &&
          (persistent.steps == 1 || persistent.row_stride * norm.width() * size_of(norm.x_dtype) % 16 == 0) &&
-         persistent.row_stride * persistent.steps >= persistent.run_length &&
-         persistent.ring.stages >= std::min(persistent.lag + 1, persistent.steps) &&
-         persistent.ring.stages <= kMaxStages && exchanges == (persistent.lag > 0) &&
+         persistent.row_stride * persistent.steps >= persistent.run_length && persistent.stages > persistent.lag &&
+         persistent.stages <= kMaxStages && exchanges == (persistent.lag > 0) &&
          (!exchanges || is_resident(plan, properties));
 }
 
@@ -72,7 +85,7 @@ CPU_TEST("plans: any problem, device and tuning gives a launch that fits and cov
     INFO("trial ", trial);
     const RowPlan plan = plan_rows({norm, pass, properties, tuned});
     REQUIRE(can_launch(plan, properties));
-    REQUIRE(covers(plan, norm));
+    REQUIRE((plan.tiling.pack_stride != 0 ? threads_cover : chunks_cover)(plan, norm));
     if (plan.persistent.enabled) REQUIRE(can_persist(plan, norm, pass, properties));
   }
 }
@@ -112,6 +125,32 @@ CPU_TEST("plans: on an H100, rows up to 262144 wide are read once") {
       INFO("width ", width);
       CHECK(plan_rows({norm, usual_pass(false)}).strategy != Strategy::two_pass);
       CHECK(plan.strategy != Strategy::two_pass);
+    }
+  }
+}
+
+CPU_TEST("plans: faster memory gets more loads in flight, and a shorter step") {
+  const Norm norm{
+      .samples = 1 << 16, .channels = 4096, .centred = true, .x_dtype = DType::bf16, .y_dtype = DType::bf16};
+  const auto plan_for = [&](std::string_view name) {
+    return plan_rows({norm, usual_pass(true), std::ranges::find(kCards, name, &Card::name)->properties}).persistent;
+  };
+  CHECK(plan_for("b200").stages > plan_for("a100").stages);
+  CHECK(plan_for("h200").step_nanoseconds < plan_for("h100").step_nanoseconds);
+  CHECK(plan_for("rtx5090").step_nanoseconds > 0);
+  CHECK(plan_for("l4").step_nanoseconds == 0);
+}
+
+CPU_TEST("plans: on each card, the order of a row's sums does not depend on the batch") {
+  for (const Card& card : kCards) {
+    for (int64_t width = 8; width <= 32768; width += 8) {
+      const auto order_with = [&](int64_t rows) {
+        const RowPlan plan = plan_rows({{.samples = rows, .channels = width}, usual_pass(false), card.properties});
+        return std::tuple(plan.form, plan.packs_per_thread << plan.in_registers.spread, plan.tiling.pack_stride,
+                          plan.tiling.chunk_size, plan.tiling.threads_per_row * plan.packs_per_thread, plan.slices);
+      };
+      INFO(card.name, ", width ", width);
+      REQUIRE(order_with(1) == order_with(1 << 20));
     }
   }
 }

@@ -8,12 +8,14 @@
 
 namespace norma::gpu {
 
-/// The threads of a block, in the kernels that need 128 registers.
-inline constexpr int kMaxThreads = 512;
+/// The threads of any block, and of one whose kernel needs 128 registers.
+inline constexpr int kMaxBlockThreads = 1024, kMaxThreads = 512;
 /// The stages of a ring of rows.
-inline constexpr int kMaxStages = 16;
+inline constexpr int kMaxStages = 5;
 /// The packs of a thread in a persistent row kernel, and the registers that it has for their columns.
 inline constexpr int kMaxPersistentPacks = 4, kColumnRegisters = 80;
+/// The packs that a thread of the forward pass holds in registers are a power of two: as a rule, and at most.
+inline constexpr int kUsualPacks = 4, kMostPacks = 8;
 
 /// What a kernel may apply beyond the plain formulas.
 enum class Extras { none, mask_or_silu };
@@ -24,6 +26,9 @@ enum class Saves { input, output };
 /// the others for RMSNorm, all in the form `plain`.
 enum class Step { none, silu, gate, gate_first, rotary, scaled_add };
 
+/// A rotation pairs one pack in each half of the row.
+constexpr int usual_packs_with(Step step) { return step == Step::rotary ? 2 : kUsualPacks; }
+
 /// What decides the registers of a persistent row kernel.
 struct PersistentKind {
   int element_bytes;
@@ -31,21 +36,29 @@ struct PersistentKind {
   Step step;
 };
 
-/// The most packs that a thread of a persistent row kernel holds. For each element it keeps in registers the
-/// parameters, their gradients, what it takes to undo them or to redo the activation, and what a step needs.
-constexpr int packs_in_registers(const PersistentKind& kind) {
-  if (kind.step == Step::rotary) return 2;  // one in each half of the row
+/// The most packs that a thread of a persistent row kernel holds, or 0 if it is not worth compiling. For each element
+/// it has in registers the parameters, their gradients, what it takes to undo them or to redo a step, and if it `keeps`
+/// them, x̂ and g.
+constexpr int packs_in_registers(const PersistentKind& kind, bool keeps) {
+  if (kind.step == Step::rotary) return 2;
   const int parameters = kind.centred ? 2 : 1;
   const int arrays = 1 + parameters + (kind.from_output ? parameters : 0) +
-                     (kind.silu || kind.step != Step::none ? 1 : 0) + (kind.step == Step::scaled_add ? 1 : 0);
+                     (kind.silu || kind.step != Step::none ? 1 : 0) + (kind.step == Step::scaled_add ? 1 : 0) +
+                     (keeps ? 2 : 0);
   const int registers_per_pack = kPackBytes / std::min(kind.element_bytes, 4);
-  return std::min(kColumnRegisters / (arrays * registers_per_pack), int{kMaxPersistentPacks});
+  const int packs = std::min(kColumnRegisters / (arrays * registers_per_pack), int{kMaxPersistentPacks});
+  if (!keeps) return packs;
+  const int kept = 16 / registers_per_pack;  // with 16 elements, a row's reduction costs little beside them
+  return packs >= kept ? kept : 0;
 }
 
 /// The registers in which a thread of the forward pass awaits parameters. With more, the kernels spill.
 inline constexpr int kParameterBytesAhead = 64;
 
-/// The threads on an SM of a row kernel with short-lived blocks, which sets its limit of registers.
-constexpr int resident_row_threads(int element_bytes) { return element_bytes == 8 ? 512 : 1024; }
+/// The threads on an SM of a row kernel that stages its rows, which sets its limit of registers. A kernel is `heavy` if
+/// it has a mask, SiLU or parameters for each element, or is for several slices in backward.
+constexpr int resident_row_threads(int element_bytes, bool heavy) {
+  return element_bytes == 8 ? 512 : (heavy ? 768 : 1024);
+}
 
 }  // namespace norma::gpu

@@ -1,105 +1,121 @@
 // The plan of the backward pass whose blocks loop over rows.
 #include <numeric>
 
-#include "cuda/norm/plan/ring.hpp"
 #include "cuda/norm/plan/row_tiling.hpp"
 
 namespace norma::gpu {
 namespace {
 
 constexpr const PersistentPolicy& policy = kPolicy.persistent;
-constexpr int kStagedResults = 2;  // for short unaligned rows
 
-int register_packs(const Rows& rows) {
+int register_packs(const Rows& rows, bool keeps) {
   const auto& [norm, pass, device, tuning] = static_cast<const Problem&>(rows);
-  return packs_in_registers({element_bytes(norm), norm.centred, norm.silu, pass.saves == Saves::output, pass.step});
+  return packs_in_registers({element_bytes(norm), norm.centred, norm.silu, pass.saves == Saves::output, pass.step},
+                            keeps);
 }
 
-int staged_results(const RowTiling& tiling) { return tiling.stages_output ? kStagedResults : 0; }
-
-int choose_packs(const Rows& rows, int threads) {
+/// As many packs as a thread can keep, or more if whole rows then leave fewer of a block's lanes idle.
+int choose_packs(const Rows& rows, int threads, int most) {
+  if (rows.pass.step == Step::rotary) return 2;
+  const int kept = rows.segments.unaligned ? 0 : register_packs(rows, true);
+  const auto rows_per_pack = [&](int packs) { return 1.0 * (threads / threads_to_hold(rows, packs)) / packs; };
+  int packs = kept > 0 ? kept : most;
+  for (int more = packs + 1; more <= most; ++more) {
+    const bool has_time =
+        threads_to_hold(rows, more) <= kWarpSize || rows.packs_to_fill(threads) >= int64_t{policy.min_steps} * more;
+    if (has_time && rows_per_pack(more) >= policy.min_gain * rows_per_pack(packs)) packs = more;
+  }
+  packs = static_cast<int>(std::clamp<int64_t>(rows.packs_to_fill(policy.threads_to_fill_sm), 1, packs));
   const int64_t for_one_block = ceil_div(rows.packs_per_segment, threads);
-  const int most = rows.segments.unaligned ? kMaxPersistentPacks : policy.packs;
-  const int64_t usual = std::min<int64_t>(rows.packs_to_fill(policy.threads_to_fill_sm), most);
-  const int64_t wanted = for_one_block <= register_packs(rows) ? std::max(for_one_block, usual) : most;
-  const int results =
-      rows.packs_per_segment < int64_t{kWarpSize} * kMaxPersistentPacks ? staged_results(rows.segments) : 0;
-  return std::min({register_packs(rows), packs_that_fit(rows, rows.pass.input_count + results, threads, 1),
-                   tuned_or(rows.tuning.packs, wanted)});
+  return std::min(most, tuned_or(rows.tuning.packs, std::clamp<int64_t>(for_one_block, packs, kMaxPersistentPacks)));
 }
 
-RowTiling choose_tiling(const Rows& rows) {
-  if (rows.pass.step == Step::rotary) {
-    RowTiling tiling = rows.segments;
-    tiling.lanes_per_chunk = pow2_ceil(rows.packs_per_segment / 2);
-    return with_threads(with_chunks(rows, tiling, 1, 2), tiling.lanes_per_chunk,
-                        block_threads(rows, policy.short_row_threads));
-  }
+/// The plan's threads, packs, slices and form.
+RowPlan choose_threads(const Rows& rows) {
   const bool is_small_call = rows.is_small() && rows.packs_per_segment <= policy.small_call_segment;
-  const int threads = block_threads(rows, is_small_call ? policy.small_call_threads : kMaxThreads);
-  const int packs = choose_packs(rows, threads);
-  const auto cut_into = [&](int64_t chunks) { return with_chunks(rows, choose_lanes(rows, packs), chunks, packs); };
-  const int64_t chunks = ceil_div(rows.packs_per_segment, int64_t{kWarpSize} * packs);
-  const int warps = threads / kWarpSize;
-  if (chunks > warps) {
-    const int64_t spare = round_up<int64_t>(chunks, policy.slice_threads / kWarpSize) - chunks;
-    const int slice = block_threads(rows, policy.slice_threads / (spare * policy.spare_divisor > chunks ? 2 : 1));
-    return with_threads(cut_into(round_up<int64_t>(chunks, slice / kWarpSize)), slice, slice);
+  int threads = block_threads(rows, is_small_call ? policy.small_call_threads : kMaxThreads);
+  const int tensors = rows.pass.input_count + (rows.segments.unaligned ? 1 : 0);
+  const int most = std::min(register_packs(rows, false), packs_that_fit(rows, tensors, threads, 1));
+  int packs = choose_packs(rows, threads, most), threads_per_row = threads_to_hold(rows, packs);
+  int64_t slices = 1;
+  if (threads_per_row > threads) {
+    const auto slices_of = [&](int size) { return ceil_div(rows.packs_per_segment, int64_t{size} * packs); };
+    const auto resident_rows = [&](int size) { return rows.device.sm_count * (kMaxThreads / size) / slices_of(size); };
+    int best = kMaxThreads;
+    for (int size = best / 2; size >= policy.slice_threads; size /= 2) {
+      if (resident_rows(size) > resident_rows(best)) best = size;
+    }
+    slices = slices_of(block_threads(rows, best));
+    threads = threads_per_row = round_up(static_cast<int>(ceil_div(rows.packs_per_segment, slices * packs)), kWarpSize);
+    slices = ceil_div(rows.packs_per_segment, int64_t{threads} * packs);
+  } else if (rows.pass.run_length != 0) {
+    // A block takes no more rows than a run has, or than leaves some for each SM.
+    const int64_t enough_rows = std::min(ceil_div(rows.norm.rows(), rows.device.sm_count), rows.pass.run_length);
+    threads = static_cast<int>(std::min<int64_t>(threads, round_up<int64_t>(enough_rows * threads_per_row, kWarpSize)));
   }
-  RowTiling tiling = cut_into(chunks);
-  if (chunks > 1) {
-    // Warps that are too few for another row take a share of the work, if that shortens it.
-    const RowTiling finer = cut_into(warps / (warps / chunks));
-    if (packs_per_thread(rows, finer) != packs_per_thread(rows, tiling)) tiling = finer;
-  }
-  // A block takes no more rows than a run has, or than leaves some for each SM.
-  const int threads_per_row = threads_for_whole_row(tiling);
-  const int64_t enough_rows = std::min(ceil_div(tiling.rows, rows.device.sm_count),
-                                       rows.pass.run_length != 0 ? rows.pass.run_length : tiling.rows);
-  const int64_t enough = round_up<int64_t>(enough_rows * threads_per_row, kWarpSize);
-  const int usual = chunks == 1 && !tiling.unaligned ? block_threads(rows, policy.short_row_threads) : threads;
-  const bool may_shrink = rows.pass.run_length != 0;  // else the sums by column need the threads
-  return with_threads(tiling, threads_per_row, may_shrink ? static_cast<int>(std::min<int64_t>(usual, enough)) : usual);
-}
-
-Copies choose_copies(const Rows& rows, int64_t stretch) {
-  const Copies best = copies_for(rows.device, stretch * size_of(rows.norm.y_dtype));
-  return std::min(best, rows.tuning.plain_copies ? Copies::plain : (rows.tuning.before_hopper ? Copies::async : best));
-}
-
-RowPlan with_ring(const Rows& rows, RowPlan plan, int stages, bool exchanges) {
-  const RowTiling& tiling = plan.tiling;
-  Persistent& persistent = plan.persistent;
-  const int tile = persistent.slice_size * tiling.rows_per_block;
-  persistent.tensor_bytes =
-      round_up(tile * element_bytes(rows.norm) + (tiling.unaligned ? 2 * kPackBytes : 0), kLineBytes);
-  persistent.values_offset = persistent.tensor_bytes * rows.pass.input_count;
-  const int values = tiling.rows_per_block * (rows.norm.centred ? 3 : 1) + 2;
-  const int exchanged = exchanges ? static_cast<int>(plan.slices) * partial_bytes(rows) : 0;
-  const Copies copies = choose_copies(rows, tile);
-  // Bulk copies take a warp for each input, and the statistics take a thread for each value.
-  const int warps = plan.threads / kWarpSize, needed = rows.pass.input_count + ceil_div(values, kWarpSize);
-  const int producers = copies == Copies::bulk && !rows.pass.strided ? std::min(warps, needed) : warps;
-  persistent.ring = ring_at(kThreadGroupSharedBytes + exchanged, copies, producers, stages,
-                            persistent.values_offset + values * wide_bytes(rows.norm));
-  persistent.inputs = rows.pass.input_count;
-  persistent.strided = rows.pass.strided;
-  plan.shared_bytes = persistent.ring.end() + staged_results(tiling) * persistent.tensor_bytes;
+  const bool is_light = !rows.segments.unaligned && rows.pass.step == Step::none &&
+                        (!rows.norm.centred || (threads_per_row <= kWarpSize && packs > register_packs(rows, true)));
+  if (slices == 1 && is_light && policy.light_threads % threads_per_row == 0)
+    threads = std::min(threads, block_threads(rows, policy.light_threads));
+  if (slices == 1) packs = static_cast<int>(ceil_div(rows.packs_per_segment, threads_per_row));
+  RowPlan plan = plan_without_chunks(rows, rows.pass.step == Step::rotary ? 2 : packs, threads_per_row, threads);
+  plan.slices = slices;
+  plan.form = slices == 1 ? Form::plain : Form::aligned;
+  if (rows.segments.unaligned) plan.form = slices == 1 && !rows.tuning.plain_copies ? Form::unaligned : Form::any;
+  plan.persistent = {.enabled = true,
+                     .keeps = plan.form == Form::plain && plan.packs_per_thread <= register_packs(rows, true),
+                     .slice_size = threads_per_row * packs * pack_size(rows.norm)};
   return plan;
 }
 
-/// Enough stages for the loads in flight. One more is being worked on, and in an exchange others wait for their sums.
+RowPlan with_ring(const Rows& rows, RowPlan plan, int stages, bool exchanges) {
+  Persistent& persistent = plan.persistent;
+  RowSharedMemory& shared = plan.shared_memory;
+  const int exchanged = exchanges ? 2 * static_cast<int>(plan.slices) * partial_bytes(rows) : 0;
+  const int stats_bytes = plan.tiling.rows_per_warp * (rows.norm.centred ? 3 : 1) * wide_bytes(rows.norm);
+  shared.staging_offset = round_up(kThreadGroupSharedBytes + exchanged, kLineBytes);
+  shared.tensor_bytes = plan.packs_per_thread * kWarpSize * kPackBytes;
+  persistent.stages = stages;
+  persistent.ring_rows = stages * persistent.row_stride;
+  persistent.ring_elements = stages * persistent.step_elements;
+  persistent.stats_offset = shared.tensor_bytes * rows.pass.input_count;
+  persistent.stage_bytes = round_up(persistent.stats_offset + stats_bytes, kLineBytes);
+  shared.results_offset = stages * persistent.stage_bytes;
+  shared.warp_bytes = shared.results_offset + (plan.tiling.stages_output ? shared.tensor_bytes + kLineBytes : 0);
+  plan.shared_bytes = shared.staging_offset + plan.threads / kWarpSize * shared.warp_bytes;
+  return plan;
+}
+
+/// Enough stages for the loads in flight. Unless the threads keep a row, one more is being worked on, and in an
+/// exchange others wait for their sums.
 RowPlan with_stages(const Rows& rows, const RowPlan& plan, bool exchanges) {
   const auto with = [&](int stages) { return with_ring(rows, plan, stages, exchanges); };
   const int blocks = kMaxThreads / plan.threads;
-  const int loading = ceil_div(bytes_in_flight(rows.device), blocks * with(1).persistent.values_offset);
+  const auto step_bytes =
+      static_cast<int>(std::min<int64_t>(rows.packs_per_segment, plan.tiling.threads_per_row * plan.packs_per_thread)) *
+      kPackBytes * plan.tiling.rows_per_block * rows.pass.input_count * blocks;
+  const int loading = ceil_div(bytes_in_flight(rows.device), step_bytes);
   const int lag = exchanges ? tuned_or(rows.tuning.lag, policy.lag) : 0;
-  int stages = std::min(kMaxStages, tuned_or(rows.tuning.stages, loading + 1 + lag));
+  const int wanted = std::max(2, loading + (plan.persistent.keeps ? 0 : 1) + lag);
+  int stages = std::min(kMaxStages, tuned_or(rows.tuning.stages, wanted));
   while (stages > 1 && with(stages).shared_bytes > shared_bytes_for_each(rows.device, blocks)) --stages;
   RowPlan result = with(stages);
   if (exchanges)
     result.persistent.lag = std::min(tuned_or(rows.tuning.lag, std::clamp(stages - 2, 1, lag)), stages - 1);
   return result;
+}
+
+/// The time that memory takes for one step of all resident blocks, or 0 if L2 may hold much of it.
+int step_nanoseconds(const Rows& rows, const RowPlan& plan, int64_t resident) {
+  const Norm& norm = rows.norm;
+  const bool is_large =
+      rows.bytes() > rows.device.l2_bytes && rows.device.bandwidth > kPolicy.memory.min_paced_bandwidth;
+  const int pace = tuned_or(rows.tuning.pace, is_large ? kPolicy.memory.pace : -1);
+  if (pace < 0 || plan.strategy == Strategy::two_pass || plan.blocks > resident) return 0;
+  const int narrow = rows.pass.saves == Saves::output ? 2 : 1;  // tensors of y's type
+  const int bytes = (rows.pass.tensors_moved - narrow) * element_bytes(norm) + narrow * size_of(norm.y_dtype);
+  const int64_t elements = plan.persistent.step_elements * plan.persistent.runs;
+  return static_cast<int>(1e11 * static_cast<double>(elements * bytes) / (pace * rows.device.bandwidth));
 }
 
 int64_t partial_grad_bytes(const Rows& rows, int64_t partial_rows) {
@@ -138,6 +154,8 @@ RowPlan with_steps(const Rows& rows, RowPlan plan, int64_t resident) {
   persistent.runs = static_cast<unsigned>(runs);
   persistent.row_stride = std::min(length, round_up(ceil_div(length, steps), row_period(rows)));
   persistent.steps = static_cast<int>(ceil_div(length, persistent.row_stride));
+  persistent.rows_in_last_step = length - (persistent.steps - 1) * persistent.row_stride;
+  persistent.step_elements = persistent.row_stride * plan.tiling.width;
   const int64_t batches = ceil_div(persistent.row_stride, plan.tiling.rows_per_block);
   persistent.batches_per_run = static_cast<unsigned>(batches);
   plan.group_batches = runs * batches;
@@ -149,12 +167,12 @@ bool pays_to_sum_by_column(const Rows& rows, const RowPlan& plan, int64_t partia
   const Norm& norm = rows.norm;
   const bool is_plain = norm.groups == 1 && norm.positions == 1 && !norm.silu && rows.pass.step == Step::none &&
                         rows.pass.run_length == 0;
-  if (!is_plain || partial_rows == 1) return false;
+  if (!is_plain) return false;
   if (plan.slices == 1)
     return rows.is_small() && norm.rows() <= policy.max_rows_for_column_sums && rows.tuning.steps == 0;
   const int64_t scratch_limit = std::max(kPolicy.rows.scratch_bytes, rows.bytes() / kPolicy.rows.scratch_divisor);
   const int64_t exchanged_bytes = norm.rows() * plan.slices * partial_bytes(rows);
-  return partial_grad_bytes(rows, partial_rows) + exchanged_bytes > scratch_limit;
+  return partial_rows > 1 && partial_grad_bytes(rows, partial_rows) + exchanged_bytes > scratch_limit;
 }
 
 ParameterPlan with_parameter_sums(const Rows& rows, const RowPlan& plan) {
@@ -163,23 +181,16 @@ ParameterPlan with_parameter_sums(const Rows& rows, const RowPlan& plan) {
       rows.norm.groups == 1 ? persistent.batches_per_run : persistent.row_stride / rows.norm.groups;
   ParameterPlan parameters = plan.parameters;
   parameters.sums_by_column = pays_to_sum_by_column(rows, plan, partial_rows);
-  Problem all_runs = rows;
-  all_runs.norm.groups *= persistent.runs;
-  parameters.sums = parameters.sums_by_column ? plan_parameter_sums(rows, rows.norm.rows(), 1, plan.threads)
-                                              : plan_parameter_sums(all_runs, partial_rows, rows.norm.positions);
+  parameters.sums = parameters.sums_by_column
+                        ? plan_parameter_sums(rows, rows.norm.rows(), 1, plan.threads)
+                        : plan_parameter_sums(with_runs_as_groups(rows), partial_rows, rows.norm.positions);
   return parameters;
 }
 
 }  // namespace
 
 RowPlan plan_persistent_rows(const Rows& rows) {
-  RowPlan plan = start_plan(rows, choose_tiling(rows));
-  // Each slice of an unaligned row has a pack to spare, for what hangs over its ends.
-  const int held = plan.tiling.threads_per_row / plan.tiling.lanes_per_chunk * plan.tiling.chunk_size;
-  const int64_t slice_size =
-      plan.slices == 1 ? plan.tiling.width : held - (plan.tiling.unaligned ? pack_size(rows.norm) : 0);
-  plan.slices = ceil_div(plan.tiling.width, slice_size);
-  plan.persistent = {.enabled = true, .slice_size = static_cast<int>(std::min(plan.tiling.width, slice_size))};
+  RowPlan plan = choose_threads(rows);
 
   // The slices of a row wait for each other, so they must be resident together, and each must have a stage to wait in.
   const auto resident_with = [&](const RowPlan& staged) { return resident_blocks(rows.device, kMaxThreads, staged); };
@@ -196,17 +207,11 @@ RowPlan plan_persistent_rows(const Rows& rows) {
   plan = with_strategy(plan, exchanges ? resident : 0, rows.tuning);
 
   Persistent& persistent = plan.persistent;
-  if (plan.form() == Form::plain && plan.blocks <= resident && persistent.steps >= policy.min_paced_steps) {
-    const int step_bytes = kMaxThreads / plan.threads * persistent.values_offset;
-    const bool has_steps = rows.pass.step != Step::none || rows.pass.run_length != 0;
-    const int lead_bytes = has_steps ? policy.lead_bytes_with_steps : policy.lead_bytes;
-    persistent.lead = std::max(0, tuned_or(rows.tuning.lead, std::max(1, 4 * lead_bytes / step_bytes)));
-  }
+  persistent.step_nanoseconds = step_nanoseconds(rows, plan, resident);
   plan.exchange.cooperative = exchanges;
-  persistent.prefetched_steps = exchanges ? 0 : policy.prefetched_steps;  // a cooperative launch cannot start early
   if (exchanges) plan.blocks = std::min(plan.blocks, resident / plan.slices * plan.slices);
   persistent.lag = exchanges ? std::min(persistent.lag, persistent.steps) : 0;
-  plan = with_ring(rows, plan, std::min(persistent.ring.stages, persistent.steps), exchanges);
+  plan = with_ring(rows, plan, std::min(persistent.stages, persistent.steps + persistent.lag), exchanges);
   if (plan.parameters.sums_by_column)
     plan.shared_bytes = std::max(plan.shared_bytes, plan.parameters.sums.shared_bytes);
   return plan;

@@ -8,7 +8,6 @@
 #include "core/backend/statistics.hpp"
 #include "cuda/norm/plan/limits.hpp"
 #include "cuda/primitives/fast_divisor.hpp"
-#include "cuda/primitives/ring_layout.hpp"
 
 namespace norma::gpu {
 
@@ -29,7 +28,7 @@ struct Pass {
   int input_count = 1;          // the tensors of x's size that are read
   Step step = Step::none;
   int64_t run_length = 0;  // if not 0, each run of so many rows has parameters of its own
-  bool strided = false;    // this decides how rows are copied, and nothing that would change a bit
+  int tensors_moved = 3;   // of those that a backward pass may read and write; this changes no bit
 
   static Pass of(const NormForward& job) {
     return {.has_parameters = job.weight || job.bias, .input_count = job.residual != nullptr ? 2 : 1};
@@ -54,10 +53,11 @@ struct Tuning {
   bool two_pass = false;
   bool plain_copies = false;   // as on a GPU without cp.async
   bool force_timeout = false;  // as when the blocks of an exchange are not resident together
-  bool before_hopper = false;  // no bulk copies and no clusters, as on a GPU before sm_90
+  bool before_hopper = false;  // no clusters, as on a GPU before sm_90
   int lag = 0;                 // the stages of a ring between summing and writing
   int slice_bytes = 0;         // of all inputs, in a slice of columns
-  int lead = 0;                // see Persistent; -1 turns pacing off
+  int pace = 0;       // the percent of the memory's bandwidth that persistent blocks keep to, or -1 for no limit
+  int lookahead = 0;  // in quarters of a wave, or -1 for none
 };
 /// The overrides of the calling thread's norms. Only a build with CUDA has them.
 NORMA_INTERNAL_API Tuning& tuning();
@@ -78,7 +78,6 @@ struct ParameterPlan {
   bool per_group = false;    // one weight serves a whole group, so the group's sums are its gradients
   ParameterSums sums;
   bool sums_by_column = false;  // the terms are not partial gradients: more blocks read x and dy column by column
-  bool prefetched = false;      // a thread has L1 fetch all of them while it waits for x
 };
 
 /// How the blocks of Strategy::multi_block wait for each other.
@@ -105,7 +104,7 @@ struct Plan {
 
 /// The rows that a kernel can take. Much of what a thread does besides arithmetic is for the rarer ones.
 enum class Form {
-  plain,       // aligned, and in one block
+  plain,       // aligned, and in one block; in a forward pass, in its registers
   aligned,     // a whole number of packs
   scalar,      // short and unaligned: one thread takes a row, element by element
   by_element,  // what `any` is in a forward pass with a weight for each element: several lanes do the same
@@ -120,7 +119,8 @@ struct RowTiling {
   int64_t segment_size = 0, segments = 1, chunks_per_segment = 1;
   int chunk_size = 0;  // the elements from one cut to the next; cuts are aligned in memory, unless `by_element`
   int lanes_per_chunk = 0;
-  int threads_per_row = 0;                    // in one block
+  int pack_stride = 0;      // the elements between a thread's packs, in the kernels that have no chunks
+  int threads_per_row = 0;  // in one block
   int rows_per_block = 1, rows_per_warp = 1;  // at a time
   int warp_steps = 1;                         // how many such sets of rows a warp tile has
   bool unaligned = false;                     // a segment can start or end inside a pack, or is taken as if it could
@@ -128,45 +128,45 @@ struct RowTiling {
   bool stages_output = false;  // short unaligned chunks collect their results in shared memory, to leave in whole packs
 };
 
-/// A short-lived block has the scratch of a ThreadGroup, the partial sums of an exchange, and from `staging_offset` on,
-/// its warps' areas. An area has each input's warp tile, and the staged output, which may take the place of x.
+/// A block has the scratch of a ThreadGroup, the partial sums of an exchange, and from `staging_offset` on,
+/// its warps' areas. An area has each input's warp tile, and the staged output, which may take the place of x. In a
+/// persistent block, it has a ring of stages with those tiles.
 struct RowSharedMemory {
   int staging_offset = 0;
   int tensor_bytes = 0, results_offset = 0, warp_bytes = 0;
 };
 
+/// A forward pass whose threads hold their rows in registers.
+struct InRegisters {
+  int spread = 0;           // a small call has 2 to this power times as many threads for a row as a large one
+  int lookahead = 0;        // the blocks from each to the one whose x it has L2 fetch, or 0
+  unsigned first_wave = 0;  // the blocks that start at once
+  unsigned sets = 1;        // of parameters; runs of rows take turns with them
+  FastDivisor by_threads, by_run, by_sets, by_channel;
+};
+
 /// In a persistent kernel, the threads of row r go on to rows r + row_stride, and so on, within a run of rows.
 struct Persistent {
   bool enabled = false;
-  int64_t run_length = 0, row_stride = 0;
+  bool keeps = false;  // x̂ and g stay in registers between a row's sums and its dx
+  int64_t run_length = 0, row_stride = 0, rows_in_last_step = 0, step_elements = 0;
+  int64_t ring_rows = 0, ring_elements = 0;  // from a row to the next in the same stage
   unsigned runs = 1, batches_per_run = 1;
-  int steps = 1;             // of the threads that have the most rows
-  int slice_size = 0;        // in elements
-  int lag = 0;               // the steps between sending a sum and needing the others'
-  int lead = 0;              // the quarter steps that a block may be ahead of the mean, or 0 for no pacing
-  int prefetched_steps = 0;  // whose x L2 fetches before the kernel may read anything
-
-  /// A block has the scratch of a ThreadGroup, the partial sums of an exchange, the ring, and the staged results of
-  /// unaligned rows. A stage has each input's tile, and from `values_offset` on, the rows' statistics.
-  RingLayout ring;
-  int inputs = 1, tensor_bytes = 0, values_offset = 0;
-  bool strided = false;  // some tensor is
+  int steps = 1;                                      // of the threads that have the most rows
+  int slice_size = 0;                                 // in elements
+  int lag = 0;                                        // the steps between sending a sum and needing the others'
+  int step_nanoseconds = 0;                           // see Pacer
+  int stages = 1, stage_bytes = 0, stats_offset = 0;  // of each warp's ring
 };
 
 struct RowPlan : Plan {
   RowTiling tiling;
   Step step = Step::none;
   int64_t run_length = 0;  // see Pass
+  Form form = Form::any;
   RowSharedMemory shared_memory;
+  InRegisters in_registers;
   Persistent persistent;
-
-  Form form() const {
-    if (tiling.scalar) return Form::scalar;
-    if (tiling.by_element) return Form::by_element;
-    if (tiling.unaligned && persistent.enabled && slices == 1) return Form::unaligned;
-    if (tiling.unaligned || (!async_copies && !persistent.enabled)) return Form::any;
-    return slices == 1 ? Form::plain : Form::aligned;
-  }
 };
 
 /// All that a planner is given.

@@ -1,5 +1,5 @@
-// The numbers that the launch rules read. They were tuned on an H100 with `norma-bench --tune`, and other GPUs use the
-// same ones. A change here changes the speed and the order of sums, and every plan stays valid.
+// The numbers that the launch rules read, beside the device's own properties. `norma-bench --tune` finds them. A change
+// here changes the speed and the order of sums, and every plan stays valid.
 #pragma once
 
 #include <array>
@@ -8,6 +8,40 @@
 #include "cuda/runtime/device_properties.hpp"
 
 namespace norma::gpu {
+
+/// What follows from the bandwidth of a device's memory.
+struct MemoryPolicy {
+  /// The loads of this time keep a busy memory fed.
+  double latency = 1.3e-6;
+  /// An element-wise pass reaches a little more than this percentage of the bandwidth.
+  int pace = 90;
+  /// Slower memory is not overloaded for long, and some GPUs that share the CPU's report too little bandwidth.
+  double min_paced_bandwidth = 1e12;
+};
+
+/// Rows in registers.
+struct InRegistersPolicy {
+  /// The threads of a block that has several rows. A GPU cannot start smaller blocks fast enough.
+  int threads = 128;
+  /// With more threads than this, too few rows fit an SM, so each thread takes more packs.
+  int usual_row_threads = 256;
+  /// A 16-bit row that would leave a quarter of two warps idle takes one.
+  int one_warp_packs = 6 * kWarpSize;
+  /// With the usual packs, the lanes of a row of this many would read less than a cache line together.
+  int short_row_packs = 16;
+  /// A longer row with parameters for each channel is faster in shared memory, where more of them fit an SM.
+  int channel_row_threads = 256;
+  /// A call is spread if it then has at most this many threads for each SM. With up to the second in a row, each has
+  /// one pack.
+  int spread_threads_per_sm = 512, one_pack_threads = 384;
+  /// L2 fetches this many quarters of a wave ahead. A norm that does not centre needs that only if it has few waves.
+  int lookahead_quarters = 2, waves_with_lookahead = 16;
+
+  /// A backward pass is one launch if x has at most this size, and a parameter's gradient at most so many packs.
+  std::int64_t small_backward_bytes = 4 << 20, small_backward_terms = 1024;
+  /// The threads of its blocks, and the most packs that one adds up for a channel.
+  int small_backward_threads = 256, small_backward_packs = 16;
+};
 
 /// What rows of every kind share.
 struct RowPolicy {
@@ -65,25 +99,19 @@ struct ShortLivedPolicy {
 /// Rows whose blocks loop over them.
 struct PersistentPolicy {
   int threads_to_fill_sm = 256;
-  /// The packs of a thread, unless its row is unaligned or needs more to fit one block. Shorter steps keep the loads
-  /// more even.
-  int packs = 3;
   /// A small call takes smaller blocks if its segments have at most `small_call_segment` packs.
   int small_call_threads = 256, small_call_segment = 512;
-  /// The threads of a block whose aligned rows take a warp or less, and of one that has a slice.
-  int short_row_threads = 256, slice_threads = 256;
-  /// Slices are half as long if the last one would else lack more than this fraction of the row.
-  int spare_divisor = 16;
+  /// The fewest threads of a block that has a slice. It has more unless that wastes more lanes.
+  int slice_threads = 128;
+  /// Rows that cost few instructions need only this many threads, beside which the next kernel can start.
+  int light_threads = 384;
+  /// A thread takes more packs than it can keep if a block then has this many times as much work, for so many steps.
+  double min_gain = 1.25;
+  int min_steps = 8;
   /// The most rows whose gradients one thread adds up in f32.
   int max_steps = 512;
   /// The steps between a slice's sums and its results, if the ring has room for them.
   int lag = 2;
-  /// The steps whose x L2 fetches early. More would delay the first dy.
-  int prefetched_steps = 2;
-  /// An SM's loads may be this far ahead of the mean. In fewer than `min_paced_steps` steps, they cannot get far.
-  int lead_bytes = 17 << 10, min_paced_steps = 12;
-  /// A kernel with steps around the norm has less time to make up for a wait.
-  int lead_bytes_with_steps = 64 << 10;
 
   /// Up to this many counts of waves are tried, for one that leaves at most 1 / `idle_divisor` of the GPU idle.
   int wave_counts = 3, idle_divisor = 8;
@@ -113,6 +141,8 @@ struct ExchangePolicy {
 };
 
 struct Policy {
+  MemoryPolicy memory;
+  InRegistersPolicy in_registers;
   RowPolicy rows;
   ShortLivedPolicy short_lived;
   PersistentPolicy persistent;

@@ -21,8 +21,7 @@ void print_common(std::ostream& out, const Plan& plan) {
               FIELD(plan, group_batches), FIELD(plan, slices)});
   const ParameterPlan& parameters = plan.parameters;
   print_line(out, "parameters",
-             {FIELD(parameters, per_element), FIELD(parameters, per_group), FIELD(parameters, prefetched),
-              FIELD(parameters, sums_by_column)});
+             {FIELD(parameters, per_element), FIELD(parameters, per_group), FIELD(parameters, sums_by_column)});
   if (plan.strategy != Strategy::multi_block) return;
   const Exchange& exchange = plan.exchange;
   print_line(out, "exchange",
@@ -38,28 +37,24 @@ static const char* name_of(Form form) {
 }
 
 std::ostream& operator<<(std::ostream& out, const RowPlan& plan) {
-  out << "rows, strategy " << name_of(plan.strategy) << ", form " << name_of(plan.form()) << '\n';
+  out << "rows, strategy " << name_of(plan.strategy) << ", form " << name_of(plan.form) << '\n';
   print_common(out, plan);
   const RowTiling& tiling = plan.tiling;
-  print_line(out, "chunks",
-             {FIELD(tiling, segments), FIELD(tiling, chunks_per_segment), FIELD(tiling, chunk_size),
-              FIELD(tiling, lanes_per_chunk), FIELD(tiling, unaligned), FIELD(tiling, stages_output)});
+  if (tiling.pack_stride == 0)
+    print_line(out, "chunks",
+               {FIELD(tiling, segments), FIELD(tiling, chunks_per_segment), FIELD(tiling, chunk_size),
+                FIELD(tiling, lanes_per_chunk), FIELD(tiling, unaligned), FIELD(tiling, stages_output)});
   print_line(out, "rows",
              {FIELD(tiling, threads_per_row), FIELD(tiling, rows_per_block), FIELD(tiling, rows_per_warp),
-              FIELD(tiling, warp_steps)});
-  if (!plan.persistent.enabled) {
-    const RowSharedMemory& shared = plan.shared_memory;
-    print_line(out, "shared memory", {FIELD(shared, staging_offset), FIELD(shared, warp_bytes)});
-    return out;
+              FIELD(tiling, warp_steps), FIELD(tiling, pack_stride)});
+  print_line(out, "in registers", {FIELD(plan.in_registers, spread), FIELD(plan.in_registers, lookahead)});
+  const RowSharedMemory& shared = plan.shared_memory;
+  print_line(out, "shared memory", {FIELD(shared, staging_offset), FIELD(shared, warp_bytes)});
+  if (const Persistent& persistent = plan.persistent; persistent.enabled) {
+    print_line(out, "persistent",
+               {FIELD(persistent, keeps), FIELD(persistent, row_stride), FIELD(persistent, steps),
+                FIELD(persistent, stages), FIELD(persistent, lag), FIELD(persistent, step_nanoseconds)});
   }
-  const Persistent& persistent = plan.persistent;
-  print_line(
-      out, "persistent",
-      {FIELD(persistent, row_stride), FIELD(persistent, steps), FIELD(persistent, lag), FIELD(persistent, lead)});
-  print_line(out, "ring",
-             {FIELD(persistent.ring, stages),
-              FIELD(persistent.ring, stage_bytes),
-              {"bulk", persistent.ring.copies == Copies::bulk ? 1 : 0}});
   return out;
 }
 

@@ -32,8 +32,7 @@ int fewest_lanes(const Rows& rows) {
 bool has_aligned_kernel(const Problem& problem) {
   const auto& [norm, pass, device, tuning] = problem;
   if (norm.width() % pack_size(norm) != 0 || norm.x_dtype == DType::f64) return false;
-  if (!pass.backward) return !tuning.plain_copies;
-  return norm.width() * size_of(norm.y_dtype) % kPackBytes == 0 && (!norm.silu || pass.step == Step::silu);
+  return !tuning.plain_copies && (!pass.backward || !norm.silu || pass.step == Step::silu);
 }
 
 Rows cut_into_segments(const Problem& problem) {
@@ -98,6 +97,25 @@ RowTiling with_threads(RowTiling tiling, int threads_per_row, int threads) {
   return tiling;
 }
 
+int threads_to_hold(const Rows& rows, int packs) {
+  const int64_t threads = std::min<int64_t>(ceil_div(rows.packs_per_row(), packs), 2 * kMaxBlockThreads);
+  if (threads > kWarpSize) return round_up(static_cast<int>(threads), kWarpSize);
+  const int fewest = rows.pass.step == Step::rotary ? 1 : tuned_or(rows.tuning.lanes_per_chunk, fewest_lanes(rows));
+  return pow2_ceil(std::clamp<int64_t>(fewest, threads, kWarpSize));
+}
+
+RowPlan plan_without_chunks(const Rows& rows, int packs, int threads_per_row, int threads) {
+  RowTiling tiling = with_threads(rows.segments, threads_per_row, threads);
+  tiling.pack_stride =
+      rows.pass.step == Step::rotary ? static_cast<int>(tiling.width / 2) : threads_per_row * pack_size(rows.norm);
+  tiling.stages_output &= threads_per_row < kWarpSize;
+  return {
+      {.threads = tiling.rows_per_block * threads_per_row, .packs_per_thread = packs, .parameters = rows.parameters},
+      tiling,
+      rows.pass.step,
+      rows.pass.run_length};
+}
+
 int packs_per_thread(const Rows& rows, const RowTiling& tiling) {
   return ceil_div(tiling.chunk_size / pack_size(rows.norm), tiling.lanes_per_chunk);
 }
@@ -108,7 +126,7 @@ int threads_for_whole_row(const RowTiling& tiling) {
 }
 
 int block_threads(const Rows& rows, int wanted) {
-  const int most = rows.is_persistent() ? kMaxThreads : resident_row_threads(element_bytes(rows.norm));
+  const int most = rows.is_persistent() ? kMaxThreads : rows.resident_threads();
   // Each needs room for two packs of each input and of the result.
   const int fitting =
       rows.device.shared_per_block / (2 * kPackBytes * (rows.pass.input_count + 1)) / kWarpSize * kWarpSize;
@@ -117,19 +135,13 @@ int block_threads(const Rows& rows, int wanted) {
 
 int packs_that_fit(const Rows& rows, int tensors, int threads, int blocks) {
   const int room = shared_bytes_for_each(rows.device, blocks) - kPolicy.rows.reserved_shared_bytes;
-  // One is to spare for a pack that hangs over, or for the statistics.
-  const int spare = rows.segments.unaligned || rows.is_persistent() ? 1 : 0;
+  const int spare = rows.segments.unaligned ? 1 : 0;  // for a pack that hangs over
   return std::max(1, room / (threads * kPackBytes * tensors) - spare);
 }
 
-RowPlan start_plan(const Rows& rows, const RowTiling& tiling) {
-  return {{.threads = tiling.rows_per_block * tiling.threads_per_row,
-           .packs_per_thread = packs_per_thread(rows, tiling),
-           .slices = ceil_div(lanes_per_row(tiling), tiling.threads_per_row),
-           .parameters = rows.parameters},
-          tiling,
-          rows.pass.step,
-          rows.pass.run_length};
+Problem with_runs_as_groups(Problem problem) {
+  if (problem.pass.run_length != 0) problem.norm.groups = problem.norm.rows() / problem.pass.run_length;
+  return problem;
 }
 
 bool can_exchange(const Rows& rows, const RowPlan& plan) {
@@ -138,10 +150,11 @@ bool can_exchange(const Rows& rows, const RowPlan& plan) {
 
 RowPlan plan_rows(const Problem& problem) {
   const Rows rows = cut_into_segments(problem);
+  if (const auto plan = plan_rows_in_registers(rows)) return *plan;
   const auto plan = rows.is_persistent() ? plan_persistent_rows : plan_short_lived_rows;
   const RowPlan usual = plan(rows);
   const bool is_rare = problem.pass.saves == Saves::output || problem.norm.x_dtype != problem.norm.y_dtype;
-  return is_rare && rows.parameters.per_element && usual.form() == Form::aligned ? plan(as_unaligned(rows)) : usual;
+  return is_rare && rows.parameters.per_element && usual.form == Form::aligned ? plan(as_unaligned(rows)) : usual;
 }
 
 bool can_fuse_step(const Problem& problem) {
@@ -150,8 +163,7 @@ bool can_fuse_step(const Problem& problem) {
   if (problem.norm.centred != (step == Step::scaled_add) || !has_aligned_kernel(problem)) return false;
   const int64_t packs = problem.norm.width() / pack_size(problem.norm);
   if (step == Step::rotary && (packs % 2 != 0 || packs / 2 > kWarpSize)) return false;
-  const RowPlan plan = plan_rows(problem);
-  return plan.slices == 1 && (step != Step::rotary || plan.tiling.chunks_per_segment == 1);
+  return plan_rows(problem).form == Form::plain;
 }
 
 }  // namespace norma::gpu

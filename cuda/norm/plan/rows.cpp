@@ -1,6 +1,4 @@
-// The plan of the row kernels whose blocks are short-lived.
-#include <optional>
-
+// The plan of the row kernels whose blocks stage one slice in shared memory and end.
 #include "cuda/norm/plan/row_tiling.hpp"
 
 namespace norma::gpu {
@@ -29,6 +27,10 @@ int usual_packs(const Rows& rows) {
   if (rows.segments.unaligned) {
     return reads_x_alone && element_bytes(rows.norm) == 2 ? policy.unaligned_16bit_packs : policy.unaligned_packs;
   }
+  // A warp for each of many short channels would make the block too large.
+  const int64_t warp_packs = int64_t{kWarpSize} * policy.packs;
+  if (length <= warp_packs && 2 * length > warp_packs && rows.segments.segments * kWarpSize > kMaxThreads)
+    return 2 * policy.packs;
   if (!reads_x_alone) return policy.packs;
   const bool fits_one_wave = rows.packs_to_fill(policy.threads_to_fill_sm) <= policy.one_wave_packs;
   if (length > policy.long_segment && fits_one_wave && !rows.is_batch_invariant()) return policy.one_wave_packs;
@@ -69,7 +71,7 @@ std::optional<RowTiling> fit_one_block(const Rows& rows, int packs) {
   const RowTiling tiling = choose_lanes(rows, packs);
   const int64_t warp_packs = int64_t{kWarpSize} * packs;
   const int64_t nearest_chunks = std::max<int64_t>(1, (rows.packs_per_segment + warp_packs / 2) / warp_packs);
-  const int resident = resident_row_threads(element_bytes(rows.norm));
+  const int resident = rows.resident_threads();
   for (const int blocks : policy.blocks_per_sm) {
     if (blocks == 1 && tiling.by_element) break;
     const int threads =
@@ -88,6 +90,13 @@ std::optional<RowTiling> fit_one_block(const Rows& rows, int packs) {
   return {};
 }
 
+Form form_of(const Rows& rows, const RowTiling& tiling, int64_t slices) {
+  if (tiling.scalar) return Form::scalar;
+  if (tiling.by_element) return Form::by_element;
+  if (tiling.unaligned || rows.tuning.plain_copies) return Form::any;
+  return slices == 1 && rows.pass.backward ? Form::plain : Form::aligned;
+}
+
 /// Fills a block with whole rows. A warp whose rows are short takes several sets of them in turn.
 RowTiling with_whole_rows(const Rows& rows, RowTiling tiling, int packs) {
   const int threads_per_row = threads_for_whole_row(tiling);
@@ -96,7 +105,8 @@ RowTiling with_whole_rows(const Rows& rows, RowTiling tiling, int packs) {
   const int most =
       static_cast<int>(std::min<int64_t>(tiling.scalar ? policy.max_scalar_threads : policy.threads, to_fill));
   tiling = with_threads(tiling, threads_per_row, std::min(block_threads(rows, wanted), most));
-  if (threads_per_row > kWarpSize) return tiling;
+  if (threads_per_row > kWarpSize || (form_of(rows, tiling, 1) == Form::aligned && !rows.norm.has_mask_or_silu()))
+    return tiling;
   const int fitting = fitting_packs(rows, tiling, tiling.rows_per_block * threads_per_row, 1);
   tiling.warp_steps = std::max(1, std::min(packs, fitting) / packs_per_thread(rows, tiling));
   return tiling;
@@ -168,13 +178,20 @@ RowPlan with_shared_memory(const Rows& rows, RowPlan plan, bool exchanges) {
 
 RowPlan plan_short_lived_rows(const Rows& rows) {
   const RowTiling tiling = choose_tiling(rows);
-  RowPlan plan = start_plan(rows, tiling);
+  RowPlan plan{{.threads = tiling.rows_per_block * tiling.threads_per_row,
+                .packs_per_thread = packs_per_thread(rows, tiling),
+                .slices = ceil_div(lanes_per_row(tiling), tiling.threads_per_row),
+                .parameters = rows.parameters},
+               tiling,
+               rows.pass.step,
+               rows.pass.run_length};
+  plan.form = form_of(rows, tiling, plan.slices);
   plan.group_batches = ceil_div(rows.norm.rows(), int64_t{tiling.rows_per_block} * tiling.warp_steps);
 
   const bool may_exchange = can_exchange(rows, plan) && !has_huge_parameters(rows);
   plan = with_shared_memory(rows, plan, may_exchange);
   const int64_t resident =
-      may_exchange ? resident_blocks(rows.device, resident_row_threads(element_bytes(rows.norm)), plan) : 0;
+      may_exchange ? resident_blocks(rows.device, resident_row_threads(element_bytes(rows.norm), true), plan) : 0;
   plan = with_strategy(plan, resident, rows.tuning);
   if (plan.strategy == Strategy::two_pass) plan = with_shared_memory(rows, plan, false);
   if (plan.strategy == Strategy::multi_block) {
@@ -183,11 +200,8 @@ RowPlan plan_short_lived_rows(const Rows& rows) {
         (resident + plan.slices) / (kPolicy.exchange.lookahead_wave_divisor * plan.slices) * tiling.width;
   }
 
-  plan.parameters.prefetched = plan.parameters.per_element && rows.is_small();
-  Problem all_runs = rows;
-  if (rows.pass.run_length != 0) all_runs.norm.groups = rows.norm.rows() / rows.pass.run_length;
-  plan.parameters.sums =
-      plan_parameter_sums(all_runs, rows.norm.samples, plan.parameters.per_group ? 1 : tiling.chunks_per_segment);
+  plan.parameters.sums = plan_parameter_sums(with_runs_as_groups(rows), rows.norm.samples,
+                                             plan.parameters.per_group ? 1 : tiling.chunks_per_segment);
   return plan;
 }
 

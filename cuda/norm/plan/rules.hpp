@@ -20,6 +20,11 @@ inline int wide_bytes(const Norm& norm) { return size_of(wide_dtype(norm.x_dtype
 /// The elements in a pack.
 inline int pack_size(const Norm& norm) { return kPackBytes / element_bytes(norm); }
 
+/// The loads on their way to each SM that hide the memory's latency.
+inline int bytes_in_flight(const DeviceProperties& device) {
+  return static_cast<int>(kPolicy.memory.latency * device.bandwidth / device.sm_count);
+}
+
 /// The size of what a slice sends to the others.
 int partial_bytes(const Problem& problem);
 

@@ -95,7 +95,7 @@ class RowBackward : public RowWorker<Config, NormBackward> {
 };
 
 template <class Config>
-__global__ void __launch_bounds__(kResidentThreads<Config>, 1)
+__global__ void __launch_bounds__((kResidentThreads<Config, Config::kSliced>), 1)
     backward_rows(const __grid_constant__ NormParams<NormBackward, RowPlan> params) {
   run_short_lived<Config, RowBackward<Config>>(params);
 }

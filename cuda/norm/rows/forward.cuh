@@ -1,9 +1,8 @@
-// The forward pass of rows, in short-lived blocks.
+// The forward pass of the rows that are not held in registers: unaligned, masked and very long ones.
 #pragma once
 
 #include "cuda/norm/parameters.cuh"
 #include "cuda/norm/rows/skeleton.cuh"
-#include "cuda/norm/rows/steps.cuh"
 
 namespace norma::gpu {
 
@@ -16,7 +15,6 @@ class RowForward : public RowWorker<Config, NormForward> {
   using Out = typename Config::Out;
   using Acc = typename Config::Acc;
   static constexpr bool kPerElement = !std::is_void_v<P>;
-  static constexpr Step kStep = Config::kStep;
 
  public:
   using Base::Base;
@@ -41,8 +39,6 @@ class RowForward : public RowWorker<Config, NormForward> {
     if (this->is(Phase::apply) && this->is_present()) saved.load(job.stats, chunk.row, job);
     if constexpr (!kPerElement) {
       this->load_channel();
-    } else if constexpr (kStep == Step::rotary) {
-      each_rotation([](int /*at*/, const Acc* cos, const Acc* sin) { prefetch_to_l1(cos), prefetch_to_l1(sin); });
     } else if constexpr (Config::kAligned) {
       if (!this->is(Phase::reduce)) {
         each_element<kAhead>([&](int i) {
@@ -50,33 +46,18 @@ class RowForward : public RowWorker<Config, NormForward> {
           request_parameters(ahead_[i], first_pack() + i * pack_stride());
         });
       }
-      if (plan.parameters.prefetched) {
-        chunk.each_whole(tile, false,
-                         [&](int at, unsigned /*valid*/) { parameters_.template prefetch<Config::kCentred>(job, at); });
-      }
     }
     if (this->is(Phase::apply)) coefficients.all_stats = saved.get(job);
   }
 
   NORMA_DEVICE void after_loads() const {
     tile.template look_ahead<In>(job.x);
-    if (Config::kMaskOrSilu || kStep != Step::none || job.residual == nullptr) return;
-    tile.each_pack([&](int at, unsigned valid) { add_residual(at, valid, [](int /*e*/) { return Acc{1}; }); });
+    if (Config::kMaskOrSilu || job.residual == nullptr) return;
+    tile.each_pack([&](int at, unsigned valid) { add_residual(at, valid); });
     __syncwarp();
   }
 
-  NORMA_DEVICE Partial reduce() {
-    if constexpr (kStep == Step::scaled_add) {
-      with_branch_scales<In>(params.tensors.branch_scale, [&]<class T>(const T* scales) {
-        scales += chunk.first_parameter(job, plan);
-        chunk.each_whole(tile, false, [&](int at, unsigned valid) {
-          const Values scale = load_pack<Acc, T, V>(scales + at);
-          add_residual(at, valid, [&](int e) { return scale[e]; });
-        });
-      });
-    }
-    return compute_moments<Acc, Config::kCentred>(*this, job);
-  }
+  NORMA_DEVICE Partial reduce() { return compute_moments<Acc, Config::kCentred>(*this, job); }
 
   NORMA_DEVICE void apply(const Partial& moments) {
     if (this->is(Phase::both)) {
@@ -86,8 +67,6 @@ class RowForward : public RowWorker<Config, NormForward> {
     Out* const y = tile.template start_in<Out>(job.y);
     if constexpr (Config::kByElement) {
       write_elements(y);
-    } else if constexpr (kStep == Step::rotary) {
-      write_rotated(y);
     } else if constexpr (kPerElement) {
       write_with_parameters(y);
     } else {
@@ -137,26 +116,16 @@ class RowForward : public RowWorker<Config, NormForward> {
   NORMA_DEVICE unsigned padded(int at) const { return kPerElement ? 0 : Base::padded(at); }
 
   /// The rounded sum takes x's place in shared memory.
-  template <class Scale>
-  NORMA_DEVICE void add_residual(int at, unsigned valid, Scale scale_of_x) const {
+  NORMA_DEVICE void add_residual(int at, unsigned valid) const {
     constexpr int kVector = Config::kVector;
     const auto x = tile.template staged<Acc, In, kVector>(kStagedX, at);
     const auto residual = tile.template staged<Acc, In, kVector>(kStagedResidual, at);
-    const auto sum = narrow<In>(make_pack<kVector>([&](int e) { return fma(x[e], scale_of_x(e), residual[e]); }));
+    const auto sum = narrow<In>(make_pack<kVector>([&](int e) { return x[e] + residual[e]; }));
     store_raw<In, kVector, Space::shared>(tile.template area<In>(kStagedX) + at, sum);
     store_raw<In, kVector>(static_cast<In*>(job.sum) + tile.base + at, sum, valid);
   }
 
-  NORMA_DEVICE Values gated(const Values& x, int at) const {
-    const Values gate = tile.template staged<Acc, In>(kStagedGate, at);
-    return make_pack<V>([&](int e) { return x[e] * (gate[e] * quick_sigmoid(gate[e])); });
-  }
-
-  /// What is normalised.
-  NORMA_DEVICE Values input(int at) const {
-    const Values x = tile.template staged<Acc, In>(kStagedX, at);
-    return kStep == Step::gate_first ? gated(x, at) : x;
-  }
+  NORMA_DEVICE Values input(int at) const { return tile.template staged<Acc, In>(kStagedX, at); }
   template <class Batch>
   NORMA_DEVICE auto inputs(Batch batch) const {
     return make_pack<Batch::kCount>([&](int e) { return input(batch.at(e))[0]; });
@@ -181,8 +150,7 @@ class RowForward : public RowWorker<Config, NormForward> {
     int at = first_pack();
     const auto write = [&](const Parameters& parameters) {
       take(parameters);
-      const Values z = output(input(at), at);
-      tile.store(y, at, kStep == Step::gate ? gated(z, at) : z, kAll<V>, true);
+      tile.store(y, at, output(input(at), at), kAll<V>, true);
       at += stride;
     };
 #pragma unroll 1
@@ -225,38 +193,11 @@ class RowForward : public RowWorker<Config, NormForward> {
     });
   }
 
-  /// Calls visit(at, cos, sin) for this thread's packs in the first half of the row, which is one chunk.
-  template <class Visit>
-  NORMA_DEVICE void each_rotation(Visit visit) const {
-    if (!this->is_present()) return;
-    const Acc* cos = params.tensors.cos.template strided_row<const Acc>(chunk.row) - chunk.begin;
-    const Acc* sin = params.tensors.sin.template strided_row<const Acc>(chunk.row) - chunk.begin;
-    each_whole_pack<V>(chunk.begin, (chunk.begin + chunk.end) / 2, chunk.lanes.rank(), chunk.lanes.size(), false,
-                       [&](int at, unsigned /*valid*/) { visit(at, cos + at, sin + at); });
-  }
-
-  NORMA_DEVICE void write_rotated(Out* y) {
-    const int half = (chunk.end - chunk.begin) / 2;
-    Parameters others = parameters_;
-    each_rotation([&](int at, const Acc* cos, const Acc* sin) {
-      const auto rotation = Rotation<Acc, V>::load(cos, sin);
-      parameters_.template load<false>(job, at);
-      others.template load<false>(job, at + half);
-      take(parameters_);
-      Values first = output(input(at), at);
-      take(others);
-      Values second = output(input(at + half), at + half);
-      rotation.apply(first, second, 1);
-      tile.store(y, at, first, kAll<V>);
-      tile.store(y, at + half, second, kAll<V>);
-    });
-  }
-
   Parameters parameters_, ahead_[kAhead];
 };
 
 template <class Config, class P>
-__global__ void __launch_bounds__(kResidentThreads<Config>, 1)
+__global__ void __launch_bounds__((kResidentThreads<Config, !std::is_void_v<P>>), 1)
     forward_rows(const __grid_constant__ NormParams<NormForward, RowPlan> params) {
   run_short_lived<Config, RowForward<Config, P>>(params);
 }

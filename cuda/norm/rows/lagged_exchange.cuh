@@ -6,9 +6,10 @@
 namespace norma::gpu {
 
 /// The launch is cooperative, so the other slices' partials do come.
-template <class Config, class Partial>
+template <class Config>
 class LaggedExchange {
   using Acc = typename Config::Acc;
+  using Partial = GradSums<Acc>;
   using Exchange = PartialExchange<Acc, Partial, Config::kCentred>;
 
  public:
@@ -20,22 +21,25 @@ class LaggedExchange {
   }
 
   /// Puts the partials in shared memory, and asks again for those that had not been sent.
-  NORMA_DEVICE void collect(int64_t row) {
+  NORMA_DEVICE void collect(int64_t row, int step) {
 #pragma unroll 1
     for (int index = threadIdx.x; index < slices_ * Exchange::kSent; index += blockDim.x, word_ = Exchange::kEmpty) {
       while (word_ == Exchange::kEmpty) word_ = exchange_.peek(row * slices_, index);
-      Exchange::unpack(word_, index, area());
+      Exchange::unpack(word_, index, area(step));
     }
   }
 
   /// Comes after collect() and a barrier. Each warp does the same sums.
-  NORMA_DEVICE Partial merged(const Norm& norm) const {
+  NORMA_DEVICE Partial merged(const Norm& norm, int step) const {
     ThreadGroup lanes(min(1 << (32 - __clz(slices_ - 1)), int{kWarpSize}));
-    return merge<Config::kCentred, Acc>(area(), slices_, lanes, norm);
+    return merge<Config::kCentred, Acc>(area(step), slices_, lanes, norm);
   }
 
  private:
-  NORMA_DEVICE static Partial* area() { return reinterpret_cast<Partial*>(shared_memory() + kThreadGroupSharedBytes); }
+  /// Steps take turns with two areas, so that one barrier in each is enough.
+  NORMA_DEVICE Partial* area(int step) const {
+    return reinterpret_cast<Partial*>(shared_memory() + kThreadGroupSharedBytes) + (step & 1) * slices_;
+  }
 
   Exchange exchange_;
   int slices_;

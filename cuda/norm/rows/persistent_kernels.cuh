@@ -5,15 +5,25 @@
 
 namespace norma::gpu {
 
+template <class Config>
+NormKernel<NormBackward, RowPlan> plain_persistent_kernel(const RowPlan& plan) {
+  constexpr PersistentKind kKind{sizeof(typename Config::In), Config::kCentred, Config::kMaskOrSilu,
+                                 Config::kFromOutput, Config::kStep};
+  constexpr int kKept = packs_in_registers(kKind, true);
+  constexpr bool kAlways = kKept == packs_in_registers(kKind, false);
+  return plan.persistent.keeps ? backward_persistent<Config, (kKept > 0)> : backward_persistent<Config, kAlways>;
+}
+
 /// The kernel of the form `any` takes the rare variants, whose rows the planner has made unaligned.
 template <class In, class Out, Centre Around, Saves Saving>
-NormKernel<NormBackward, RowPlan> persistent_kernel_in(Form form) {
+NormKernel<NormBackward, RowPlan> persistent_kernel(const RowPlan& plan) {
   if constexpr (!std::is_same_v<In, double>) {
-    if (form == Form::plain) return backward_persistent<Variant<In, Out, Around, Extras::none, Saving, Form::plain>>;
+    if (plan.form == Form::plain)
+      return plain_persistent_kernel<Variant<In, Out, Around, Extras::none, Saving, Form::plain>>(plan);
     if constexpr (std::is_same_v<In, Out> && Saving == Saves::input) {
-      if (form == Form::unaligned)
+      if (plan.form == Form::unaligned)
         return backward_persistent<Variant<In, In, Around, Extras::none, Saving, Form::unaligned>>;
-      if (form == Form::aligned)
+      if (plan.form == Form::aligned)
         return backward_persistent<Variant<In, In, Around, Extras::none, Saving, Form::aligned>>;
     }
   }
@@ -22,20 +32,19 @@ NormKernel<NormBackward, RowPlan> persistent_kernel_in(Form form) {
 
 template <class In, class Out>
 NormKernel<NormBackward, RowPlan> PersistentKernels<In, Out>::find(const NormBackward& job, const RowPlan& plan) {
-  using Kernel = NormKernel<NormBackward, RowPlan>;
   if constexpr (std::is_same_v<In, Out>) {
     if constexpr (!std::is_same_v<In, double>) {
       if (plan.step != Step::none)
-        return with_step<In>(plan.step, [](auto variant) -> Kernel { return backward_persistent<decltype(variant)>; });
+        return with_step<In>(plan.step, [&](auto variant) { return plain_persistent_kernel<decltype(variant)>(plan); });
     }
     if (job.silu) return backward_persistent<Variant<In, In, Centre::mean, Extras::mask_or_silu>>;
   }
   if (job.from_output) {
-    return job.centred ? persistent_kernel_in<In, Out, Centre::mean, Saves::output>(plan.form())
-                       : persistent_kernel_in<In, Out, Centre::zero, Saves::output>(plan.form());
+    return job.centred ? persistent_kernel<In, Out, Centre::mean, Saves::output>(plan)
+                       : persistent_kernel<In, Out, Centre::zero, Saves::output>(plan);
   }
-  return job.centred ? persistent_kernel_in<In, Out, Centre::mean, Saves::input>(plan.form())
-                     : persistent_kernel_in<In, Out, Centre::zero, Saves::input>(plan.form());
+  return job.centred ? persistent_kernel<In, Out, Centre::mean, Saves::input>(plan)
+                     : persistent_kernel<In, Out, Centre::zero, Saves::input>(plan);
 }
 
 }  // namespace norma::gpu

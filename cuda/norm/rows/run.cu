@@ -62,7 +62,6 @@ void run_launches(Queue& queue, RowParams<Job>& params, Array dbranch_scale) {
   // Only copies of 16 bytes pass by the L1 cache, which may be out of date until the kernel has waited.
   const bool may_copy_early = plan.async_copies && job.x_dtype == job.y_dtype;
   params.inputs_ready = run_preparation(queue, prepare_rows<Acc>(queue, params)) && may_copy_early;
-  params.tensors.pace_counter = queue.scratch<unsigned>(plan.persistent.lead > 0 ? 1 : 0);
   if constexpr (kIsBackward<Job>) {
     params.dweight = partial_grad_of<Acc>(queue, parameters, job.dweight);
     params.dbias = partial_grad_of<Acc>(queue, parameters, job.dbias);
@@ -90,6 +89,9 @@ template <class Job>
 void run_plan(Queue& queue, const Job& job, const RowExtras& extras) {
   Problem problem = problem_of(queue, job);
   problem.pass = extras.pass;
+  const auto is_there = [](const RowTensor& tensor) { return tensor.data != nullptr; };
+  problem.pass.tensors_moved = static_cast<int>(std::ranges::count_if(extras.tensors.inputs, is_there) +
+                                                std::ranges::count_if(extras.tensors.outputs, is_there));
   auto params = params_for<RowParams<Job>>(queue, job, plan_rows(problem));
   params.tensors = extras.tensors;
   with_wide_float_type(job.x_dtype,

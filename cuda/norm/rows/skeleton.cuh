@@ -33,7 +33,7 @@ class RowWorker {
   NORMA_DEVICE void start_loads(int input) const {
     const RowTensor& tensor = params.tensors.inputs[input];
     if (!tensor) return;
-    if (Config::kScalar || (Config::kMaskOrSilu && Config::kStep == Step::none) || !tensor.strided)
+    if (Config::kScalar || Config::kMaskOrSilu || !tensor.strided)
       return tile.template start_loads<T>(tensor.data, input);
     Chunk<Config> next = chunk;
 #pragma unroll 1
@@ -152,7 +152,7 @@ NORMA_DEVICE void run_short_lived(const NormParams<Job, RowPlan>& params) {
 }
 
 // A bound on a kernel's threads is at most 1024, and may be more than it is launched with.
-template <class Config>
-inline constexpr int kResidentThreads = resident_row_threads(sizeof(typename Config::In));
+template <class Config, bool Heavy>
+inline constexpr int kResidentThreads = resident_row_threads(sizeof(typename Config::In), Heavy || Config::kMaskOrSilu);
 
 }  // namespace norma::gpu

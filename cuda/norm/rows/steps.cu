@@ -34,12 +34,10 @@ class StepTensors {
     const bool is_table = role == Role::cos || role == Role::sin;
     tensor.strided = is_table || (rows > 1 && (axes > 1 || tensor.jumps[0] != job_.width()));
     if (tensor.strided && (operand.strides[0] != 1 || rows > std::numeric_limits<int>::max())) return refuse();
-    any_strided_ = any_strided_ || (tensor.strided && !is_table);
     return tensor;
   }
 
   bool all_fit() const { return all_fit_; }
-  bool any_strided() const { return any_strided_; }
 
  private:
   RowTensor refuse() {
@@ -48,7 +46,7 @@ class StepTensors {
   }
 
   const RowSteps& job_;
-  bool all_fit_ = true, any_strided_ = false;
+  bool all_fit_ = true;
 };
 
 /// Nothing, unless the kernels know the job's combination of steps and dtypes.
@@ -101,7 +99,6 @@ bool run_with(Queue& queue, const RowSteps& steps, const Job& job, RowExtras ext
   extras.tensors.cos = tensors(Role::cos);
   extras.tensors.sin = tensors(Role::sin);
   extras.tensors.branch_scale = steps.tensors[Role::branch_scale].array;
-  extras.pass.strided = tensors.any_strided();
   if (tensors.all_fit()) run_rows(queue, job, extras);
   return tensors.all_fit();
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/norm/formulas.cuh"
+#include "cuda/norm/rows/tensors.cuh"
 
 namespace norma::gpu {
 
@@ -20,29 +21,34 @@ auto with_step(Step step, Visit visit) {
   return with.template operator()<Step::scaled_add>();
 }
 
+/// x·silu(gate).
+template <class Acc, int V>
+NORMA_DEVICE Pack<Acc, V> gated(const Pack<Acc, V>& x, const Pack<Acc, V>& gate) {
+  return make_pack<V>([&](int e) { return x[e] * (gate[e] * quick_sigmoid(gate[e])); });
+}
+
 /// The cosines and sines for one pack in each half of a row.
 template <class Acc, int V>
 struct Rotation {
   Pack<Acc, V> cos, sin;
 
-  NORMA_DEVICE static Rotation load(const Acc* cos, const Acc* sin) {
-    return {load_raw<Acc, V>(cos), load_raw<Acc, V>(sin)};
+  NORMA_DEVICE static Rotation of(const RowTensors& tensors, int64_t row, int column) {
+    return {load_raw<Acc, V>(tensors.cos.strided_row<Acc>(row) + column),
+            load_raw<Acc, V>(tensors.sin.strided_row<Acc>(row) + column)};
   }
 
-  /// The gradient of a rotation is the rotation in the other `direction`.
-  NORMA_DEVICE void apply(Pack<Acc, V>& first, Pack<Acc, V>& second, Acc direction) const {
-    each_element<V>([&](int e) {
-      const Acc a = first[e], b = second[e], s = direction * sin[e];
-      first[e] = fma(a, cos[e], -b * s);
-      second[e] = fma(b, cos[e], a * s);
-    });
+  /// One half of the result. The `sign` is -1 for the first half and 1 for the second, and the opposite in a gradient.
+  NORMA_DEVICE Pack<Acc, V> turned(const Pack<Acc, V>& own, const Pack<Acc, V>& other, Acc sign) const {
+    return make_pack<V>([&](int e) { return fma(own[e], cos[e], other[e] * (sign * sin[e])); });
   }
 };
 
-/// Calls visit(scales) with a pointer to the scales of a residual's branch, which are of x's type or of its wide type.
-template <class In, class Visit>
-NORMA_DEVICE void with_branch_scales(const Array& scales, Visit visit) {
-  sizeof(In) == 2 && scales.dtype != DType::f32 ? visit(scales.as<const In>()) : visit(scales.as<const Wide<In>>());
+/// A pack of the scales of a residual's branch, which are of x's type or of its wide type.
+template <class In, int V = kPackBytes / sizeof(In)>
+NORMA_DEVICE Pack<Wide<In>, V> branch_scales_at(const RowTensors& tensors, int64_t index) {
+  const Array& scales = tensors.branch_scale;
+  if (sizeof(In) == 2 && scales.dtype != DType::f32) return load_pack<Wide<In>, In, V>(scales.as<In>() + index);
+  return load_pack<Wide<In>, Wide<In>, V>(scales.as<Wide<In>>() + index);
 }
 
 }  // namespace norma::gpu

@@ -48,10 +48,9 @@ struct RowTensors {
   RowTensor inputs[kMaxInputs];
   /// The first is y or dx. The second is the residual's sum, or the gradient of the gate or of the scaled branch.
   RowTensor outputs[2];
-  RowTensor cos, sin;                // of f32, and half as wide
-  Array branch_scale = {};           // a row for each run
-  Array dbranch_scale = {};          // its partial gradients
-  unsigned* pace_counter = nullptr;  // see Pacer
+  RowTensor cos, sin;        // of f32, and half as wide
+  Array branch_scale = {};   // a row for each run
+  Array dbranch_scale = {};  // its partial gradients
 };
 
 }  // namespace norma::gpu
