@@ -1,6 +1,7 @@
 """Times Norma and its peers on this machine, prints the table, and draws the chart.
 
-The times are kept in a CSV file. With --reuse, the table and the chart are made from that file as it is.
+The times are kept in a CSV file. With --reuse, the table and the chart are made from such files as they are. Each file
+then stands for one machine, and is named after it.
 """
 
 import argparse
@@ -16,6 +17,12 @@ HERE = Path(__file__).parent
 PASSES = ("forward", "backward")
 # For each case and peer, the microseconds of each pass.
 Times = dict[tuple[str, ...], dict[str, list[float]]]
+KEY = ("op", "shape", "arg", "dtype")
+MODEL_SHAPES = {
+    tuple(case[column] for column in KEY)
+    for case in csv.DictReader((HERE / "cases.csv").read_text().splitlines())
+    if case["where it comes from"].startswith("model:")
+}
 
 
 def measure(bench: Path, cases: Path, device: str) -> str:
@@ -47,7 +54,7 @@ def read_times(path: Path) -> Times:
     times: Times = defaultdict(dict)
     for row in csv.DictReader(path.read_text().splitlines()):
         if row["fwd_us"]:
-            case = times[row["op"], row["shape"], row["arg"], row["dtype"]]
+            case = times[tuple(row[column] for column in KEY)]
             measured = [float(row["fwd_us"]), float(row["bwd_us"])]
             # Both programs time `stream`. The limit is the faster one.
             case[row["peer"]] = [*map(min, measured, case.get(row["peer"], measured))]
@@ -60,7 +67,9 @@ def shares(case: dict[str, list[float]], index: int) -> tuple[float, float, str]
     return case["stream"][index] / case["norma"][index], case["stream"][index] / best, name
 
 
-def family(op: str, shape: str, arg: str) -> str:
+def family(op: str, shape: str, arg: str, dtype: str) -> str:
+    if (op, shape, arg, dtype) in MODEL_SHAPES:
+        return "Shapes of real models"
     if not shape:
         return "BatchNorm" if op.startswith("batch_norm") else "The norms with their steps"
     if op == "weight_norm":
@@ -75,63 +84,74 @@ def family(op: str, shape: str, arg: str) -> str:
 
 def family_means(times: Times, index: int) -> dict[str, tuple[float, float]]:
     members = defaultdict(list)
-    for (op, shape, arg, _), case in times.items():
-        members[family(op, shape, arg)].append(shares(case, index))
+    for key, case in times.items():
+        members[family(*key)].append(shares(case, index))
     return {
         name: (geometric_mean(s[0] for s in found), geometric_mean(s[1] for s in found))
         for name, found in members.items()
     }
 
 
-def print_table(times: Times) -> None:
-    def cells(ours: float, theirs: float, name: str = "") -> str:
+def print_table(machines: dict[str, Times]) -> None:
+    def cell(ours: float, theirs: float, name: str = "") -> str:
         mark = "**" if theirs > 1.03 * ours else ""
-        return f"{mark}{ours:.2f}{mark} | {theirs:.2f} {name}".rstrip()
+        peer = f"{theirs:.2f} {name}".rstrip()
+        return f"{mark}{ours:.2f}{mark} ({peer})"
 
-    print("| Case | Forward | Best peer | Backward | Best peer |\n|---|---|---|---|---|")
-    forward, backward = family_means(times, 0), family_means(times, 1)
-    for name in forward:
-        print(f"| {name}: geometric mean | {cells(*forward[name])} | {cells(*backward[name])} |")
-    for key, case in times.items():
-        print(f"| {' '.join(filter(None, key))} | {cells(*shares(case, 0))} | {cells(*shares(case, 1))} |")
+    rows = defaultdict(list)
+    for machine, times in machines.items():
+        for index, name in enumerate(PASSES):
+            rows["Case"].append(f"{machine}, {name}")
+            rows["---"].append("---")
+            for members, means in family_means(times, index).items():
+                rows[f"{members}: geometric mean"].append(cell(*means))
+            for key, case in times.items():
+                rows[" ".join(filter(None, key))].append(cell(*shares(case, index)))
+    for label, cells in rows.items():
+        print("|", " | ".join([label, *cells]), "|")
 
 
-def draw_chart(times: Times, path: Path) -> None:
+def draw_chart(machines: dict[str, Times], path: Path) -> None:
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "norma", "font.size": 9})
-    figure, plots = plt.subplots(1, 2, figsize=(8.5, 3.8), sharey=True, layout="constrained")
-    for index, plot in enumerate(plots):
-        means = family_means(times, index)
-        for side, (label, colour) in enumerate((("Norma", "#1b6ca8"), ("best peer of each case", "#b8b8b8"))):
-            places = [row + 0.4 * side - 0.2 for row in range(len(means))]
-            bars = plot.barh(places, [mean[side] for mean in means.values()], 0.4, label=label, color=colour)
-            plot.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
-        plot.set(title=PASSES[index], xlim=(0, 1.15), xlabel="share of the speed of memory")
-        plot.set_yticks(range(len(means)), list(means))
-        plot.spines[["top", "right"]].set_visible(False)
-    plots[0].invert_yaxis()
-    figure.legend(*plots[0].get_legend_handles_labels(), loc="lower left", frameon=False)
+    size = (8.5, 0.4 + 3.4 * len(machines))
+    figure, grid = plt.subplots(len(machines), 2, figsize=size, sharey=True, squeeze=False, layout="constrained")
+    for (machine, times), plots in zip(machines.items(), grid, strict=True):
+        for index, plot in enumerate(plots):
+            means = family_means(times, index)
+            for side, (label, colour) in enumerate((("Norma", "#1b6ca8"), ("best peer of each case", "#b8b8b8"))):
+                places = [row + 0.4 * side - 0.2 for row in range(len(means))]
+                bars = plot.barh(places, [mean[side] for mean in means.values()], 0.4, label=label, color=colour)
+                plot.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+            plot.set(title=f"{machine}, {PASSES[index]}", xlim=(0, 1.15), xlabel="share of the speed of memory")
+            plot.set_yticks(range(len(means)), list(means))
+            plot.spines[["top", "right"]].set_visible(False)
+    grid[0, 0].invert_yaxis()
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="lower left", frameon=False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("times", type=Path, help="the CSV file of times; the chart goes beside it, as SVG")
+    parser.add_argument("times", type=Path, nargs="+", help="CSV files of times; the chart goes beside the first")
     parser.add_argument("--reuse", action="store_true")
     parser.add_argument("--forms", action="store_true", help="also time the cases of forms.cpp")
     parser.add_argument("--cases", type=Path, default=HERE / "cases.csv")
     parser.add_argument("--bench", type=Path, default=HERE / "../../build/bin/norma-bench")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
     args = parser.parse_args()
+    first = args.times[0]
     if not args.reuse:
-        beside = args.times.with_suffix(".tmp")
+        if len(args.times) > 1:
+            parser.error("got several files of times, but writes only one; --reuse reads several")
+        beside = first.with_suffix(".tmp")
         forms = measure_forms(args.bench, args.device) if args.forms else ""
         beside.write_text(measure(args.bench, args.cases, args.device) + forms)
-        beside.replace(args.times)
-    times = read_times(args.times)
-    print_table(times)
-    draw_chart(times, args.times.with_suffix(".svg"))
+        beside.replace(first)
+    machines = {path.stem: read_times(path) for path in args.times}
+    print_table(machines)
+    draw_chart(machines, first.with_suffix(".svg"))
 
 
 if __name__ == "__main__":
