@@ -128,8 +128,6 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-CachingAllocator& allocator() { return cpu_backend().allocator(); }
-
 }  // namespace norma::cpu
 
 norma::backend::Backend& norma::backend::cpu_backend() {

@@ -1,7 +1,6 @@
 // What every CPU kernel works with: scratch memory, prefetching and threads.
 #pragma once
 
-#include "core/backend/allocator.hpp"
 #include "core/backend/scalar.hpp"
 #include "core/cpu/parallel.hpp"
 
@@ -21,14 +20,12 @@ NORMA_INLINE void prefetch(const void* at, int64_t ahead, int64_t bytes) {
   }
 }
 
-CachingAllocator& allocator();
-
 /// Uninitialised values from the caching allocator, for the length of one job.
 template <class T>
 class Scratch {
  public:
   Scratch() = default;
-  explicit Scratch(int64_t count) : block_(allocator().allocate(count * sizeof(T))) {}
+  explicit Scratch(int64_t count) : block_(take_scratch(count * sizeof(T))) {}
   T* data() const { return block_ ? static_cast<T*>(block_->data) : nullptr; }
 
  private:
