@@ -1,9 +1,7 @@
 #include "core/io/header.hpp"
 
 #include <algorithm>
-#include <array>
 #include <norma/format.hpp>
-#include <unordered_set>
 
 #include "core/base/fail.hpp"
 #include "core/io/file.hpp"
@@ -35,129 +33,46 @@ std::string json_string(std::string_view what, const std::string& text) {
   }
 }
 
-/// Takes the parser's events and throws at the first that is out of place, so no tree is ever built.
-class Reader : public JsonReader {
- public:
-  Reader() : JsonReader("the header") {}
-
-  Header header;
-
-  bool key(std::string& key) override {
-    key_ = std::move(key);
-    if (place_ == Place::top && !names_.insert(key_).second) fail("the header has the key {} twice", quote(key_));
-    if (place_ == Place::tensor) note_field();
-    return true;
-  }
-
-  bool start_object(std::size_t /*elements*/) override {
-    if (place_ == Place::outside) return go(Place::top);
-    if (place_ != Place::top) return enter_ignored("an object");
-    if (key_ == kMetadataKey) return go(Place::metadata);
-    header.entries.push_back({std::move(key_)});
-    seen_ = {};
-    return go(Place::tensor);
-  }
-
-  bool end_object() override {
-    if (place_ == Place::ignored) return end_array();
-    for (int field = 0; place_ == Place::tensor && field < kOther; ++field) {
-      if (!seen_[field]) fail("tensor {} has no {:?}, but needs one", quote(entry().name), kFields[field]);
+/// Fields other than the three are passed over, as Python does.
+Entry read_entry(const std::string& name, const Json& fields) {
+  const auto field = [&](const char* key) -> const Json& {
+    if (!fields.contains(key)) fail("tensor {} has no {:?}, but needs one", quote(name), key);
+    return fields[key];
+  };
+  const auto numbers = [&](const char* key) {
+    const Json& list = field(key);
+    const auto refuse = [&](const Json& got) {
+      fail("tensor {} has {} in {:?}, but needs a list of numbers from 0 to 2^63 - 1", quote(name), kind_of(got), key);
+    };
+    if (!list.is_array()) refuse(list);
+    for (const Json& number : list) {
+      if (!number.is_number_unsigned() || number.get<uint64_t>() > INT64_MAX) refuse(number);
     }
-    return go(Place::top);
+    return list.get<std::vector<std::int64_t>>();
+  };
+
+  const Json& dtype = field("dtype");
+  if (!dtype.is_string()) fail("tensor {} has {} in \"dtype\", but needs text", quote(name), kind_of(dtype));
+  const StoredType* type = stored_type_named(dtype.get<std::string>());
+  if (type == nullptr) {
+    fail("tensor {} has dtype {}, but needs one of {}", quote(name), quote(dtype.get<std::string>()),
+         stored_type_names());
   }
+  const std::vector<std::int64_t> sizes = numbers("shape"), offsets = numbers("data_offsets");
+  if (sizes.size() > kMaxRank) fail("tensor {} has more axes than the limit of {}", quote(name), kMaxRank);
+  if (offsets.size() != 2)
+    fail("tensor {} has {} in \"data_offsets\", but needs two numbers", quote(name),
+         offsets.size() < 2 ? "fewer than two" : "more than two");
+  return {name, type, sizes, static_cast<uint64_t>(offsets[0]), static_cast<uint64_t>(offsets[1])};
+}
 
-  bool start_array(std::size_t /*elements*/) override {
-    if (place_ != Place::tensor || (field_ != kShape && field_ != kOffsets)) return enter_ignored("a list");
-    numbers_.clear();
-    return go(Place::numbers);
+Metadata read_metadata(const Json& pairs) {
+  if (pairs.size() > kMaxMetadataKeys) fail("the metadata passes the limit of {} keys", kMaxMetadataKeys);
+  for (const auto& [key, value] : pairs.items()) {
+    if (!value.is_string()) fail("the metadata has {} for {}, but needs text", kind_of(value), quote(key));
   }
-
-  bool end_array() override {
-    if (place_ == Place::ignored) return --ignored_depth_ > 0 || go(Place::tensor);
-    if (field_ == kShape) {
-      entry().shape = numbers_;
-    } else {
-      if (numbers_.size() != 2) other("fewer than two numbers");
-      entry().begin = numbers_[0];
-      entry().end = numbers_[1];
-    }
-    return go(Place::tensor);
-  }
-
-  bool number_unsigned(uint64_t number) override {
-    if (place_ != Place::numbers) return other("a number");
-    if (number > INT64_MAX) return other("a number that overflows");
-    if (field_ == kOffsets && numbers_.size() == 2) return other("more than two numbers");
-    if (numbers_.size() == kMaxRank)
-      fail("tensor {} has more axes than the limit of {}", quote(entry().name), kMaxRank);
-    numbers_.push_back(static_cast<std::int64_t>(number));
-    return true;
-  }
-
-  bool string(std::string& text) override {
-    if (place_ == Place::metadata) {
-      if (header.metadata.size() == kMaxMetadataKeys)
-        fail("the metadata passes the limit of {} keys", kMaxMetadataKeys);
-      if (!header.metadata.emplace(key_, std::move(text)).second)
-        fail("the metadata has the key {} twice", quote(key_));
-      return true;
-    }
-    if (place_ != Place::tensor || field_ != kDType) return other("text");
-    entry().type = stored_type_named(text);
-    if (entry().type == nullptr) {
-      fail("tensor {} has dtype {}, but needs one of {}", quote(entry().name), quote(text), stored_type_names());
-    }
-    return true;
-  }
-
-  bool null() override { return (place_ == Place::top && key_ == kMetadataKey) || other("null"); }
-
- private:
-  enum class Place { outside, top, metadata, tensor, numbers, ignored };
-  enum Field { kDType, kShape, kOffsets, kOther };
-  static constexpr std::array<std::string_view, kOther> kFields = {"dtype", "shape", "data_offsets"};
-  static constexpr std::array<std::string_view, kOther> kNeeds = {"text", "a list of sizes from 0 to 2^63 - 1",
-                                                                  "a list of two offsets from 0 to 2^63 - 1"};
-  static constexpr int kMaxIgnoredDepth = 16;
-
-  Entry& entry() { return header.entries.back(); }
-  bool go(Place place) {
-    place_ = place;
-    return true;
-  }
-
-  void note_field() {
-    field_ = static_cast<Field>(std::find(kFields.begin(), kFields.end(), key_) - kFields.begin());
-    if (field_ != kOther && std::exchange(seen_[field_], true)) {
-      fail("tensor {} has the key {} twice", quote(entry().name), quote(key_));
-    }
-  }
-
-  /// A value with no use here. It is an error, except in a tensor's unknown field, which Python passes over too.
-  bool other(std::string_view got) override {
-    if (place_ == Place::outside) fail("the header is {}, but needs to be a JSON object", got);
-    if (place_ == Place::top) fail("the header has {} for {}, but needs an object", got, quote(key_));
-    if (place_ == Place::metadata) fail("the metadata has {} for {}, but needs text", got, quote(key_));
-    if (field_ == kOther) return true;
-    fail("tensor {} has {} in {:?}, but needs {}", quote(entry().name), got, kFields[field_], kNeeds[field_]);
-  }
-
-  bool enter_ignored(std::string_view got) {
-    other(got);
-    if (++ignored_depth_ > kMaxIgnoredDepth) {
-      fail("a field of tensor {} is nested past the limit of {} levels", quote(entry().name), kMaxIgnoredDepth);
-    }
-    return go(Place::ignored);
-  }
-
-  Place place_ = Place::outside;
-  std::string key_;
-  std::unordered_set<std::string> names_;
-  Field field_ = kOther;
-  std::array<bool, kOther> seen_ = {};
-  std::vector<std::int64_t> numbers_;
-  int ignored_depth_ = 0;
-};
+  return pairs.get<Metadata>();
+}
 
 void check_layout(const std::vector<Entry>& entries, uint64_t data_bytes) {
   uint64_t end = 0;
@@ -213,17 +128,28 @@ std::string format_header(const Header& header) {
   if (text.size() > kMaxHeaderBytes) {
     fail("the names and the metadata make a header of {} bytes, but the limit is {}", text.size(), kMaxHeaderBytes);
   }
+  screen_json("the header", text);  // so that no file is written that cannot be read
   return text;
 }
 
 Header parse_header(std::string text, uint64_t data_bytes) {
-  Reader reader;
-  reader.parse(std::move(text));
-  std::vector<Entry>& entries = reader.header.entries;
+  const Json members = parse_json("the header", std::move(text));
+  if (!members.is_object()) fail("the header is {}, but needs to be a JSON object", kind_of(members));
+  Header header;
+  std::vector<Entry>& entries = header.entries;
+  for (const auto& [key, value] : members.items()) {
+    if (key == kMetadataKey && value.is_null()) continue;
+    if (!value.is_object()) fail("the header has {} for {}, but needs an object", kind_of(value), quote(key));
+    if (key == kMetadataKey) {
+      header.metadata = read_metadata(value);
+    } else {
+      entries.push_back(read_entry(key, value));
+    }
+  }
   std::sort(entries.begin(), entries.end(),
             [](const Entry& a, const Entry& b) { return std::tie(a.begin, a.end) < std::tie(b.begin, b.end); });
   check_layout(entries, data_bytes);
-  return std::move(reader.header);
+  return header;
 }
 
 }  // namespace norma::io

@@ -1,7 +1,6 @@
-// Reading JSON as a stream of events, so that no file can make the parser build a tree.
+// JSON from a file that may be damaged or hostile. The errors give only the cause, and call the text `subject`.
 #pragma once
 
-#include <cstdint>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
@@ -10,33 +9,11 @@ namespace norma::io {
 
 using Json = nlohmann::json;
 
-/// The base of a format's reader. Its errors give only the cause.
-class JsonReader : public Json::json_sax_t {
- public:
-  /// `subject` is what an error calls the text.
-  explicit JsonReader(std::string_view subject) : subject_(subject) {}
-
-  void parse(std::string text);
-
-  bool boolean(bool /*value*/) override { return other("true or false"); }
-  bool binary(Json::binary_t& /*bytes*/) override { return other("bytes"); }
-  bool number_integer(std::int64_t /*number*/) override { return other("a negative number"); }
-  bool number_float(double /*number*/, const std::string& /*text*/) override {
-    return other("a fraction or a number that overflows");
-  }
-  // The parser's own message would repeat the file's bytes, however many.
-  bool parse_error(std::size_t position, const std::string& /*token*/, const Json::exception& /*error*/) override {
-    refuse(position);
-  }
-
- private:
-  /// Receives a value that the format has no use for. It throws, unless the value may be ignored where it is.
-  virtual bool other(std::string_view got) = 0;
-
-  void blank_control_characters(std::string& text) const;
-  [[noreturn]] void refuse(std::size_t position) const;
-
-  std::string_view subject_;
-};
+/// Throws if the text has more values or levels than `parse_json` takes. It turns tabs and line breaks into spaces.
+void screen_json(std::string_view subject, std::string& text);
+/// Throws unless the text is JSON within the limits, in which no object has a key twice.
+Json parse_json(std::string_view subject, std::string text);
+/// What a message calls a value that is out of place, such as "a list".
+std::string_view kind_of(const Json& value);
 
 }  // namespace norma::io

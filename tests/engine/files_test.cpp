@@ -196,7 +196,7 @@ CPU_TEST("safetensors: a bad index gets its cause") {
       {index(R"("a":"one","b":"three")"), R"(its shard "three" is missing)"},
       {index(R"("a":"one","b":"one")"), R"(lists tensor "b" in "one", which lacks it)"},
       {index(R"("a":"one","b":"two")"), R"("a" is in both "one" and "two")"},
-      {index(R"("a":"one","a":"two")"), R"(lists tensor "a" twice)"},
+      {index(R"("a":"one","a":"two")"), R"(the index has the key "a" twice)"},
       {index(R"("a":"../one")"), "inside the index's folder"},
       {index(R"("a":"more/../../one")"), "inside the index's folder"},
       {index(R"("a":")" + (scratch.path / "one").string() + '"'), "inside the index's folder"},
@@ -211,7 +211,7 @@ CPU_TEST("safetensors: a bad index gets its cause") {
       {R"({"weight_map":["one"]})", R"(a list for "weight_map", but needs an object)"},
       {R"({"weight_map":{"a":"one"},"weight_map":{}})", R"("weight_map" twice)"},
       {R"({"weight_map":{"a":"one")", "the index is not valid JSON"},
-      {R"({"other":)" + std::string(100'000, '['), "the index is not valid JSON"}};
+      {R"({"other":)" + std::string(100'000, '['), "the index is nested past the limit"}};
   for (const auto& [text, cause] : cases) {
     write_file(scratch.file, text);
     CHECK_ERROR(load_safetensors(scratch.file), cause);
@@ -264,9 +264,10 @@ CPU_TEST("safetensors: a bad header gets its cause") {
       {R"({"a":null})", "needs an object"},
       {R"({"__metadata__":{"k":1}})", R"(a number for "k", but needs text)"},
       {R"({"__metadata__":{"k":{}}})", "needs text"},
-      {deep, "needs to be a JSON object"},
-      {R"({"a":{"shape":)" + deep, R"(a list in "shape")"},
+      {"[]", "needs to be a JSON object"},
+      {object(entry("a", "[4]", "0,4")), R"(a list in "shape")"},
       {R"({"a":{"other":)" + deep, "nested past the limit"},
+      {object(entry("a", "1e999", "0,4")), "overflows"},
       {"", "not valid JSON"},
       {"{" + a, "not valid JSON"},
       {object(a) + "{}", "not valid JSON"},
@@ -280,6 +281,15 @@ CPU_TEST("safetensors: a bad header gets its cause") {
     CHECK_ERROR(load_metadata(scratch.file), "load_metadata: \"" + scratch.file.string());
   }
   CHECK(error_of([&] { (void)load_safetensors(scratch.holding(object(entry(deep, "1", "0,2")))); }).size() < 500);
+}
+
+CPU_TEST("safetensors: a header is limited by the number of its values, and a long text is only one") {
+  const Scratch scratch;
+  std::string commas;
+  commas.resize(10'000'001, ',');
+  CHECK_ERROR(load_safetensors(scratch.holding(commas)), "passes the limit of 10000000 values");
+  save_safetensors(scratch.file, {}, {{"k", commas}});
+  CHECK((load_metadata(scratch.file).at("k") == commas));
 }
 
 CPU_TEST("safetensors: what is no such file is refused before it is read") {
