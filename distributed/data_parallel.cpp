@@ -92,7 +92,7 @@ struct DataParallel::Impl {
       if (const auto found = bucket_of.find(&leaf.impl()); found != bucket_of.end()) ++ready[found->second];
       while (sent < buckets.size() && ready[sent] == buckets[sent].members().size()) buckets[sent++].send(weight);
     };
-    if (weight != 0) tape.backward_with_hook(loss, on_ready, backward_options);
+    if (weight != 0) tape.backward_with(loss, {.loss_scale = loss_scale, .hook = on_ready});
     while (sent < buckets.size()) buckets[sent++].send(weight);
     for (Bucket& bucket : buckets) bucket.receive();
   }
@@ -100,7 +100,7 @@ struct DataParallel::Impl {
   std::vector<Parameter> parameters;
   std::vector<Bucket> buckets;
   std::unordered_map<const detail::TensorImpl*, std::size_t> bucket_of;
-  BackwardOptions backward_options;
+  std::optional<double> loss_scale;
   bool alone = true;
 };
 
@@ -110,7 +110,7 @@ DataParallel::DataParallel(const World& world, nn::Module& model, const DataPara
   require_same(describe(flat, options));
   if (options.bucket_bytes < 1)
     fail("DataParallel: bucket_bytes is {}, but needs to be 1 or more", options.bucket_bytes);
-  impl_->backward_options.loss_scale = options.loss_scale;
+  impl_->loss_scale = options.loss_scale;
   for (auto& members : group(flat, options.bucket_bytes)) {
     for (const Bucket::Member& member : members) impl_->bucket_of[&member.parameter.impl()] = impl_->buckets.size();
     Channel* channel = world.channel("DataParallel", members[0].parameter.device());
@@ -137,7 +137,7 @@ void DataParallel::backward(Tape& tape, const Tensor& loss, double weight) {
     fail("DataParallel::backward: the weight is {}, but needs to be finite and 0 or more", weight);
   }
   impl_->require_unchanged();
-  if (impl_->alone && weight == 1) return tape.backward_with(loss, impl_->backward_options);
+  if (impl_->alone && weight == 1) return tape.backward_with(loss, {.loss_scale = impl_->loss_scale});
   try {
     impl_->run(tape, loss, weight);
   } catch (...) {

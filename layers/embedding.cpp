@@ -7,7 +7,7 @@ namespace norma::nn {
 
 Embedding::Embedding(std::int64_t count, std::int64_t width) {
   if (count < 0 || width < 0) fail("Embedding: got {} rows of width {}, but needs 0 or more of each", count, width);
-  weight = ops::normal_parameter({count, width});
+  weight = normal_parameter({count, width});
 }
 
 void Embedding::visit(Visitor& visitor) {

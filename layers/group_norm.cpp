@@ -21,11 +21,11 @@ void GroupNorm::visit(Visitor& visitor) {
 }
 
 Tensor GroupNorm::operator()(const Tensor& x, const Tensor& padding_mask) const {
-  return with_modulation(x, {}, {}, padding_mask);
+  return with_inputs(x, {.padding_mask = padding_mask});
 }
 
-Tensor GroupNorm::with_modulation(const Tensor& x, const Tensor& scale, const Tensor& shift,
-                                  const Tensor& padding_mask) const {
+Tensor GroupNorm::with_inputs(const Tensor& x, const GroupNormInputs& inputs) const {
+  const auto& [scale, shift, padding_mask] = inputs;
   const int axis = config_.channels_last ? -1 : 1;
   if (x.defined() && x.rank() >= 2 && x.size(axis) != channels_) {
     fail("GroupNorm: x has shape {}, but needs {} channels on axis {}", x.shape(), channels_, axis);

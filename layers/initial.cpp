@@ -42,12 +42,12 @@ detail::BuildScope::BuildScope(const nn::BuildOptions& options) {
 
 detail::BuildScope::~BuildScope() { build_options = outer_; }
 
-Tensor ops::uniform_parameter(const Shape& shape, double bound) {
+Tensor uniform_parameter(const Shape& shape, double bound) {
   require_spread("uniform_parameter", "the bound", bound);
   return random_parameter(backend::Sequence::uniform, shape, 2 * bound, bound);
 }
 
-Tensor ops::normal_parameter(const Shape& shape, double deviation) {
+Tensor normal_parameter(const Shape& shape, double deviation) {
   require_spread("normal_parameter", "the deviation", deviation);
   return random_parameter(backend::Sequence::normal, shape, deviation, 0);
 }

@@ -9,7 +9,7 @@ namespace norma {
 namespace {
 
 void record_all(std::string_view name, std::span<Tensor> results, std::span<const Tensor> inputs,
-                detail::FullBackward backward, const ops::RecordOptions& options) {
+                detail::FullBackward backward, const RecordOptions& options) {
   for (const Tensor& result : results) detail::require_defined(name, "a recorded result", result);
   if (detail::TapeImpl* tape = detail::recording_tape()) {
     tape->add(name, results, inputs, std::move(backward), options);
@@ -39,15 +39,14 @@ Tape::Tape(const std::vector<Tensor>& leaves) : Tape() { impl_->restrict_to(leav
 Tape::~Tape() { detail::leave(this); }
 
 void Tape::backward(const Tensor& loss) { backward_with(loss, {}); }
-void Tape::backward_with(const Tensor& loss, const BackwardOptions& options) { backward_with_hook(loss, {}, options); }
-void Tape::backward_with_hook(const Tensor& loss, const GradHook& hook) { backward_with_hook(loss, hook, {}); }
 
-void Tape::backward_with_hook(const Tensor& loss, const GradHook& hook, const BackwardOptions& options) {
-  impl_->backward(loss, unit_grad_of("backward", loss), options, nullptr, hook);
+void Tape::backward_with(const Tensor& loss, const BackwardOptions& options) {
+  impl_->backward(loss, unit_grad_of("backward", loss), options);
 }
 
 std::vector<Tensor> Tape::gradients(const Tensor& loss, const std::vector<Tensor>& inputs,
                                     const BackwardOptions& options) {
+  if (options.hook) fail("gradients: got a hook, but adds to no grad() that it could report; use backward_with");
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (impl_->needs_grad(inputs[i])) continue;
     fail("gradients: input {} is {}, but needs to be a leaf or a result of this tape; call set_requires_grad first", i,
@@ -101,13 +100,13 @@ bool BackwardContext::needs(int input) const {
 }
 
 Tensor detail::record_one(std::string_view name, Tensor result, std::initializer_list<Tensor> inputs,
-                          FullBackward backward, const ops::RecordOptions& options) {
+                          FullBackward backward, const RecordOptions& options) {
   record_all(name, {&result, 1}, {inputs.begin(), inputs.size()}, std::move(backward), options);
   return result;
 }
 
 Tensor record(std::string_view name, Tensor result, const std::vector<Tensor>& inputs, Backward backward,
-              const ops::RecordOptions& options) {
+              const RecordOptions& options) {
   if (!backward) fail("{}: record got an empty function, but needs a backward", name);
   record_all(
       name, {&result, 1}, inputs,
@@ -116,19 +115,10 @@ Tensor record(std::string_view name, Tensor result, const std::vector<Tensor>& i
 }
 
 std::vector<Tensor> record(std::string_view name, std::vector<Tensor> results, const std::vector<Tensor>& inputs,
-                           detail::FullBackward backward, const ops::RecordOptions& options) {
+                           detail::FullBackward backward, const RecordOptions& options) {
   if (!backward) fail("{}: record got an empty function, but needs a backward", name);
   record_all(name, results, inputs, std::move(backward), options);
   return results;
-}
-
-Tensor record(std::string_view name, Tensor result, const std::vector<Tensor>& inputs, Backward backward) {
-  return record(name, std::move(result), inputs, std::move(backward), {});
-}
-
-std::vector<Tensor> record(std::string_view name, std::vector<Tensor> results, const std::vector<Tensor>& inputs,
-                           detail::FullBackward backward) {
-  return record(name, std::move(results), inputs, std::move(backward), {});
 }
 
 Tensor Tensor::set_requires_grad(bool on) {

@@ -2,6 +2,7 @@
 // are what holds the activations. When a backward pass reaches one, the function runs again and fills them in.
 #include <algorithm>
 #include <norma/ops.hpp>
+#include <norma/ops/checkpoint.hpp>
 #include <utility>
 
 #include "core/autograd/tape.hpp"

@@ -44,7 +44,7 @@ Edge TapeImpl::edge_to(const Tensor& tensor) const {
 }
 
 void TapeImpl::add(std::string_view name, std::span<Tensor> results, std::span<const Tensor> inputs,
-                   FullBackward backward, const ops::RecordOptions& options) {
+                   FullBackward backward, const RecordOptions& options) {
   const bool adds_node =
       std::any_of(inputs.begin(), inputs.end(), [&](const Tensor& input) { return needs_grad(input); });
   const auto note_cut = [&](Cut cut) {
@@ -116,7 +116,7 @@ void TapeImpl::stamp(const Tensor& result, int64_t slot) const {
 }
 
 std::vector<Tensor> TapeImpl::backward(const Tensor& output, const Tensor& output_grad, const BackwardOptions& options,
-                                       const std::vector<Tensor>* inputs, const GradHook& hook) {
+                                       const std::vector<Tensor>* inputs) {
   if (activity_.in_backward) fail("backward: this tape is in a backward pass already, but needs to finish that first");
   if (!needs_grad(output)) {
     if (output.impl().slot < 0 || cut_of(output) == Cut::copied) {
@@ -141,7 +141,7 @@ std::vector<Tensor> TapeImpl::backward(const Tensor& output, const Tensor& outpu
     BackwardPass pass(*this, {options.retain || in_checkpoint, options.record, options.loss_scale});
     if (inputs != nullptr) pass.select(*inputs);
     pass.seed(output, output_grad);
-    pass.run(hook);
+    pass.run(options.hook);
     grads = pass.take_selected();
     for (std::size_t i = 0; i < grads.size(); ++i) make_unshared(grads[i], layout_of((*inputs)[i]));
   } catch (...) {
@@ -173,7 +173,7 @@ bool TapeImpl::is_sole_owner(const Saved& saved) {
   if (!saved.tensor_.defined()) return false;
   const Storage& storage = *saved.tensor_.impl().storage;
   // The buffer's two owners are the two handles of the Saved.
-  return saved.tensor_.impl_.is_unique() && saved.origin_.impl_.is_unique() &&
+  return saved.tensor_.impl_.use_count() == 1 && saved.origin_.impl_.use_count() == 1 &&
          saved.origin_.impl().storage.get() == &storage && saved.tensor_.impl().storage.use_count() == 2 &&
          storage.block != nullptr;
 }

@@ -18,7 +18,7 @@ namespace norma::detail {
 using FullBackward = std::function<std::vector<Tensor>(const BackwardContext&)>;
 
 /// The last argument of `record` and `record_one`, for an operation that has a second derivative.
-inline constexpr ops::RecordOptions kTwiceDifferentiable = {.twice_differentiable = true};
+inline constexpr RecordOptions kTwiceDifferentiable = {.twice_differentiable = true};
 
 /// Gives a variable another value while it lives.
 template <class T>
@@ -62,7 +62,7 @@ class TapeImpl {
 
   /// Ties `results` to a new node, unless no input needs a gradient. A handle that others hold is replaced first.
   void add(std::string_view name, std::span<Tensor> results, std::span<const Tensor> inputs, FullBackward backward,
-           const ops::RecordOptions& options);
+           const RecordOptions& options);
   /// Notes in a result that gets no node whether it comes from a leaf, so that a tape that meets it can tell.
   static void note_sources(const Tensor& result, std::span<const Tensor> inputs);
   /// What to take slices of. For a leaf, that is a result that all its slices share, and in which their gradients meet.
@@ -71,7 +71,7 @@ class TapeImpl {
   void note_slice(const Tensor& result, const Slice& slice);
   /// Adds to the gradients of the leaves, or returns those of `inputs` if that is not null.
   std::vector<Tensor> backward(const Tensor& output, const Tensor& output_grad, const BackwardOptions& options,
-                               const std::vector<Tensor>* inputs = nullptr, const GradHook& hook = {});
+                               const std::vector<Tensor>* inputs = nullptr);
 
   /// The leaves that the gradient of `output` would reach. One may come several times.
   std::vector<Tensor> leaves_of(const Tensor& output) const;
@@ -214,7 +214,7 @@ bool is_recorded(const Tensors&... inputs) {
 
 /// record() for one result whose backward asks which gradients are needed.
 [[nodiscard]] Tensor record_one(std::string_view name, Tensor result, std::initializer_list<Tensor> inputs,
-                                FullBackward backward, const ops::RecordOptions& options = {});
+                                FullBackward backward, const RecordOptions& options = {});
 
 /// Records a twice differentiable operation on one tensor. `gradient` maps dy to dx by differentiable operations.
 template <class Gradient>

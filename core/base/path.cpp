@@ -10,6 +10,6 @@ constinit thread_local std::string_view latest_path;
 }  // namespace
 
 void note_path(std::string_view path) { latest_path = path; }
-std::string_view ops::last_path() { return latest_path; }
+std::string_view last_path() { return latest_path; }
 
 }  // namespace norma

@@ -4,7 +4,7 @@
 
 namespace norma {
 
-/// Sets what `ops::last_path` returns. `path` is a literal.
+/// Sets what `last_path` returns. `path` is a literal.
 void note_path(std::string_view path);
 
 }  // namespace norma

@@ -3,7 +3,7 @@
 #include "core/ops/norm/steps.hpp"
 #include "core/ops/views.hpp"
 
-namespace norma::ops {
+namespace norma {
 
 using namespace detail;
 
@@ -87,4 +87,4 @@ Tensor batch_norm(const Tensor& x, Tensor running_mean, Tensor running_var, cons
                           : with_running_statistics(x, running_mean, running_var, weight, bias, options);
 }
 
-}  // namespace norma::ops
+}  // namespace norma

@@ -147,13 +147,13 @@ Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const C
   return convolve("conv2d", 2, x, weight, bias, options);
 }
 
-Tensor ops::conv_transpose1d(const Tensor& x, const Tensor& weight, const Tensor& bias,
-                             const ConvTranspose1dOptions& options) {
+Tensor conv_transpose1d(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                        const ConvTranspose1dOptions& options) {
   return convolve("conv_transpose1d", 1, x, weight, bias, as_conv2d_options(options), Size2(options.output_padding));
 }
 
-Tensor ops::conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
-                             const ConvTranspose2dOptions& options) {
+Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                        const ConvTranspose2dOptions& options) {
   return convolve("conv_transpose2d", 2, x, weight, bias, as_conv2d_options(options), options.output_padding);
 }
 

@@ -162,7 +162,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   return rows_times_matrix("linear", dtype, dtype, x, weight.transpose(0, 1), bias);
 }
 
-Tensor ops::linear_gelu(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+Tensor linear_gelu(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   const DType dtype = check_linear("linear_gelu", x, weight, bias);
   const Tensor rows = x.reshape({x.shape().with(-1, 1).numel(), x.size(-1)});
   Tensor y;

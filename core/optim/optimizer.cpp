@@ -46,10 +46,6 @@ void replace_state(std::vector<Tensor>& state, std::vector<Tensor> loaded) {
 }  // namespace
 
 Optimizer::Optimizer(const char* name, std::vector<ParamGroup> groups, double lr, double weight_decay,
-                     std::vector<std::string> moments)
-    : Optimizer(name, std::move(groups), lr, weight_decay, std::move(moments), nullptr) {}
-
-Optimizer::Optimizer(const char* name, std::vector<ParamGroup> groups, double lr, double weight_decay,
                      std::vector<std::string> moments,
                      std::function<Shape(std::string_view, const Tensor&)> moment_shape)
     : name_(name),

@@ -6,7 +6,7 @@ namespace norma {
 
 detail::TensorImpl& Tensor::impl() const {
   if (!defined()) fail("Tensor: got an undefined tensor, but this use needs a defined one");
-  return static_cast<detail::TensorImpl&>(*impl_.get());
+  return *impl_;
 }
 
 Shape Tensor::shape() const { return impl().shape; }
@@ -40,7 +40,7 @@ bool Tensor::is_contiguous() const {
 }
 
 bool Tensor::is_sole_owner() const {
-  return impl_.is_unique() && impl().storage.use_count() == 1 && impl().storage->block != nullptr;
+  return impl_.use_count() == 1 && impl().storage.use_count() == 1 && impl().storage->block != nullptr;
 }
 
 void Tensor::require_one_element() const {
@@ -55,8 +55,7 @@ void Tensor::read_into(void* host, DType dtype) const {
 
 namespace detail {
 
-Tensor make_tensor(View view) { return Tensor(Handle(new TensorImpl(std::move(view)))); }
-void delete_tensor(Counted* impl) noexcept { delete static_cast<TensorImpl*>(impl); }
+Tensor make_tensor(View view) { return Tensor(std::make_shared<TensorImpl>(std::move(view))); }
 
 backend::Array array_of(const View& view) {
   Storage& storage = *view.storage;

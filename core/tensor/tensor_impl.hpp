@@ -47,7 +47,7 @@ struct View {
   int64_t size(int axis) const { return shape.begin()[axis]; }
 };
 
-struct TensorImpl : View, Counted {
+struct TensorImpl : View {
   explicit TensorImpl(View view) : View(std::move(view)), version(storage->version) {}
 
   std::uint64_t version;   // of the buffer, when this handle was made or recorded

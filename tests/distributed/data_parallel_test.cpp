@@ -72,15 +72,16 @@ void check_training(const World& world, const Config& config, int64_t bucket_byt
 
 }  // namespace
 
-CPU_TEST("backward_with_hook: each leaf is reported once, as soon as its gradient is whole") {
+CPU_TEST("a backward pass's hook: each leaf is reported once, as soon as its gradient is whole") {
   const Tensor a = full({}, 2).set_requires_grad(), b = full({}, 3).set_requires_grad();
   const Tensor aside = ones({}).set_requires_grad();
   Tape tape;
   const Tensor unused = aside * 2, square = a * a;
   Values seen;
-  tape.backward_with_hook(square * b * a, [&](const Tensor& leaf) {
+  const auto note = [&](const Tensor& leaf) {
     for (const Tensor& tensor : {leaf, a}) seen.push_back(tensor.grad().defined() ? tensor.grad().item<double>() : -1);
-  });
+  };
+  tape.backward_with(square * b * a, {.hook = note});
   CHECK(seen == Values{8, 12, 36, 36, -1, 36});
 }
 

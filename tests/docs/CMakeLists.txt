@@ -2,7 +2,28 @@
 # docs-PAGE-N runs. Until that has its `int main(`, later blocks of the page continue it, so a doctest file may come in
 # parts. Any other block is a fragment: statements that are only compiled, and that may use the names in context.hpp.
 
-include(Programs.cmake)
+# Builds the file `source` and adds the test `name`, which runs it in a folder of its own. A program that uses
+# norma::distributed is left out of a build that lacks that library.
+function(add_manual_program name source)
+  set(libraries norma::norma doctest::doctest)
+  set(environment "")
+  file(READ ${source} text)
+  if(text MATCHES "distributed::")
+    if(NOT TARGET norma::distributed)
+      return()
+    endif()
+    list(APPEND libraries norma::distributed)
+    get_directory_property(environment DIRECTORY ${PROJECT_SOURCE_DIR}/tests/distributed DEFINITION environment)
+  endif()
+  add_executable(${name} ${source})
+  norma_set_options(${name})
+  target_link_libraries(${name} PRIVATE ${libraries})
+  target_compile_options(${name} PRIVATE -O0)
+  set(folder ${CMAKE_CURRENT_BINARY_DIR}/${name}-files)
+  file(MAKE_DIRECTORY ${folder})
+  add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${folder})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 300)
+endfunction()
 
 function(write_if_changed name text)
   file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/draft "${text}")
@@ -38,4 +59,7 @@ foreach(page IN LISTS pages)
 endforeach()
 
 write_if_changed(fragments.cpp "${fragments}}\n")
-add_manual_fragments(docs-fragments ${CMAKE_CURRENT_BINARY_DIR}/fragments.cpp)
+add_library(docs-fragments OBJECT ${CMAKE_CURRENT_BINARY_DIR}/fragments.cpp)
+norma_set_options(docs-fragments)
+target_link_libraries(docs-fragments PRIVATE norma::norma)
+target_compile_options(docs-fragments PRIVATE -O0 -Wno-unused)

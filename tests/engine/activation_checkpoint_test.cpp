@@ -84,10 +84,12 @@ DEVICE_TEST("ops::checkpoint: with hooks, a retained tape and second derivatives
   const Tensor loss = sum(ops::checkpoint(function, ops::checkpoint(function, ones(3, w.options()))));
   (void)ops::checkpoint(function, w);  // which the loss does not use
   const Tensor slope = tape.gradients(loss, {w}, {.retain = true})[0];
-  tape.backward_with_hook(loss, [&](const Tensor& leaf) {
+  const auto check_leaf = [&](const Tensor& leaf) {
     ++hooks;
     CHECK(identical(leaf.grad(), slope));
-  });
+  };
+  CHECK_ERROR((void)tape.gradients(loss, {w}, {.hook = check_leaf}), "gradients: got a hook");
+  tape.backward_with(loss, {.hook = check_leaf});
   CHECK(runs == 6);
   CHECK(hooks == 1);
 

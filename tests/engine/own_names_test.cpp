@@ -54,6 +54,11 @@ CPU_TEST("names: a program's own functions do not clash with those of norma::ops
   CHECK(std::is_empty_v<Sorted>);
 }
 
+CPU_TEST("names: a number is no axis, so that max(x, 0.5) does not compile") {
+  CHECK(std::is_convertible_v<int64_t, Axes>);
+  CHECK_FALSE(std::is_convertible_v<double, Axes>);
+}
+
 CPU_TEST("names: norma::ops has the functions of norma too") {
   CHECK(ops::sum(ops::max(ops::tensor({{1, 2}, {4, 3}}), 1)).item<double>() == 6);
   nn::Linear layer(2, 2);

@@ -139,7 +139,8 @@ CPU_TEST("backward: a tape runs one pass at a time, and a recorded one checks it
   Tensor x = ones(2).set_requires_grad();
   Tape tape;
   const Tensor loss = sum(x * x);
-  CHECK_ERROR(tape.backward_with_hook(loss, [&](const Tensor&) { tape.backward(loss); }), "in a backward pass already");
+  CHECK_ERROR(tape.backward_with(loss, {.hook = [&](const Tensor&) { tape.backward(loss); }}),
+              "in a backward pass already");
   const Tensor slope = tape.gradients(sum(x * x * x), {x}, {.record = true})[0];
   x.fill(2);
   CHECK_ERROR(tape.backward(sum(slope)), "changed in place");

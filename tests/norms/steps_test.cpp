@@ -279,7 +279,7 @@ CPU_TEST("steps: the layers pass their options and inputs on") {
                   layer(t[1] + t[0] * t[2]) * (1 + t[2]) + t[1]));
   CHECK(identical(nn::LayerNorm(3, {.dim = 1})(t[0]), layer_norm(t[0], 3, ones(3), zeros(3), {.dim = 1})));
   const Tensor shift = randn({2, 3});
-  CHECK(distance(nn::GroupNorm(3, 3).with_modulation(t[0], {}, shift),
+  CHECK(distance(nn::GroupNorm(3, 3).with_inputs(t[0], {.shift = shift}),
                  nn::InstanceNorm(3)(t[0]) + ops::unsqueeze(shift, 2)) < 1e-6);
   CHECK(distance(nn::InstanceNorm(3)(t[0]), layer_norm(t[0], 6)) < 1e-6);
   CHECK(nn::InstanceNorm(3).parameters().empty());

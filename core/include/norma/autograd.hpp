@@ -1,7 +1,6 @@
 // The tape that records operations and computes gradients, and the means to add an operation of your own.
 #pragma once
 
-#include <concepts>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -10,16 +9,9 @@
 #include <optional>
 #include <span>
 #include <string_view>
-#include <tuple>
-#include <type_traits>
-#include <utility>
 #include <vector>
 
 namespace norma {
-
-namespace nn {
-class Module;
-}  // namespace nn
 
 namespace detail {
 class BackwardPass;
@@ -46,6 +38,9 @@ struct BackwardOptions {
   /// Multiplies the gradients by this on their way back and divides the results by it, so that small ones do not become
   /// 0 in f16. A pass through work that ran under an f16 `Autocast` throws Error without it.
   std::optional<double> loss_scale = {};
+  /// Is called once for each leaf that a recorded operation used, as soon as that leaf's gradient is complete.
+  /// `gradients` changes no `grad()`, and throws Error if it gets a hook.
+  GradHook hook = {};
 };
 
 /// Records this thread's operations while it lives. With no tape alive, nothing is recorded or kept. Tapes nest, and
@@ -71,11 +66,6 @@ class NORMA_API Tape {
   /// Runs the backward pass from an `output` of any shape. Its gradient, `output_grad`, has the same shape and device
   /// and is left as it was.
   void backward(const Tensor& output, const Tensor& output_grad);
-  /// Runs `backward(loss)`, and calls `hook` once for each leaf that a recorded operation used, as soon as that leaf's
-  /// gradient is complete.
-  void backward_with_hook(const Tensor& loss, const GradHook& hook);
-  /// The same with these options.
-  void backward_with_hook(const Tensor& loss, const GradHook& hook, const BackwardOptions& options);
   /// Runs `backward(loss)` with these options.
   void backward_with(const Tensor& loss, const BackwardOptions& options);
   /// Returns the gradient of `loss` for each of `inputs`, and changes no `grad()`. It computes only what those need.
@@ -119,11 +109,18 @@ class NORMA_API Saved {
 /// Maps the gradient of a result to one gradient for each input. An undefined tensor stands for no gradient.
 using Backward = std::function<std::vector<Tensor>(const Tensor& result_grad)>;
 
+/// What you promise of an operation that you record.
+struct RecordOptions {
+  /// Its backward function is made of differentiable operations on the result's gradient, and on inputs and results
+  /// that `save` has kept. Without this promise, a second derivative through the operation throws Error.
+  bool twice_differentiable = false;
+};
+
 /// Makes your own operation differentiable, and returns a handle to `result` that is tied to the recording tape, if
 /// there is one. Each gradient that `backward` returns must have its input's shape and device, and is converted to its
 /// input's dtype. `name` appears in error messages and profiles.
 [[nodiscard]] NORMA_API Tensor record(std::string_view name, Tensor result, const std::vector<Tensor>& inputs,
-                                      Backward backward);
+                                      Backward backward, const RecordOptions& options = {});
 
 /// The argument of the backward function in the full form of `record`.
 struct NORMA_API BackwardContext {
@@ -146,47 +143,7 @@ struct NORMA_API BackwardContext {
 /// `backward` still returns one tensor for each input.
 [[nodiscard]] NORMA_API std::vector<Tensor> record(std::string_view name, std::vector<Tensor> results,
                                                    const std::vector<Tensor>& inputs,
-                                                   std::function<std::vector<Tensor>(const BackwardContext&)> backward);
-
-namespace ops {
-/// What you promise of an operation that you record.
-struct RecordOptions {
-  /// Its backward function is made of differentiable operations on the result's gradient, and on inputs and results
-  /// that `save` has kept. Without this promise, a second derivative through the operation throws Error.
-  bool twice_differentiable = false;
-};
-}  // namespace ops
-
-/// `record` with options, as in `record("cube", y, {x}, backward, {.twice_differentiable = true})`.
-[[nodiscard]] NORMA_API Tensor record(std::string_view name, Tensor result, const std::vector<Tensor>& inputs,
-                                      Backward backward, const ops::RecordOptions& options);
-/// The full form of `record`, with options.
-[[nodiscard]] NORMA_API std::vector<Tensor> record(std::string_view name, std::vector<Tensor> results,
-                                                   const std::vector<Tensor>& inputs,
                                                    std::function<std::vector<Tensor>(const BackwardContext&)> backward,
-                                                   const ops::RecordOptions& options);
-
-namespace detail {
-NORMA_API void run_checkpointed(const std::function<void()>& first, std::function<void()> again,
-                                const std::vector<Tensor>& inputs);
-}  // namespace detail
-
-namespace ops {
-/// Returns `function(x, more...)`, and keeps none of the activations inside it. The backward pass runs it again, with
-/// the same random numbers and Autocast, and so reaches every tensor that it uses. A layer is kept by reference and any
-/// other function as a copy. Backward throws Error if the second run would compute other values than the first. What
-/// the function writes to older tensors, such as running statistics, is written once. Checkpoints nest.
-template <class Function, std::same_as<Tensor>... More>
-[[nodiscard]] auto checkpoint(Function&& function, const Tensor& x, const More&... more) {
-  constexpr bool kIsLayer = std::is_convertible_v<std::remove_reference_t<Function>*, const nn::Module*>;
-  using Kept = std::tuple<std::conditional_t<kIsLayer, Function, std::decay_t<Function>>>;
-  const auto call = [kept = std::make_shared<Kept>(std::forward<Function>(function)), x, more...] {
-    return std::get<0>(*kept)(x, more...);
-  };
-  std::optional<decltype(call())> result;
-  detail::run_checkpointed([&] { result.emplace(call()); }, [call] { (void)call(); }, {x, more...});
-  return std::move(result).value();
-}
-}  // namespace ops
+                                                   const RecordOptions& options = {});
 
 }  // namespace norma

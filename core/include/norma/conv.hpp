@@ -58,13 +58,11 @@ struct ConvTransposeOptions {
   std::int64_t groups = 1;  ///< Splits the input and output channels into this many independent convolutions.
 };
 
-/// The options of `ops::conv_transpose1d`.
+/// The options of `conv_transpose1d`.
 using ConvTranspose1dOptions = ConvTransposeOptions<std::int64_t>;
 
-/// The options of `ops::conv_transpose2d`.
+/// The options of `conv_transpose2d`.
 using ConvTranspose2dOptions = ConvTransposeOptions<Size2>;
-
-namespace ops {
 
 /// The gradient of `conv1d` with respect to its input, for x as the result's gradient, plus an optional `bias` [out].
 /// `weight` is [in, out / groups, kernel]. An axis of size n gives (n − 1)·stride − 2·padding + dilation·(kernel − 1) +
@@ -75,8 +73,6 @@ namespace ops {
 /// The same as `conv_transpose1d` in two dimensions. `weight` is [in, out / groups, kernel height, kernel width].
 [[nodiscard]] NORMA_API Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
                                                 const ConvTranspose2dOptions& options = {});
-
-}  // namespace ops
 
 /// The options of pooling. `Size` is an integer in one dimension and a Size2 in two.
 template <class Size>

@@ -132,7 +132,7 @@ struct GroupNormOptions {
 [[nodiscard]] NORMA_API Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight = {},
                                           const Tensor& bias = {}, const GroupNormOptions& options = {});
 
-/// The options of `ops::batch_norm`.
+/// The options of `batch_norm`.
 struct BatchNormOptions {
   bool training = true;   ///< Whether it uses the batch's statistics and updates the running ones, or uses those.
   double momentum = 0.1;  ///< The share of this batch in the running statistics, in [0, 1].
@@ -140,15 +140,11 @@ struct BatchNormOptions {
   Activation activation = Activation::none;  ///< The function that is applied after the weight and the bias.
 };
 
-namespace ops {
-
 /// (x − mean) / sqrt(var + eps) · weight + bias, over the samples and positions of each channel. x is [N, C, ...] in
 /// either layout, which the result keeps, and the other tensors are [C]. In training, the running statistics are
 /// updated in place, with the unbiased variance, and are f32 or f64. They may also both be undefined.
 [[nodiscard]] NORMA_API Tensor batch_norm(const Tensor& x, Tensor running_mean, Tensor running_var,
                                           const Tensor& weight = {}, const Tensor& bias = {},
                                           const BatchNormOptions& options = {});
-
-}  // namespace ops
 
 }  // namespace norma

@@ -148,13 +148,8 @@ namespace norma {
 /// dtype that `matmul` would give.
 [[nodiscard]] NORMA_API Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
 
-namespace ops {
 /// `gelu_tanh(linear(x, weight, bias))`. In f16 and bf16 on a GPU, the product's kernel applies the GELU.
 [[nodiscard]] NORMA_API Tensor linear_gelu(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
-
-/// silu(a)·b, where a and b are the first and the second half of x's last axis, whose size is even.
-[[nodiscard]] NORMA_API Tensor swiglu(const Tensor& x);
-}  // namespace ops
 
 /// exp(x) / Σexp(x) along `axis`, for a floating-point x. Large values do not overflow.
 [[nodiscard]] NORMA_API Tensor softmax(const Tensor& x, int axis = -1);

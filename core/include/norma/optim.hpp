@@ -74,13 +74,11 @@ class NORMA_API Optimizer {
   /// An optimizer with no parameters, for a subclass that keeps its own and does its own `step`.
   Optimizer() : Optimizer("Optimizer", {}, 0, 0, {}) {}
   /// Takes the parameters of `groups`. `name` appears in error messages, and must outlive the optimizer. `moments`
-  /// names the tensors that are kept for each parameter, beside its count of steps.
-  Optimizer(const char* name, std::vector<ParamGroup> groups, double lr, double weight_decay,
-            std::vector<std::string> moments);
-  /// The same, for moments that need not have their parameter's shape, such as Adafactor's sums of rows.
+  /// names the tensors that are kept for each parameter, beside its count of steps. They have their parameter's
+  /// shape, unless `moment_shape` gives another, as for Adafactor's sums of rows.
   Optimizer(const char* name, std::vector<ParamGroup> groups, double lr, double weight_decay,
             std::vector<std::string> moments,
-            std::function<Shape(std::string_view moment, const Tensor& parameter)> moment_shape);
+            std::function<Shape(std::string_view moment, const Tensor& parameter)> moment_shape = {});
   /// Takes one step with your own rule. It calls `rule` for each parameter that has a gradient, with recording paused
   /// and no Autocast, and stores the results in place, so it works in a Graph. Throws Error if a result has another
   /// shape than before.

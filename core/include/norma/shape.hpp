@@ -62,11 +62,9 @@ class Axes {
   /// Takes one axis or several, as in `1` or `{0, -1}`.
   template <std::integral... Rest>
   Axes(int first, Rest... rest) : axes_{first, static_cast<int>(rest)...} {}
-  /// Truncates a number to an axis. The compiler warns of it, because `max(x, 0.5)` does not compare x with 0.5.
+  /// A number is no axis, so `max(x, 0.5)` does not compile. `ops::clamp` sets a bound.
   template <std::floating_point Number>
-  [[deprecated("this number is taken for an axis; pass an integer, or use where(x > 0.5, x, 0.5) for a bound")]] Axes(
-      Number axis)
-      : Axes(static_cast<int>(axis)) {}
+  Axes(Number axis) = delete;
   /// Takes the axes from a vector, which may be empty.
   Axes(const std::vector<int>& axes) : axes_(axes) {}  // NOLINT(modernize-pass-by-value)
 

@@ -10,13 +10,19 @@
 #include <norma/dtype.hpp>
 #include <norma/error.hpp>
 #include <norma/export.hpp>
-#include <norma/handle.hpp>
 #include <norma/shape.hpp>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace norma {
+
+/// `ops::` reaches every operation. The headers under `norma/ops/` declare theirs only here, because those are short
+/// words that a program which says `using namespace norma;` may define for itself.
+namespace ops {
+using namespace norma;
+}  // namespace ops
 
 namespace detail {
 struct TensorImpl;
@@ -44,7 +50,7 @@ class NORMA_API Tensor {
   /// An undefined tensor, which stands for an absent weight, mask or gradient.
   Tensor() = default;
   /// Wraps the library's own representation. Programs make tensors with the functions of `<norma/create.hpp>`.
-  explicit Tensor(detail::Handle impl) : impl_(std::move(impl)) {}
+  explicit Tensor(std::shared_ptr<detail::TensorImpl> impl) : impl_(std::move(impl)) {}
   Tensor(const Tensor&) = default;
   Tensor(Tensor&&) noexcept = default;
   // &-qualified, so that `x.grad() = g` does not compile.
@@ -53,7 +59,7 @@ class NORMA_API Tensor {
   ~Tensor() = default;
 
   /// Whether this handle refers to a tensor.
-  bool defined() const { return impl_.get() != nullptr; }
+  bool defined() const { return impl_ != nullptr; }
   /// The sizes of all axes.
   Shape shape() const;
   /// The size of one axis.
@@ -156,7 +162,7 @@ class NORMA_API Tensor {
   void require_one_element() const;
   void read_into(void* host, DType dtype) const;
 
-  detail::Handle impl_;
+  std::shared_ptr<detail::TensorImpl> impl_;
 };
 
 /// Waits for the device and prints the dtype, shape, device and elements. Above 1000 elements, it shows only the ends

@@ -1,5 +1,5 @@
 // Attention that is made of other operations, which bring the gradients.
-#include <norma/autograd.hpp>
+#include <norma/ops/checkpoint.hpp>
 
 #include "core/base/path.hpp"
 #include "core/ops/attention/call.hpp"

@@ -3,26 +3,7 @@
 // Those two need libraries that a program links itself: fmt and `norma::distributed`.
 #pragma once
 
-// Programs may rely on these standard headers.
-#include <concepts>
-#include <cstdint>
-#include <filesystem>
-#include <functional>
-#include <initializer_list>
-#include <iosfwd>
-#include <map>
-#include <memory>
-#include <optional>
-#include <span>
-#include <stdexcept>
-#include <string>
-#include <string_view>
-#include <type_traits>
-#include <utility>
-#include <vector>
-
 // The engine.
-#include <norma/aliases.hpp>
 #include <norma/autocast.hpp>
 #include <norma/autograd.hpp>
 #include <norma/conv.hpp>
@@ -33,6 +14,7 @@
 #include <norma/kernels.hpp>
 #include <norma/norms.hpp>
 #include <norma/ops.hpp>
+#include <norma/ops/checkpoint.hpp>
 #include <norma/ops/create.hpp>
 #include <norma/ops/elementwise.hpp>
 #include <norma/ops/indexing.hpp>
@@ -41,7 +23,6 @@
 #include <norma/optim.hpp>
 #include <norma/paths.hpp>
 #include <norma/tensor.hpp>
-#include <norma/windows.hpp>
 
 // The layers.
 #include <norma/nn/activations.hpp>

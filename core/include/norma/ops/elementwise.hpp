@@ -37,6 +37,9 @@ namespace norma::ops {
 /// log(1 + exp(x)) for each element of a floating-point x, and x itself above 20.
 [[nodiscard]] NORMA_API Tensor softplus(const Tensor& x);
 
+/// silu(a)·b, where a and b are the first and the second half of x's last axis, whose size is even.
+[[nodiscard]] NORMA_API Tensor swiglu(const Tensor& x);
+
 /// The mean of −t · log(sigmoid(z)) − (1 − t) · log(1 − sigmoid(z)) over the floating-point logits z and the targets t,
 /// which have the same shape and any dtype. Large logits do not overflow.
 [[nodiscard]] NORMA_API Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targets);

@@ -16,7 +16,7 @@ struct BatchNormConfig {
   Activation activation = Activation::none;  ///< The function that is applied after the weight and the bias.
 };
 
-/// Applies `ops::batch_norm` to [N, C, ...] of any rank, with PyTorch's parameters and buffers. In training mode, each
+/// Applies `batch_norm` to [N, C, ...] of any rank, with PyTorch's parameters and buffers. In training mode, each
 /// call updates the buffers.
 class NORMA_API BatchNorm : public Module {
  public:

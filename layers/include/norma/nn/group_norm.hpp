@@ -16,6 +16,12 @@ struct GroupNormConfig {
   Activation activation = Activation::none;  ///< The function that is applied after the weight and the bias.
 };
 
+/// What `GroupNorm::with_inputs` takes beside x. GroupNormOptions describes each.
+struct GroupNormInputs {
+  Tensor scale = {}, shift = {};  ///< The modulation of each sample, of shape [N, C].
+  Tensor padding_mask = {};       ///< True marks padding.
+};
+
 /// Applies `group_norm` with a learned weight and bias for each channel.
 class NORMA_API GroupNorm : public Module {
  public:
@@ -26,9 +32,8 @@ class NORMA_API GroupNorm : public Module {
   /// Normalises x. The optional mask is boolean and has x's shape without the channel axis. True marks padding, which
   /// is left out of the statistics.
   [[nodiscard]] Tensor operator()(const Tensor& x, const Tensor& padding_mask = {}) const;
-  /// The same with a scale and a shift of [N, C], as GroupNormOptions describes. Either may be undefined.
-  [[nodiscard]] Tensor with_modulation(const Tensor& x, const Tensor& scale, const Tensor& shift,
-                                       const Tensor& padding_mask = {}) const;
+  /// The same with a scale and a shift, as in `with_inputs(x, {.scale = s})`.
+  [[nodiscard]] Tensor with_inputs(const Tensor& x, const GroupNormInputs& inputs) const;
 
   /// Both are [channels], and start at 1 and 0. They are undefined without `affine`.
   Tensor weight, bias;

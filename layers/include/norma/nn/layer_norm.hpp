@@ -1,10 +1,7 @@
 // LayerNorm as a layer.
 #pragma once
 
-#include <norma/export.hpp>
-#include <norma/nn/module.hpp>
-#include <norma/nn/norm_inputs.hpp>
-#include <norma/norms.hpp>
+#include <norma/nn/row_norm.hpp>
 
 namespace norma::nn {
 
@@ -24,28 +21,20 @@ struct LayerNormConfig {
 };
 
 /// Applies `layer_norm` with a learned weight and bias.
-class NORMA_API LayerNorm : public Module {
+class NORMA_API LayerNorm : public RowNorm {
  public:
   /// Normalises over the last axis, whose size is `width`.
-  explicit LayerNorm(std::int64_t width, const LayerNormConfig& config = {});
+  explicit LayerNorm(std::int64_t width, const LayerNormConfig& config = {}) : LayerNorm(Shape(width), config) {}
   /// Normalises over the last axes, whose sizes are `normalized_shape`.
   explicit LayerNorm(const Shape& normalized_shape, const LayerNormConfig& config = {});
   /// Visits `weight` and `bias`.
   void visit(Visitor& visitor) override;
-  /// Returns the norm of x, in x's shape.
-  [[nodiscard]] Tensor operator()(const Tensor& x) const;
-  /// Returns x + residual and its norm, as `add_layer_norm` does.
-  [[nodiscard]] AddNormResult operator()(const Tensor& x, const Tensor& residual) const;
-  /// The same two calls with a scale and a shift, a gate or a rotation, as in `with_inputs(x, {.gate = z})`.
-  [[nodiscard]] Tensor with_inputs(const Tensor& x, const NormInputs& inputs) const;
-  [[nodiscard]] AddNormResult with_inputs(const Tensor& x, const Tensor& residual, const NormInputs& inputs) const;
 
-  /// Both have the normalised shape, and start at 1 − weight_offset and 0. One that the options leave out is undefined.
-  Tensor weight, bias;
+  /// It has the normalised shape, and starts at 0. It is undefined if the options leave it out.
+  Tensor bias;
 
  private:
-  Shape shape_;
-  RowNormOptions options_;
+  AddNormResult apply(const Tensor& x, const Tensor* residual, const RowNormOptions& options) const override;
 };
 
 }  // namespace norma::nn

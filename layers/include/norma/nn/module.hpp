@@ -39,7 +39,7 @@ struct LoadOptions {
   bool share = false;
 };
 
-/// The options of `ops::build_module`.
+/// The options of `build_module`.
 struct BuildOptions {
   DType dtype = DType::f32;  ///< The dtype of the floating-point parameters and buffers.
   Device device = {};        ///< The device of all parameters and buffers.
@@ -47,7 +47,7 @@ struct BuildOptions {
 };
 
 /// A layer or a model. A subclass holds its children as plain members, lists them in `visit`, and defines `operator()`
-/// with any signature. Norma's layers start as f32 on the CPU, except in `ops::build_module`. Modules move and do not
+/// with any signature. Norma's layers start as f32 on the CPU, except in `build_module`. Modules move and do not
 /// copy, so weights are never shared by accident. To tie two weights, assign one handle to the other; the tie survives
 /// `to` and loading.
 class NORMA_API Module {
@@ -104,7 +104,7 @@ class NORMA_API BuildScope {
 };
 }  // namespace norma::detail
 
-namespace norma::ops {
+namespace norma {
 
 /// Returns the module that `make` returns, on a device and in a dtype, as in
 /// `build_module({DType::bf16, device}, [] { return nn::Linear(8, 4); })`. The random parameters are made there
@@ -112,7 +112,7 @@ namespace norma::ops {
 /// function.
 template <class Make>
 [[nodiscard]] auto build_module(const nn::BuildOptions& options, Make make) {
-  const norma::detail::BuildScope scope(options);
+  const detail::BuildScope scope(options);
   auto model = make();
   nn::Module& base = model;
   base.to(options.dtype);
@@ -127,4 +127,4 @@ template <class Make>
 /// A parameter like that of `uniform_parameter`, but normal with mean 0 and the given standard deviation.
 [[nodiscard]] NORMA_API Tensor normal_parameter(const Shape& shape, double deviation = 1);
 
-}  // namespace norma::ops
+}  // namespace norma

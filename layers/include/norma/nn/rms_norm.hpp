@@ -1,10 +1,7 @@
 // RMSNorm as a layer.
 #pragma once
 
-#include <norma/export.hpp>
-#include <norma/nn/module.hpp>
-#include <norma/nn/norm_inputs.hpp>
-#include <norma/norms.hpp>
+#include <norma/nn/row_norm.hpp>
 
 namespace norma::nn {
 
@@ -24,28 +21,15 @@ struct RMSNormConfig {
 };
 
 /// Applies `rms_norm` with a learned weight.
-class NORMA_API RMSNorm : public Module {
+class NORMA_API RMSNorm : public RowNorm {
  public:
   /// Normalises over the last axis, whose size is `width`.
-  explicit RMSNorm(std::int64_t width, const RMSNormConfig& config = {});
+  explicit RMSNorm(std::int64_t width, const RMSNormConfig& config = {}) : RMSNorm(Shape(width), config) {}
   /// Normalises over the last axes, whose sizes are `normalized_shape`.
   explicit RMSNorm(const Shape& normalized_shape, const RMSNormConfig& config = {});
-  /// Visits `weight`.
-  void visit(Visitor& visitor) override;
-  /// Returns the norm of x, in x's shape.
-  [[nodiscard]] Tensor operator()(const Tensor& x) const;
-  /// Returns x + residual and its norm, as `add_rms_norm` does.
-  [[nodiscard]] AddNormResult operator()(const Tensor& x, const Tensor& residual) const;
-  /// The same two calls with a scale and a shift, a gate or a rotation, as in `with_inputs(x, {.gate = z})`.
-  [[nodiscard]] Tensor with_inputs(const Tensor& x, const NormInputs& inputs) const;
-  [[nodiscard]] AddNormResult with_inputs(const Tensor& x, const Tensor& residual, const NormInputs& inputs) const;
-
-  /// It has the normalised shape, and starts at 1 − weight_offset. It is undefined without `affine`.
-  Tensor weight;
 
  private:
-  Shape shape_;
-  RowNormOptions options_;
+  AddNormResult apply(const Tensor& x, const Tensor* residual, const RowNormOptions& options) const override;
 };
 
 }  // namespace norma::nn

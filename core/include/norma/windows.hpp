@@ -1,4 +1,0 @@
-// Another name for `<norma/conv.hpp>`.
-#pragma once
-
-#include <norma/conv.hpp>
