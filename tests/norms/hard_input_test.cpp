@@ -1,4 +1,6 @@
 // Faults that were reported against other libraries: each value, and then its kind in every norm.
+#include <algorithm>
+
 #include "tests/norms/table.hpp"
 #include "tests/support/test.hpp"
 
