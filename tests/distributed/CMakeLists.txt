@@ -20,9 +20,11 @@ set(environment OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_M
   OMPI_MCA_btl_vader_single_copy_mechanism=none OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_mpi_yield_when_idle=1
   NCCL_SOCKET_IFNAME=lo ASAN_OPTIONS=detect_leaks=0)
 
+# The ranks take all cores, so no other test runs beside them.
 function(add_distributed_test name)
   add_test(NAME ${name} COMMAND ${ARGN})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 TIMEOUT 300)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 TIMEOUT 300
+    RUN_SERIAL ON)
 endfunction()
 
 set(tests $<TARGET_FILE:norma-distributed-tests>)
