@@ -26,7 +26,6 @@ NORMA_DEVICE void start_copy(void* shared, const T* global, bool async) {
   *static_cast<Raw<T, V>*>(shared) = load_raw<T, V>(global);
 }
 
-NORMA_DEVICE void prefetch_line_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 NORMA_DEVICE void prefetch_line_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 /// Has L2 fetch some whole packs, from sm_90 on. That is safe even while an earlier kernel writes them, because L2 is

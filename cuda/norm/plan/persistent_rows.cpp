@@ -30,6 +30,14 @@ int choose_packs(const Rows& rows, int threads, int most) {
   return std::min(most, tuned_or(rows.tuning.packs, std::clamp<int64_t>(for_one_block, packs, kMaxPersistentPacks)));
 }
 
+/// Whether fewer threads keep up with memory, since the rows cost few instructions for each byte or are few.
+bool is_light(const Rows& rows, int packs, int threads_per_row) {
+  if (rows.segments.unaligned || rows.pass.step != Step::none) return false;
+  return !rows.norm.centred || element_bytes(rows.norm) == 4 ||
+         rows.packs_to_fill(policy.light_threads) < policy.min_steps ||
+         (threads_per_row <= kWarpSize && packs > register_packs(rows, true));
+}
+
 /// The plan's threads, packs, slices and form.
 RowPlan choose_threads(const Rows& rows) {
   const bool is_small_call = rows.is_small() && rows.packs_per_segment <= policy.small_call_segment;
@@ -53,9 +61,7 @@ RowPlan choose_threads(const Rows& rows) {
     const int64_t enough_rows = std::min(ceil_div(rows.norm.rows(), rows.device.sm_count), rows.pass.run_length);
     threads = static_cast<int>(std::min<int64_t>(threads, round_up<int64_t>(enough_rows * threads_per_row, kWarpSize)));
   }
-  const bool is_light = !rows.segments.unaligned && rows.pass.step == Step::none &&
-                        (!rows.norm.centred || (threads_per_row <= kWarpSize && packs > register_packs(rows, true)));
-  if (slices == 1 && is_light && policy.light_threads % threads_per_row == 0)
+  if (slices == 1 && is_light(rows, packs, threads_per_row) && policy.light_threads % threads_per_row == 0)
     threads = std::min(threads, block_threads(rows, policy.light_threads));
   if (slices == 1) packs = static_cast<int>(ceil_div(rows.packs_per_segment, threads_per_row));
   RowPlan plan = plan_without_chunks(rows, rows.pass.step == Step::rotary ? 2 : packs, threads_per_row, threads);

@@ -138,10 +138,9 @@ struct RowSharedMemory {
 
 /// A forward pass whose threads hold their rows in registers.
 struct InRegisters {
-  int spread = 0;           // a small call has 2 to this power times as many threads for a row as a large one
-  int lookahead = 0;        // the blocks from each to the one whose x it has L2 fetch, or 0
-  unsigned first_wave = 0;  // the blocks that start at once
-  unsigned sets = 1;        // of parameters; runs of rows take turns with them
+  int spread = 0;     // a small call has 2 to this power times as many threads for a row as a large one
+  int lookahead = 0;  // the blocks from each to the one whose x it has L2 fetch, or 0
+  unsigned sets = 1;  // of parameters; runs of rows take turns with them
   FastDivisor by_threads, by_run, by_sets, by_channel;
 };
 

@@ -25,7 +25,7 @@ struct InRegistersPolicy {
   int threads = 128;
   /// With more threads than this, too few rows fit an SM, so each thread takes more packs.
   int usual_row_threads = 256;
-  /// A 16-bit row that would leave a quarter of two warps idle takes one.
+  /// A row that would leave a quarter of two warps idle takes one.
   int one_warp_packs = 6 * kWarpSize;
   /// With the usual packs, the lanes of a row of this many would read less than a cache line together.
   int short_row_packs = 16;
@@ -89,7 +89,8 @@ struct ShortLivedPolicy {
   int scalar_thread_bytes = 280;
 
   // A slice waits for the others, so it takes more packs to keep memory busy.
-  RowSlicePolicy forward_slices = {256, 12}, backward_slices = {256, 8}, by_element_slices = {128, 8};
+  RowSlicePolicy forward_slices = {128, 16}, layer_norm_slices = {256, 12};
+  RowSlicePolicy backward_slices = {256, 8}, by_element_slices = {128, 8};
   int slices_per_sm = 3;
   /// Parameters of this size do not stay in L2 from row to row, and would cost as much to read as a second pass.
   std::int64_t huge_parameter_bytes = 8 << 20;

@@ -73,7 +73,7 @@ std::optional<RowTiling> fit_one_block(const Rows& rows, int packs) {
   const int64_t nearest_chunks = std::max<int64_t>(1, (rows.packs_per_segment + warp_packs / 2) / warp_packs);
   const int resident = rows.resident_threads();
   for (const int blocks : policy.blocks_per_sm) {
-    if (blocks == 1 && tiling.by_element) break;
+    if (blocks == 1 && (tiling.by_element || (rows.pass.backward && rows.norm.has_mask_or_silu()))) break;
     const int threads =
         std::min(block_threads(rows, resident), resident / std::max(blocks, rows.pass.backward ? 2 : 1));
     const int64_t chunks = std::min(nearest_chunks, threads / tiling.lanes_per_chunk / tiling.segments);
@@ -120,7 +120,8 @@ bool has_huge_parameters(const Rows& rows) {
 const RowSlicePolicy& slice_policy(const Rows& rows) {
   if (has_huge_parameters(rows)) return policy.huge_parameter_slices;
   if (rows.pass.backward) return policy.backward_slices;
-  return rows.segments.by_element ? policy.by_element_slices : policy.forward_slices;
+  if (rows.segments.by_element) return policy.by_element_slices;
+  return rows.norm.centred && rows.parameters.per_element ? policy.layer_norm_slices : policy.forward_slices;
 }
 
 RowTiling cut_into_slices(const Rows& rows, int packs) {

@@ -23,8 +23,7 @@ int usual_packs(const Rows& rows) {
                                     : packs <= policy.short_row_packs && std::has_single_bit(packs))
     return 2;
   const int threads = threads_to_hold(rows, kUsualPacks);
-  const bool takes_one_warp =
-      element_bytes(rows.norm) == 2 && threads > kWarpSize && rows.packs_per_row() <= policy.one_warp_packs;
+  const bool takes_one_warp = threads > kWarpSize && rows.packs_per_row() <= policy.one_warp_packs;
   return takes_one_warp || threads > policy.usual_row_threads ? kMostPacks : kUsualPacks;
 }
 
@@ -115,10 +114,9 @@ std::optional<RowPlan> plan_rows_in_registers(const Rows& rows) {
     plan.tiling.pack_stride = std::min(usual_threads, kWarpSize) * pack_size(rows.norm);
 
   const int64_t wave = resident_blocks(rows.device, kMaxBlockThreads, plan);
-  const bool looks_ahead =
-      (rows.norm.centred && packs < kMostPacks) || plan.blocks <= wave * policy.waves_with_lookahead;
+  const bool has_few_waves = plan.blocks <= wave * policy.waves_with_lookahead && wave > rows.device.sm_count;
+  const bool looks_ahead = has_few_waves || (rows.norm.centred && packs < kMostPacks);
   const int quarters = std::max(0, tuned_or(rows.tuning.lookahead, looks_ahead ? policy.lookahead_quarters : 0));
-  plan.in_registers.first_wave = static_cast<unsigned>(wave);
   plan.in_registers.spread = std::countr_zero(static_cast<unsigned>(usual / packs));
   plan.in_registers.lookahead = static_cast<int>(wave * quarters / 4);
   return plan;

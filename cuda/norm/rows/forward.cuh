@@ -196,8 +196,13 @@ class RowForward : public RowWorker<Config, NormForward> {
   Parameters parameters_, ahead_[kAhead];
 };
 
+/// Parameters for each element need more registers, unless they are whole packs of 16 bits.
 template <class Config, class P>
-__global__ void __launch_bounds__((kResidentThreads<Config, !std::is_void_v<P>>), 1)
+inline constexpr bool kIsHeavy =
+    !std::is_void_v<P> && !(Config::kAligned && std::is_same_v<P, typename Config::In> && Config::kVector == 8);
+
+template <class Config, class P>
+__global__ void __launch_bounds__((kResidentThreads<Config, kIsHeavy<Config, P>>), 1)
     forward_rows(const __grid_constant__ NormParams<NormForward, RowPlan> params) {
   run_short_lived<Config, RowForward<Config, P>>(params);
 }

@@ -72,17 +72,6 @@ class RowInRegisters {
       prefetch_to_l2(x + std::size_t{blocks} * size, size * sizeof(In));
   }
 
-  /// In the first wave, L1 is empty, and each late pack of parameters would be a trip to L2.
-  NORMA_DEVICE void prefetch_parameters() const {
-    if (!PerElement || Packs < kMostPacks) return;
-    const int lane = threadIdx.x % kWarpSize, ahead = lane * (Packs - 1) * V;
-    each_element<sizeof(P) / sizeof(In)>([&](int half) {
-      const int at = ahead + half * kLineBytes / int{sizeof(P)};
-      if (at < left_ && job_.weight) prefetch_line_to_l1(job_.weight.template as<P>() + first_parameter_ + at);
-      if (at < left_ && job_.bias) prefetch_line_to_l1(job_.bias.template as<P>() + first_parameter_ + at);
-    });
-  }
-
   /// Reads x, applies the steps that come before the norm, and asks for the first parameters.
   NORMA_DEVICE void load(const In* x) {
     auto raw = make_pack<Packs>([&](int pack) { return load_at(x, pack); });
@@ -127,7 +116,9 @@ class RowInRegisters {
   /// Writes y, through the steps that follow the norm, and saves the statistics.
   NORMA_DEVICE void write(const StatsOf<Config>& row_stats) {
     Out* const y = keep_in_register(static_cast<Out*>(job_.y) + offset());
-    if (left_ == int(width())) row_stats.save(job_.stats, row_, job_);
+    // The statistics would delay y, but with the most packs there are no registers to keep them in.
+    const bool saves = left_ == int(width());
+    if (saves && Packs == kMostPacks) row_stats.save(job_.stats, row_, job_);
     const auto write_packs = [&](const StatsOf<Config>& stats, bool usual) {
       Values first_half;
       each_pack([&](int pack, int at) {
@@ -143,6 +134,7 @@ class RowInRegisters {
       });
     };
     with_usual_apart<Config>(row_stats, write_packs, job_.weight_offset == 0);
+    if (saves && Packs < kMostPacks) row_stats.save(job_.stats, row_, job_);
   }
 
  private:
@@ -172,7 +164,7 @@ class RowInRegisters {
 
   /// The rounded sum takes x's place.
   NORMA_DEVICE void add_residual(Pack<Raw<In, V>, Packs>& x) const {
-    constexpr int kBatch = std::min(Packs, 4);  // for which there are registers
+    constexpr int kBatch = Packs == kMostPacks && V == 4 ? 2 : std::min(Packs, 4);  // for which there are registers
     const In* const residual = start_of(kStagedResidual);
     In* const sum = static_cast<In*>(job_.sum) + offset();
     each_element<Packs / kBatch>([&](int batch) {
@@ -228,7 +220,6 @@ __global__ void __launch_bounds__((RowInRegisters<Config, P, PerElement, Packs>:
   if (blockIdx.x < lookahead) row.prefetch(x, 0);
   wait_for_earlier_kernels();
   if (lookahead != 0) row.prefetch(x, lookahead);
-  if (blockIdx.x < params.plan.in_registers.first_wave) row.prefetch_parameters();
   row.load(x);
   row.write(StatsOf<Config>::of(compute_moments<typename Config::Acc, Config::kCentred>(row, params.job), params.job));
 }
