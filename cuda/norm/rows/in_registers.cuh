@@ -164,7 +164,7 @@ class RowInRegisters {
 
   /// The rounded sum takes x's place.
   NORMA_DEVICE void add_residual(Pack<Raw<In, V>, Packs>& x) const {
-    constexpr int kBatch = Packs == kMostPacks && V == 4 ? 2 : std::min(Packs, 4);  // for which there are registers
+    constexpr int kBatch = std::min(Packs, 4);  // for which there are registers
     const In* const residual = start_of(kStagedResidual);
     In* const sum = static_cast<In*>(job_.sum) + offset();
     each_element<Packs / kBatch>([&](int batch) {
