@@ -1,3 +1,5 @@
+#include "core/composed/batch_norm.hpp"
+
 #include <norma/create.hpp>
 #include <norma/nn/batch_norm.hpp>
 #include <norma/ops.hpp>
@@ -31,11 +33,9 @@ Tensor BatchNorm::operator()(const Tensor& x) const {
   if (x.defined() && x.rank() >= 2 && x.size(1) != channels_) {
     fail("BatchNorm: x has shape {}, but needs {} channels on axis 1", x.shape(), channels_);
   }
-  Tensor y =
-      ops::batch_norm(x, running_mean, running_var, weight, bias,
-                      {training() || !config_.track_running_stats, config_.momentum, config_.eps, config_.activation});
-  if (Tensor count = num_batches_tracked; training() && count.defined()) count.copy_from(count + 1);
-  return y;
+  return detail::counting_batch_norm(
+      x, running_mean, running_var, training() ? num_batches_tracked : Tensor(), weight, bias,
+      {training() || !config_.track_running_stats, config_.momentum, config_.eps, config_.activation});
 }
 
 }  // namespace norma::nn

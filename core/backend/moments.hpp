@@ -5,25 +5,32 @@
 
 namespace norma::backend {
 
-struct NormMoments : Norm {
-  const void* stats = nullptr;
+/// Where a norm leaves its moments, if anywhere.
+struct MomentTargets {
   Array mean = {}, variance = {};  // [samples, groups], of any floating-point dtype
   /// Makes them running statistics, in which this call has that share. Their variance is the unbiased one.
   bool running = false;
   double momentum = 1;
+  int64_t* counter = nullptr;  // of the calls
+
+  template <class A>
+  NORMA_INLINE void write(const Stats<A, true>& stats, int64_t row, const Norm& norm) const {
+    const double old_mean = running ? mean.load_float<double>(row) : 0;
+    const double old_variance = running ? variance.load_float<double>(row) : 0;
+    const double deviation = stats.r == 0 ? 0 : 1 / double{stats.r} / stats.scale;
+    const double biased = deviation * deviation - norm.as<A>().eps;
+    const auto write = [&](Array target, double old, double value, double correction) {
+      target.store_float(row, running ? old * (1 - momentum) + value * (correction * momentum) : value);
+    };
+    write(mean, old_mean, (double{stats.centre} + stats.residue) / stats.scale, 1);
+    write(variance, old_variance, biased < 0 ? 0 : biased, norm.as_double.width / (norm.as_double.width - 1));
+    if (row == 0 && counter != nullptr) ++*counter;
+  }
 };
 
-template <class A>
-NORMA_INLINE void write_moments(const NormMoments& job, int64_t row) {
-  const auto stats = Stats<A, true>::load(job.stats, row, job);
-  const double deviation = stats.r == 0 ? 0 : 1 / double{stats.r} / stats.scale;
-  const double variance = deviation * deviation - job.as<A>().eps;
-  const auto write = [&](Array target, double value, double correction) {
-    if (job.running) value = target.load_float<double>(row) * (1 - job.momentum) + value * (correction * job.momentum);
-    target.store_float(row, value);
-  };
-  write(job.mean, (double{stats.centre} + stats.residue) / stats.scale, 1);
-  write(job.variance, variance < 0 ? 0 : variance, job.as_double.width / (job.as_double.width - 1));
-}
+/// With an x, this is a whole forward pass. Without one, it reads the statistics that a forward pass has saved.
+struct NormMoments : NormForward {
+  MomentTargets targets = {};
+};
 
 }  // namespace norma::backend

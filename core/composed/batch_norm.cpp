@@ -1,35 +1,34 @@
 // In training, BatchNorm is a channels-last GroupNorm of one sample, with a group for each channel.
+#include "core/composed/batch_norm.hpp"
+
 #include "core/composed/common.hpp"
 #include "core/ops/norm/steps.hpp"
 #include "core/ops/views.hpp"
 
-namespace norma {
-
-using namespace detail;
-
+namespace norma::detail {
 namespace {
 
 constexpr std::string_view kBatchNorm = "batch_norm";
 
-void update_running_statistics(const NormCall& call, const Tensor& stats, const Tensor& running_mean,
-                               const Tensor& running_var, double momentum) {
-  const NoGrad constant;
+/// Runs the norm, whose kernels also update the running statistics, and the counter if there is one.
+Tensor run_and_update(const NormCall& call, const Tensor& running_mean, const Tensor& running_var,
+                      const Tensor& counter, double momentum) {
   const Tensor mean = packed(running_mean), variance = packed(running_var);
-  backend::NormMoments job{
-      plan_norm(call, call.x.dtype()), stats.data_ptr(), array_of(mean), array_of(variance), true, momentum};
-  job.derive();
-  backend_of(stats).norm_moments(job);
-  for (auto [target, written] : {std::pair(running_mean, mean), std::pair(running_var, variance)}) {
+  Tensor y = run_norm(call, {array_of(mean), array_of(variance), true, momentum, array_of(counter).as<int64_t>()}).out;
+  const NoGrad constant;
+  for (auto [target, written] : {std::pair(running_mean, mean), {running_var, variance}, {counter, counter}}) {
+    if (!target.defined()) continue;
     if (target.is_contiguous()) {
       ++target.impl().storage->version;
     } else {
       target.copy_from(written);
     }
   }
+  return y;
 }
 
-Tensor with_batch_statistics(const Tensor& x, Tensor& running_mean, Tensor& running_var, const Tensor& weight,
-                             const Tensor& bias, const BatchNormOptions& options) {
+Tensor with_batch_statistics(const Tensor& x, const Tensor& running_mean, const Tensor& running_var, Tensor counter,
+                             const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
   const int64_t count = x.shape().with(1, 1).numel();
   if (count == 1)
     fail("{}: x has shape {}, but training needs more than one value in a channel", kBatchNorm, x.shape());
@@ -45,11 +44,17 @@ Tensor with_batch_statistics(const Tensor& x, Tensor& running_mean, Tensor& runn
                            .silu = options.activation == Activation::silu,
                            .relu = options.activation == Activation::relu};
   const NormCall call{kBatchNorm, norm, is_last ? recorded_channels_to_back(x) : x, x.dtype(), weight, bias};
-  const NormResult result = run_norm(call);
-  if (running_mean.defined() && x.numel() > 0 && !is_changed_already(running_mean.impl().storage->maker)) {
-    update_running_statistics(call, result.stats, running_mean, running_var, options.momentum);
-  }
-  return is_last ? recorded_channels_to_front(result.out) : result.out;
+  const auto may_change = [&](const Tensor& state) {
+    return state.defined() && x.numel() > 0 && !is_changed_already(state.impl().storage->maker);
+  };
+  const bool updates = may_change(running_mean);
+  const bool kernel_counts = updates && may_change(counter) && counter.dtype() == DType::i64 && counter.numel() == 1 &&
+                             counter.device() == x.device();
+  const Tensor y =
+      updates ? run_and_update(call, running_mean, running_var, kernel_counts ? counter : Tensor(), options.momentum)
+              : run_norm(call).out;
+  if (counter.defined() && !kernel_counts) counter.copy_from(counter + 1);
+  return is_last ? recorded_channels_to_front(y) : y;
 }
 
 Tensor with_running_statistics(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
@@ -65,8 +70,9 @@ Tensor with_running_statistics(const Tensor& x, const Tensor& running_mean, cons
 
 }  // namespace
 
-Tensor batch_norm(const Tensor& x, Tensor running_mean, Tensor running_var, const Tensor& weight, const Tensor& bias,
-                  const BatchNormOptions& options) {
+Tensor counting_batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
+                           const Tensor& counter, const Tensor& weight, const Tensor& bias,
+                           const BatchNormOptions& options) {
   const backend::Trace trace(kBatchNorm);
   describe_group_norm(kBatchNorm, x, 1, weight, bias, {.eps = options.eps});
   check_beside(kBatchNorm, "running_mean", running_mean, x, "the channel count", x.size(1));
@@ -83,8 +89,15 @@ Tensor batch_norm(const Tensor& x, Tensor running_mean, Tensor running_var, cons
     fail("{}: a running statistic is {}, in which its small steps are lost, but training needs f32 or f64", kBatchNorm,
          running.dtype());
   }
-  return options.training ? with_batch_statistics(x, running_mean, running_var, weight, bias, options)
+  return options.training ? with_batch_statistics(x, running_mean, running_var, counter, weight, bias, options)
                           : with_running_statistics(x, running_mean, running_var, weight, bias, options);
 }
 
-}  // namespace norma
+}  // namespace norma::detail
+
+// NOLINTBEGIN(performance-unnecessary-value-param): a handle that is not const says that its tensor changes.
+norma::Tensor norma::batch_norm(const Tensor& x, Tensor running_mean, Tensor running_var, const Tensor& weight,
+                                const Tensor& bias, const BatchNormOptions& options) {
+  return detail::counting_batch_norm(x, running_mean, running_var, {}, weight, bias, options);
+}
+// NOLINTEND(performance-unnecessary-value-param)

@@ -64,8 +64,10 @@ class CpuBackend final : public Backend {
     return true;
   }
   void norm_moments(const NormMoments& job) override {
+    if (job.x != nullptr) norm_forward(job, {});
     with_wide_float_type(job.x_dtype, [&]<class A>(A /*type*/) {
-      for (int64_t row = 0; row < job.rows(); ++row) write_moments<A>(job, row);
+      for (int64_t row = 0; row < job.rows(); ++row)
+        job.targets.write(Stats<A, true>::load(job.stats, row, job), row, job);
     });
   }
   int64_t workspace_bytes(const NormForward& /*job*/) override { return 0; }

@@ -143,8 +143,8 @@ class SliceExchange {
   }
 
   /// Turns the slice's partial into the group's. False if the attempt ends here. The `lanes` merge the partials.
-  template <class Partial>
-  NORMA_DEVICE bool complete(const PartialSlot& slot, ThreadGroup lanes, Partial& partial) const {
+  template <class Lanes, class Partial>
+  NORMA_DEVICE bool complete(const PartialSlot& slot, Lanes lanes, Partial& partial) const {
     if (!params_.template is_sliced<Config>()) return true;
     using Acc = typename Config::Acc;
     const auto slices = static_cast<int>(params_.plan.slices);

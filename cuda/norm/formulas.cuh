@@ -1,6 +1,5 @@
-// The norms' arithmetic on one pack, for rows and columns alike. `c` gives each element's coefficients, as
-// c.stats(e), c.weight(e) and c.bias(e). If its type says kNearZero, no group has a scale or needs its mean in two
-// parts. `padded` has a bit for each element that is padding.
+// The norms' arithmetic on one pack. `c` gives each element's coefficients, as c.stats(e), c.weight(e) and c.bias(e).
+// `padded` has a bit for each element that is padding.
 #pragma once
 
 #include "core/backend/math.hpp"
@@ -71,7 +70,6 @@ NORMA_DEVICE Sums sum_over(ThreadGroup& threads, Sums sums) {
 template <class Config, int V>
 struct RowCoefficients {
   using Acc = typename Config::Acc;
-  static constexpr bool kNearZero = false;
   StatsOf<Config> all_stats;
   Pack<Acc, V> weights, biases, inverse_weights;
 
@@ -117,9 +115,6 @@ NORMA_DEVICE Pack<Acc, V> normalised(const Pack<Acc, V>& x, const Coefficients& 
   Pack<Acc, V> x_hat = make_pack<V>([&](int e) {
     if constexpr (Config::kFromOutput) {
       return (Config::kCentred ? x[e] - c.bias(e) : x[e]) * c.inverse_weight(e);
-    } else if constexpr (Coefficients::kNearZero) {
-      const StatsOf<Config>& s = c.stats(e);
-      return Config::kCentred ? fma(x[e], s.r, -(s.centre + s.residue) * s.r) : x[e] * s.r;
     } else {
       const StatsOf<Config>& s = c.stats(e);
       return Config::kCentred ? fma(fma(x[e], s.scale, -s.centre), s.r, -s.residue * s.r) : x[e] * s.scale * s.r;
@@ -190,7 +185,7 @@ NORMA_DEVICE Pack<Acc, V> input_grad_of(const GradInputs<Acc, V>& inputs, const 
   // A padded element has no part in the statistics.
   if (Config::kMaskOrSilu && padded != 0)
     each_element<V>([&](int e) { dx[e] = (padded >> e & 1) != 0 ? g[e] : dx[e]; });
-  each_element<V>([&](int e) { dx[e] = dx[e] * c.stats(e).r * (Coefficients::kNearZero ? 1 : c.stats(e).scale); });
+  each_element<V>([&](int e) { dx[e] = dx[e] * c.stats(e).r * c.stats(e).scale; });
   if constexpr (Config::kMaskOrSilu) clear(dx, norm.zero_padding || c.stats(0).count == 0 ? padded : 0);
   return dx;
 }

@@ -49,10 +49,11 @@ std::vector<Tuning> persistent_candidates(std::int64_t row_bytes) {
 std::vector<Tuning> column_candidates() {
   std::vector<Tuning> all;
   for (const int tile_bytes : {64, 128, 256, 512, 1024}) {
-    for (const int threads : {128, 256, 512}) {
-      for (const int slice_bytes : {32 << 10, 48 << 10, 64 << 10, 100 << 10}) {
+    all.push_back({.tile_bytes = tile_bytes});
+    all.push_back({.tile_bytes = tile_bytes, .two_pass = true});
+    for (const int threads : {128, 256, 384, 512}) {
+      for (const int slice_bytes : {16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10, 512 << 10}) {
         all.push_back({.threads = threads, .tile_bytes = tile_bytes, .slice_bytes = slice_bytes});
-        all.push_back({.threads = threads, .tile_bytes = tile_bytes, .two_pass = true, .slice_bytes = slice_bytes});
       }
     }
   }

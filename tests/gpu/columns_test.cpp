@@ -7,13 +7,17 @@ namespace {
 
 /// Small slices make even small tiles exchange their sums.
 constexpr gpu::Tuning kExchange = {.threads = 64, .tile_bytes = 64, .slice_bytes = 1024};
+/// A thread then has more packs than its ring holds.
+constexpr gpu::Tuning long_slices(int bytes = 20 << 10) {
+  return {.packs = 9, .threads = 64, .tile_bytes = 256, .slice_bytes = bytes};
+}
 
 std::vector<NormCase> column_cases(DType dtype) {
   const auto group = [](const Shape& shape, int groups) {
     return NormCase{.kind = Kind::group, .shape = shape, .arg = groups, .channels_last = true};
   };
   std::vector<NormCase> cases = {
-      group({7, 150, 80}, 8),          group({9, 67, 96}, 96),        group({11, 61, 30}, 10),
+      group({3, 350, 80}, 8),          group({9, 67, 96}, 96),        group({11, 61, 30}, 10),
       group({13, 21, 200}, 1),         group({5, 90, 64}, 4),         group({3, 77, 45}, 3),
       {Kind::weight, {100, 520}, 1},   {Kind::weight, {101, 259}, 1}, {Kind::weight, {19, 11, 150}, 1},
       {Kind::weight, {33, 40, 11}, 1}, {Kind::l2, {17, 70, 49}, 1},   {Kind::normalize, {15, 130, 3}, 1}};
@@ -65,6 +69,20 @@ void check_column_forms() {
              [](const Tensors& t) { return layer_norm(t[0], 90, t[1], {}, {.dim = 1}); });
 }
 
+/// One block of each channel updates them, once, whichever way its statistics reach it.
+void check_running_statistics() {
+  const Tensor x = randn({40, 24, 8, 6}) + 1;
+  for (const Tensor& input : {x, x.channels_last()}) {
+    nn::BatchNorm expected(24), layer(24);
+    layer.to(Device::cuda());
+    (void)expected(input);
+    (void)layer(input.to(Device::cuda()));
+    CHECK(distance(layer.running_mean, expected.running_mean) < 1e-6);
+    CHECK(distance(layer.running_var, expected.running_var) < 1e-6);
+    CHECK(layer.num_batches_tracked.item<int64_t>() == 1);
+  }
+}
+
 void check_columns_with(const gpu::Tuning& tuning) {
   manual_seed(1);
   const GuardBytes guards(Device::cuda());
@@ -77,6 +95,7 @@ void check_columns_with(const gpu::Tuning& tuning) {
     }
   }
   check_column_forms();
+  check_running_statistics();
 }
 
 gpu::Tuning exchange_with(const std::function<void(gpu::Tuning&)>& change) {
@@ -95,15 +114,22 @@ GPU_TEST("columns: an exchange between wide slices") {
 GPU_TEST("columns: an exchange with blocks that come late") {
   check_columns_with(exchange_with([](gpu::Tuning& tuning) { tuning.force_timeout = true; }));
 }
-GPU_TEST("columns: an exchange without cp.async") {
-  check_columns_with(exchange_with([](gpu::Tuning& tuning) { tuning.plain_copies = true; }));
+GPU_TEST("columns: an exchange without clusters") {
+  check_columns_with(exchange_with([](gpu::Tuning& tuning) { tuning.before_hopper = true; }));
 }
+GPU_TEST("columns: tiles that are longer than the ring") { check_columns_with(long_slices(1 << 20)); }
+GPU_TEST("columns: an exchange between slices that are longer than the ring") { check_columns_with(long_slices()); }
 GPU_TEST("columns: two passes") {
   check_columns_with({.threads = 64, .tile_bytes = 96, .two_pass = true, .slice_bytes = 1024});
 }
+GPU_TEST("columns: two passes over slices that are longer than the ring") {
+  gpu::Tuning tuning = long_slices();
+  tuning.two_pass = true;
+  check_columns_with(tuning);
+}
 
 GPU_TEST("columns: hard input in an exchange and in two passes") {
-  for (const gpu::Tuning& tuning : {kExchange, gpu::Tuning{.two_pass = true, .slice_bytes = 2048}}) {
+  for (const gpu::Tuning& tuning : {kExchange, long_slices(), gpu::Tuning{.two_pass = true, .slice_bytes = 2048}}) {
     const TuningGuard scope(tuning);
     for (NormCase c : column_cases(DType::f32)) {
       NormInputs inputs = draw_inputs(c, Device::cuda());

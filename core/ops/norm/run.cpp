@@ -129,7 +129,7 @@ void point_to(backend::Norm& norm, const Tensor& weight, const Tensor& bias, con
   norm.derive();
 }
 
-NormResult run_norm(const NormCall& call) {
+AddNormResult run_norm(const NormCall& call, const backend::MomentTargets& moments) {
   const backend::Trace trace(call.name);
   const bool adds = call.residual.defined();
   const DType in_dtype = adds ? call.residual.dtype() : call.x.dtype();
@@ -137,8 +137,8 @@ NormResult run_norm(const NormCall& call) {
   if (job.relu && !job.channels_last) {  // the kernels for rows lack it
     NormCall plain = call;
     plain.norm.relu = false;
-    const NormResult result = run_norm(plain);
-    return {{relu(result.out), result.sum}, result.stats};
+    const AddNormResult result = run_norm(plain, moments);
+    return {relu(result.out), result.sum};
   }
 
   // The kernels add an x and a residual of their own dtype. Any other sum is made first, and normalised as it is.
@@ -167,13 +167,13 @@ NormResult run_norm(const NormCall& call) {
     job.stats = stats.data_ptr();
     job.residual = array_of(residual).data;
     job.sum = fuses_add ? array_of(sum).data : nullptr;
-    backend_of(x).norm_forward(job, {});
+    moments.mean ? backend_of(x).norm_moments({job, moments}) : backend_of(x).norm_forward(job, {});
   }
   note_norm(y, call);
   if (fuses_add) note_work(sum.impl(), call.x, call.residual);
   y = packed(y, call.out_dtype);
   if (!is_recorded(call.x, call.weight, call.bias, call.residual, call.sample_scale, call.sample_shift))
-    return {{y, sum}, stats};
+    return {y, sum};
 
   const Tensor& source = call.memory_efficient ? y : (adds ? sum : call.x);
   NormGradient gradient{job,        call.memory_efficient, save(source), save(weight), save(bias),
@@ -183,7 +183,7 @@ NormResult run_norm(const NormCall& call) {
   results = record(call.name, std::move(results),
                    {call.x, call.weight, call.bias, call.residual, call.sample_scale, call.sample_shift},
                    std::move(gradient), kTwiceDifferentiable);
-  return {{results[0], adds ? results[1] : Tensor()}, stats};
+  return {results[0], adds ? results[1] : Tensor()};
 }
 
 }  // namespace norma::detail

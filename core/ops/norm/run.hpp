@@ -35,10 +35,7 @@ void note_norm(const Tensor& result, const NormCall& call, const More&... more) 
             n.weight_offset, n.zero_padding, n.silu, n.relu, more...);
 }
 
-/// `sum` is defined if there is a residual, and `stats` if x is not empty.
-struct NormResult : AddNormResult {
-  Tensor stats;
-};
-[[nodiscard]] NormResult run_norm(const NormCall& call);
+/// `sum` is defined if there is a residual. A centred norm also writes `moments`, unless x is empty.
+[[nodiscard]] AddNormResult run_norm(const NormCall& call, const backend::MomentTargets& moments = {});
 
 }  // namespace norma::detail

@@ -344,10 +344,10 @@ void group_norm_backward(const Tensor& dy, const Tensor& x, int64_t groups, cons
 void group_norm_moments(const Tensor& x, int64_t groups, const Tensor& stats, Tensor mean, Tensor variance,
                         const GroupNormOptions& options) {
   const NormCall call = describe_group_norm("group_norm_moments", x, groups, {}, {}, options);
-  backend::NormMoments job{direct_norm(call)};
+  backend::NormMoments job{{direct_norm(call)}};
   Arguments arguments(call);
-  job.mean = arguments.floating_result("mean", mean, {call.norm.samples, groups});
-  job.variance = arguments.floating_result("variance", variance, {call.norm.samples, groups});
+  job.targets.mean = arguments.floating_result("mean", mean, {call.norm.samples, groups});
+  job.targets.variance = arguments.floating_result("variance", variance, {call.norm.samples, groups});
   if (x.numel() == 0) return;
   point_to(job, {}, {}, call.padding_mask);
   job.stats = arguments.bytes("stats", stats, stats_bytes(call, job), false).data();

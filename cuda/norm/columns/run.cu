@@ -7,6 +7,22 @@
 namespace norma::gpu {
 namespace {
 
+/// Adds up the partial gradients of a first pass while the second one runs. That one has waited for them before it
+/// lets this kernel start, so only the kernels after this one need it to wait.
+template <class Acc>
+__global__ void __launch_bounds__(kMaxThreads)
+    sum_beside_second_pass(const __grid_constant__ ParameterSums plan, Affine<Array> partials, Affine<Array> grads) {
+  let_next_kernel_start();
+  sum_parameter_grads<Acc>(plan, blockIdx.x, grads.weight, grads.bias, [&](int64_t index) {
+    return [&, index](int64_t first, int i, bool present) {
+      const int64_t at = (first + (present ? i * plan.z : 0)) * plan.count + index;
+      const auto term = [&](Array terms) { return terms && present ? __ldcg(terms.as<Acc>() + at) : 0; };
+      return GradSums<Acc>{term(partials.bias), term(partials.weight)};
+    };
+  });
+  if (blockIdx.x == 0) wait_for_earlier_results();
+}
+
 /// From the gradients of each sample's weight and bias to those of the job. The threads of a group share a channel.
 template <class Acc>
 __global__ void modulation_grads(const __grid_constant__ NormBackward job, const Acc* dweights, const Acc* dbiases,
@@ -27,44 +43,53 @@ __global__ void modulation_grads(const __grid_constant__ NormBackward job, const
 }
 
 template <class Job>
-void launch_main(Queue& queue, const ColumnParams<Job>& params) {
-  const auto kernel = with_float_type(params.job.x_dtype,
-                                      [&]<class In>(In /*type*/) { return ColumnKernels<In, Job>::find(params.job); });
-  launch(queue, kernel, main_grid(params.plan), params);
+ColumnParams<Job> plan_for(Queue& queue, const Job& job) {
+  return params_for<ColumnParams<Job>>(queue, job, plan_columns(problem_of(queue, job)));
 }
 
 template <class Acc, class Job>
-void run_plan(Queue& queue, const Job& job) {
-  auto params = params_for<ColumnParams<Job>>(queue, job, plan_columns(problem_of(queue, job)));
-  const ColumnPlan& plan = params.plan;
-  if constexpr (kIsBackward<Job>) {
-    params.dweight = partial_grad_of<Acc>(queue, plan.parameters, job.dweight);
-    params.dbias = partial_grad_of<Acc>(queue, plan.parameters, job.dbias);
-  }
+void run_sweeps(Queue& queue, ColumnParams<Job> params) {
+  const auto kernel = with_float_type(params.job.x_dtype,
+                                      [&]<class In>(In /*type*/) { return ColumnKernels<In, Job>::find(params.job); });
+  const auto launch_main = [&] { launch(queue, kernel, main_grid(params.plan), params); };
   const bool is_prepared = run_preparation(queue, prepare_exchange<Acc>(queue, params));
-  if (plan.strategy == Strategy::two_pass) run_first_pass<Acc>(queue, params, [&] { launch_main(queue, params); });
-  // Only cp.async passes by the L1 cache, which may be out of date until the kernel has waited.
-  params.inputs_ready = (is_prepared || plan.strategy == Strategy::two_pass) && plan.async_copies;
-  launch_main(queue, params);
-  if constexpr (kIsBackward<Job>)
-    sum_partial_grads<Acc>(queue, plan.parameters, {params.dweight, params.dbias}, {job.dweight, job.dbias});
+  if (params.plan.strategy == Strategy::two_pass) run_first_pass<Acc>(queue, params, launch_main);
+  params.inputs_ready = is_prepared || params.phase == Phase::apply;
+  if (params.inputs_ready) params.plan.early_blocks = 0;
+  launch_main();
+}
+
+template <class Acc>
+void run_backward(Queue& queue, const NormBackward& job) {
+  auto params = plan_for(queue, job);
+  const ParameterPlan& parameters = params.plan.parameters;
+  params.dweight = partial_grad_of<Acc>(queue, parameters, job.dweight);
+  params.dbias = partial_grad_of<Acc>(queue, parameters, job.dbias);
+  run_sweeps<Acc>(queue, params);
+  const Affine<Array> partials{params.dweight, params.dbias}, grads{job.dweight, job.dbias};
+  if (params.plan.strategy != Strategy::two_pass || !has_partial_grads(parameters) || !(job.dweight || job.dbias))
+    return sum_partial_grads<Acc>(queue, parameters, partials, grads);
+  const ParameterSums& sums = parameters.sums;
+  launch(queue, sum_beside_second_pass<Acc>, {sums.blocks, dim3(sums.y * sums.z), sums.shared_bytes, Start::early},
+         sums, partials, grads);
 }
 
 }  // namespace
 
-void run_columns(Queue& queue, const NormForward& job) {
-  with_wide_float_type(job.x_dtype, [&](auto type) { run_plan<decltype(type)>(queue, job); });
+void run_columns(Queue& queue, const NormForward& job, const MomentTargets& moments) {
+  auto params = plan_for(queue, job);
+  params.moments = moments;
+  with_wide_float_type(job.x_dtype, [&]<class Acc>(Acc /*type*/) { run_sweeps<Acc>(queue, params); });
 }
 
 void run_columns(Queue& queue, const NormBackward& job) {
-  with_wide_float_type(job.x_dtype, [&](auto type) {
-    using Acc = decltype(type);
+  with_wide_float_type(job.x_dtype, [&]<class Acc>(Acc /*type*/) {
     if (!job.is_modulated() || !(job.dweight || job.dbias || job.dsample_scale || job.dsample_shift))
-      return run_plan<Acc>(queue, job);
+      return run_backward<Acc>(queue, job);
     NormBackward each = job;
     each.dweight = {queue.scratch<Acc>(job.samples * job.all_channels()), dtype_of<Acc>()};
     each.dbias = {queue.scratch<Acc>(job.samples * job.all_channels()), dtype_of<Acc>()};
-    run_plan<Acc>(queue, each);
+    run_backward<Acc>(queue, each);
     const int threads = threads_for(job.samples, kDefaultThreads);
     launch(queue, modulation_grads<Acc>, starting_early(grid_of_thread_groups(job.all_channels(), threads)), job,
            each.dweight.as<Acc>(), each.dbias.as<Acc>(), threads);

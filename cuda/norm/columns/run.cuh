@@ -1,6 +1,7 @@
 // Where the norms whose groups are columns start.
 #pragma once
 
+#include "core/backend/moments.hpp"
 #include "cuda/norm/params.cuh"
 #include "cuda/norm/plan/column_plan.hpp"
 
@@ -8,21 +9,21 @@ namespace norma::gpu {
 
 class Queue;
 
-void run_columns(Queue& queue, const NormForward& job);
+void run_columns(Queue& queue, const NormForward& job, const MomentTargets& moments = {});
 void run_columns(Queue& queue, const NormBackward& job);
 
 template <class Job>
-using ColumnParams = NormParams<Job, ColumnPlan>;
+struct ColumnParams : NormParams<Job, ColumnPlan> {
+  MomentTargets moments;  // of a forward pass
+};
 
-template <class Config>
-NORMA_DEVICE bool has_weight_per_group(const ColumnPlan& plan) {
-  return !Config::kCentred || (!Config::kPerPosition && plan.parameters.per_group);
-}
+template <class Job>
+using ColumnKernel = void (*)(ColumnParams<Job>);
 
-/// Finds the kernel for a plan. Each dtype's kernels are compiled in a file of their own.
+/// Finds the kernel for a job. Each dtype's kernels are compiled in a file of their own.
 template <class In, class Job>
 struct ColumnKernels {
-  static NormKernel<Job, ColumnPlan> find(const Job& job);
+  static ColumnKernel<Job> find(const Job& job);
 };
 
 }  // namespace norma::gpu

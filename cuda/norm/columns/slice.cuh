@@ -1,215 +1,196 @@
-// The piece of a tile that a block works on at a time, and how it gets to shared memory.
+// The piece of a tile that a block works on, and each thread's share of it.
 #pragma once
 
-#include "core/backend/modulation.hpp"
 #include "cuda/norm/columns/run.cuh"
-#include "cuda/norm/formulas.cuh"
-#include "cuda/norm/parameters.cuh"
 #include "cuda/primitives/async_copy.cuh"
 
 namespace norma::gpu {
 
 /// The compile-time options of a column kernel.
-template <class In, Centre Around, bool WeightPerPosition = false>
-struct ColumnVariant
-    : Variant<In, In, Around, Around == Centre::mean && !WeightPerPosition ? Extras::mask_or_silu : Extras::none> {
+template <class InType, class Job, Centre Around, bool WeightPerPosition = false>
+struct ColumnVariant {
+  using In = InType;
+  using Acc = Wide<In>;
+  using Params = ColumnParams<Job>;
+  static constexpr int kPack = kPackBytes / sizeof(In);
+  static constexpr bool kBackward = kIsBackward<Job>, kCentred = Around == Centre::mean, kSingleBlock = false;
   static constexpr bool kPerPosition = WeightPerPosition;
-  static constexpr int kColumns = columns_per_thread(sizeof(In));
+  /// A mask, an activation, and a scale and a shift for each sample.
+  static constexpr bool kHasOptions = kCentred && !kPerPosition;
 };
 
-struct Slice {
-  int64_t offset;     // of its first element in x
-  int64_t first_row;  // its first group, among those of all samples
-  int64_t partial;    // where its first partial gradient goes, unless the weight is per group
-  int groups, columns, positions;
-  int group_width;  // the columns that each of its groups has here
-  int64_t sample, first_group, first_column, first_position;
-};
-
-template <class Config, class Job>
-NORMA_DEVICE Slice locate(const ColumnParams<Job>& params, BlockTask task) {
-  const Job& job = params.job;
-  const ColumnTiling& tiling = params.plan.tiling;
-  const auto tiles = static_cast<unsigned>(tiling.tiles), chunks = static_cast<unsigned>(tiling.chunks);
-  const unsigned sample = tiling.by_tiles.quotient_of(task.group_batch), tile = task.group_batch - sample * tiles;
-  const unsigned band = tiling.by_chunks.quotient_of(task.slice);
-  const int64_t skipped = int64_t{task.slice - band * chunks} * tiling.columns;
-
-  Slice slice;
-  slice.sample = sample;
-  slice.first_group = int64_t{tile} * tiling.groups;
-  slice.first_column = slice.first_group * job.channels + skipped;
-  slice.first_position = int64_t{band} * tiling.positions;
-  slice.first_row = sample * job.groups + slice.first_group;
-  slice.offset = (sample * job.positions + slice.first_position) * job.all_channels() + slice.first_column;
-  slice.groups = static_cast<int>(min(int64_t{tiling.groups}, job.groups - slice.first_group));
-  slice.group_width = static_cast<int>(min(int64_t{tiling.columns}, job.channels - skipped));
-  slice.columns = slice.groups * slice.group_width;
-  slice.positions = static_cast<int>(min(int64_t{tiling.positions}, job.positions - slice.first_position));
-  // The partial gradients are [sample, position, tile], or [band, sample, column].
-  slice.partial = Config::kPerPosition ? (sample * job.positions + slice.first_position) * tiles + tile
-                                       : (band * job.samples + sample) * job.all_channels() + slice.first_column;
-  return slice;
-}
-
-/// An element of any floating-point dtype on its way from memory. While an SM streams x, a load takes microseconds, so
-/// a thread starts all of its loads before it converts any.
-class PendingElement {
+class Slice {
  public:
-  NORMA_DEVICE PendingElement(Array array, int64_t index) : array_(array) {
-    if (!array) return;
-    if (array.dtype == DType::f64) {
-      words_ = array.as<uint2>()[index];
-    } else {
-      words_.x = array.dtype == DType::f32 ? array.as<unsigned>()[index] : array.as<std::uint16_t>()[index];
-    }
+  unsigned sample, tile, band, chunk;
+  int groups, positions;
+  int width;  // the columns that each of its groups has here
+
+  NORMA_DEVICE Slice(const Norm& norm, const ColumnTiling& tiling, BlockTask task) : norm_(norm), tiling_(tiling) {
+    sample = tiling.by_tiles.quotient_of(task.group_batch);
+    tile = task.group_batch - sample * unsigned(tiling.tiles);
+    band = tiling.by_chunks.quotient_of(task.slice);
+    chunk = task.slice - band * unsigned(tiling.chunks);
+    groups = tile + 1 == unsigned(tiling.tiles) ? tiling.last_groups : tiling.groups;
+    positions = band + 1 == unsigned(tiling.bands) ? tiling.last_positions : tiling.positions;
+    width = chunk + 1 == unsigned(tiling.chunks) ? tiling.last_width : tiling.columns;
   }
 
-  template <class Acc>
-  NORMA_DEVICE Acc get(Acc absent) const {
-    if (!array_) return absent;
-    return with_float_type(array_.dtype, [&](auto value) {
-      memcpy(&value, &words_, sizeof value);
-      return convert<Acc>(value);
-    });
-  }
+  NORMA_DEVICE int columns() const { return groups * width; }
+  NORMA_DEVICE int64_t first_group() const { return product(tile, tiling_.groups); }
+  NORMA_DEVICE int64_t first_position() const { return product(band, tiling_.positions); }
+  NORMA_DEVICE int64_t first_column() const { return first_group() * norm_.channels + product(chunk, tiling_.columns); }
+  /// Its first group and its first position, among those of all samples.
+  NORMA_DEVICE int64_t first_row() const { return sample * norm_.groups + first_group(); }
+  NORMA_DEVICE int64_t first_line() const { return sample * norm_.positions + first_position(); }
 
  private:
-  Array array_;
-  uint2 words_ = {};
+  NORMA_DEVICE static int64_t product(unsigned a, unsigned b) { return std::uint64_t{a} * b; }
+
+  const Norm& norm_;
+  const ColumnTiling& tiling_;
 };
 
-/// What a block knows about a slice, beside its elements.
+enum class Direction { down, up };
+
+/// One thread's share of a slice: one pack of neighbouring columns, at every `down`-th position. The packs pass through
+/// a ring in shared memory that no other thread touches, so they need no barrier. A sweep down leaves its last packs
+/// there, and a sweep up begins with them. So a share that fits the ring is read once.
 template <class Config>
-class Tables {
+class Share {
+  using In = typename Config::In;
   using Acc = typename Config::Acc;
+  static constexpr int V = Config::kPack, kInputs = Config::kBackward ? 2 : 1;
+  static constexpr int kInFlight = packs_in_flight(Config::kBackward);
+  static constexpr int kWarpBytes = kWarpSize * kPackBytes;  // of one input in one slot
 
  public:
-  struct Group {
-    StatsOf<Config> stats;
-    DxTerms<Acc> dx_terms;
+  /// One of the thread's packs.
+  struct Step {
+    int position;    // in the slice
+    int64_t offset;  // in x, in bytes
+    int slot;        // its address in shared memory
   };
-  static_assert(sizeof(Group) == kValuesPerColumnGroup * sizeof(Acc));
 
-  NORMA_DEVICE explicit Tables(const ColumnPlan& plan) : layout_(plan.shared_memory) {}
+  int row, lane;     // among the block's threads
+  int first_column;  // which is negative if the thread's pack starts before the slice
+  unsigned valid;    // a bit for each of the thread's columns that is in the slice
 
-  NORMA_DEVICE Group& group(int index) const {
-    return reinterpret_cast<Group*>(shared_memory() + layout_.groups_offset)[skewed(index)];
-  }
-  /// Of a group, a column or a position: whichever has a weight of its own.
-  NORMA_DEVICE Affine<Acc>& parameters(int index) const {
-    return reinterpret_cast<Affine<Acc>*>(shared_memory() + layout_.parameters_offset)[skewed(index)];
-  }
-  NORMA_DEVICE bool& is_padding(int position) const {
-    return reinterpret_cast<bool*>(shared_memory() + layout_.padding_offset)[position];
+  NORMA_DEVICE Share(const typename Config::Params& params, const Slice& slice)
+      : params_(params), ring_(params.plan.ring) {
+    const ColumnTiling& tiling = params.plan.tiling;
+    const unsigned thread = fresh_thread_index();
+    row = static_cast<int>(tiling.by_across.quotient_of(thread));
+    lane = thread - row * tiling.across;
+    const int64_t start = (slice.first_line() + row) * tiling.pitch + slice.first_column();
+    first_column = lane * V - static_cast<int>(start & (V - 1));
+    const int end = min(max(slice.columns() - first_column, 0), V);
+    valid = row < tiling.down ? kAll<V> >> (V - end) & kAll<V> << max(-first_column, 0) : 0;
+    steps_ = valid != 0 ? tiling.by_down.quotient_of(slice.positions - row + tiling.down - 1) : 0;
+    // A second pass starts as the first one ended.
+    origin_ = params.phase == Phase::apply ? max(steps_ - ring_.slots, 0) : 0;
+    first_offset_ = (start + first_column) * sizeof(In);
+    cut_ = steps_ > 0 && first_offset_ + (steps_ - 1) * ring_.stride + kPackBytes > ring_.end ? 1 : 0;
+    first_slot_ = shared_address(shared_memory()) + params.plan.shared_memory.ring_offset + thread * kPackBytes +
+                  thread / kWarpSize * (kInputs - 1) * kWarpBytes;
+    asm("" : "+r"(first_slot_));  // or it is worked out again in each step
   }
 
-  /// The whole block fills them with what is known before the slice is summed.
-  template <class Job>
-  NORMA_DEVICE void load(const ColumnParams<Job>& params, const Slice& slice) const {
-    const Job& job = params.job;
-    const bool per_group = has_weight_per_group<Config>(params.plan);
-    const int count = Config::kPerPosition ? slice.positions : (per_group ? slice.groups : slice.columns);
-    const int64_t first =
-        Config::kPerPosition ? slice.first_position : (per_group ? slice.first_group : slice.first_column);
-    const int known_groups = kIsBackward<Job> || params.phase == Phase::apply ? slice.groups : 0;
+  NORMA_DEVICE Pack<Acc, V> x(const Step& step) const { return load_pack<Acc, In, V>(staged(step.slot, 0)); }
+  NORMA_DEVICE Pack<Acc, V> dy(const Step& step) const { return load_pack<Acc, In, V>(staged(step.slot, 1)); }
+  NORMA_DEVICE void store(void* tensor, const Step& step, const Pack<Acc, V>& values) const {
+    store_pack(reinterpret_cast<In*>(static_cast<char*>(tensor) + step.offset), values, valid);
+  }
+
+  /// Has L2 fetch the x that fill() will copy.
+  NORMA_DEVICE void prefetch() const {
 #pragma unroll 1
-    for (int i = threadIdx.x; i < max(count, known_groups); i += blockDim.x) {
-      RawStats<Acc, Config::kCentred> saved;
-      DxTerms<Acc> dx_terms{};
-      if (i < known_groups) {
-        saved.load(job.stats, slice.first_row + i, job);
-        if (kIsBackward<Job> && params.phase == Phase::apply)
-          dx_terms = static_cast<const DxTerms<Acc>*>(params.dx_terms)[slice.first_row + i];
-      }
-      if (i < count) parameters(i) = load_parameters(job, slice.sample, first + i);
-      if (i < known_groups) group(i) = {saved.get(job), dx_terms};
+    for (int i = 0; i < min(steps_, kInFlight); ++i) prefetch_line_to_l2(input(first_offset_ + i * ring_.stride, 0));
+  }
+
+  /// Starts the copies that a sweep needs to begin. Each closes a batch, even one past the end, so that a sweep always
+  /// waits for the same number of batches.
+  NORMA_DEVICE void fill() const {
+    each_element<kInFlight>([&](int i) { fill_slot(i); });
+  }
+  /// Goes on from one slot, up to as many as the plan wants on their way at first.
+  NORMA_DEVICE void fill_from(int slot) const {
+#pragma unroll 1
+    for (int i = slot; i < ring_.ahead; ++i) fill_slot(i);
+  }
+
+  /// Calls body(step) for each pack, and then starts the copy of a later one.
+  template <Direction Way, class Body>
+  NORMA_DEVICE void sweep(Body body) const {
+    constexpr bool kDown = Way == Direction::down;
+    constexpr int kSign = kDown ? 1 : -1;
+    const int down = params_.plan.tiling.down, first = kDown ? 0 : max(steps_ - 1, 0);
+    const int slot = kDown ? 0 : first - origin_ - ring_.by_slots.quotient_of(first - origin_) * ring_.slots;
+    const int distance = kDown ? ring_.ahead : ring_.slots;  // a sweep up finds the ring full
+    const int last_slot = first_slot_ + (ring_.slots - 1) * ring_.slot_bytes;
+    const auto next = [&](int at) {
+      return at == (kDown ? last_slot : first_slot_) ? (kDown ? first_slot_ : last_slot)
+                                                     : at + kSign * ring_.slot_bytes;
+    };
+    Step step{row + first * down, first_offset_ + first * ring_.stride, first_slot_ + slot * ring_.slot_bytes};
+    const auto take = [&](auto then) {
+      wait_for_copies<kInFlight - 1>(kInFlight - 1);
+      body(step);
+      then();
+      commit_copies();
+      step = {step.position + kSign * down, step.offset + kSign * ring_.stride, next(step.slot)};
+    };
+    int left = steps_;
+    const int cut = kDown ? cut_ : 0;
+    if (!kDown && cut_ != 0) copy_cut_pack(step);
+    if (left > distance + cut) {
+      int64_t reach = kSign * distance * ring_.stride;
+      asm("" : "+l"(reach));
+      int free_slot = first_slot_ + (distance - 1) * ring_.slot_bytes;
+#pragma unroll 1
+      for (; left > distance + cut; --left)
+        take([&] { copy(step.offset + reach, kDown ? free_slot = next(free_slot) : step.slot); });
     }
-    if (!Config::kMaskOrSilu || job.padding == nullptr) return;
-    const std::uint8_t* padding = job.padding + slice.sample * job.positions + slice.first_position;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < slice.positions; i += blockDim.x) is_padding(i) = padding[i] != 0;
+#pragma unroll 1
+    for (int stop = cut; left > 0; stop = 0) {
+#pragma unroll 1
+      for (; left > stop; --left) take([] {});
+      if (left > 0) copy_cut_pack(step);
+    }
   }
 
  private:
-  NORMA_DEVICE static Affine<Acc> load_parameters(const Norm& norm, int64_t sample, int64_t index) {
-    const PendingElement weight(norm.weight, index), bias(Config::kCentred ? norm.bias : Array(), index);
-    if (!Config::kMaskOrSilu || !norm.is_modulated())
-      return {weight.get<Acc>(1) + Acc(norm.weight_offset), bias.get<Acc>(0)};
-    const int64_t own = sample * norm.all_channels() + index;
-    const PendingElement pending_scale(norm.sample_scale, own), shift(norm.sample_shift, own);
-    const Acc scale = pending_scale.get<Acc>(0);
-    return {modulated_weight(weight.get<Acc>(1), scale), modulated_bias(bias.get<Acc>(0), scale, shift.get<Acc>(0))};
+  NORMA_DEVICE static char* staged(int slot, int which) {
+    return static_cast<char*>(__cvta_shared_to_generic(unsigned(slot))) + which * kWarpBytes;
+  }
+  NORMA_DEVICE const In* input(int64_t offset, int which) const {
+    const void* tensor = params_.job.x;
+    if constexpr (Config::kBackward) tensor = which == 0 ? tensor : params_.job.dy;
+    return reinterpret_cast<const In*>(static_cast<const char*>(tensor) + offset);
   }
 
-  const ColumnSharedMemory& layout_;
+  NORMA_DEVICE void fill_slot(int i) const {
+    const int64_t offset = first_offset_ + origin_ * ring_.stride + i * ring_.stride;
+    if (origin_ + i < steps_ - cut_) copy(offset, first_slot_ + i * ring_.slot_bytes);
+    commit_copies();
+  }
+
+  NORMA_DEVICE void copy(int64_t offset, int slot) const {
+    each_element<kInputs>([&](int which) { start_copy<In, V>(staged(slot, which), input(offset, which), true); });
+  }
+  NORMA_DEVICE void copy_cut_pack(const Step& step) const {
+#pragma unroll 1
+    for (int e = 0; e < int(ring_.end - step.offset) / int{sizeof(In)}; ++e) {
+      each_element<kInputs>(
+          [&](int which) { reinterpret_cast<In*>(staged(step.slot, which))[e] = input(step.offset, which)[e]; });
+    }
+  }
+
+  const typename Config::Params& params_;
+  const ColumnRing& ring_;
+  int steps_, origin_;  // the second is the step that the ring's first slot gets first
+  int cut_;             // 1 if the tensor ends inside the last pack, which is then copied when it is needed
+  int first_slot_;
+  int64_t first_offset_;
 };
-
-/// Calls visit(tensor, offset in the staging area) for x, and in the backward pass for dy.
-template <class In, class Job, class Visit>
-NORMA_DEVICE void each_input(const ColumnParams<Job>& params, Visit visit) {
-  visit(static_cast<const In*>(params.job.x), 0);
-  if constexpr (kIsBackward<Job>) visit(static_cast<const In*>(params.job.dy), params.plan.shared_memory.tensor_bytes);
-}
-
-/// Starts the copies of the aligned packs that hold the slice. So a position whose columns start inside a pack starts
-/// as far into its first pack in shared memory.
-template <class In, class Job>
-NORMA_DEVICE void copy_packs(const ColumnParams<Job>& params, const Slice& slice) {
-  constexpr int kPack = kPackBytes / sizeof(In), kUnroll = 4;
-  const Job& job = params.job;
-  const ColumnTiling& tiling = params.plan.tiling;
-  const int down = tiling.threads_y * (kPack / columns_per_thread(sizeof(In)));
-  const int y = static_cast<int>(tiling.by_packs.quotient_of(threadIdx.x)), x = threadIdx.x - y * tiling.packs;
-  const int64_t pitch = job.all_channels(), start = slice.offset + y * pitch, first = (start & -kPack) + x * kPack;
-  if (y >= down || first >= start + slice.columns) return;
-
-  const int64_t left = job.samples * job.positions * pitch - first, stride = down * pitch;
-  const bool may_pass_end = (slice.positions - 1 - y) * pitch + kPack > left;
-  char* const target = shared_memory() + params.plan.shared_memory.staging_offset + threadIdx.x * kPackBytes;
-  const int step = down * tiling.packs * kPackBytes;
-  each_input<In>(params, [&](const In* tensor, int within) {
-    const In* from = keep_in_register(tensor + first);
-    char* to = target + within;
-    if (params.plan.async_copies && !may_pass_end) {
-#pragma unroll 1
-      for (int position = y; position < slice.positions; position += kUnroll * down) {
-        each_element<kUnroll>([&](int i) {
-          if (position + i * down < slice.positions) start_copy<In, kPack>(to, from, true);
-          from += stride, to += step;
-        });
-      }
-      return;
-    }
-    int64_t elements = left;
-#pragma unroll 1
-    for (int position = y; position < slice.positions;
-         position += down, from += stride, to += step, elements -= stride) {
-      if (elements >= kPack) {
-        start_copy<In, kPack>(to, from, params.plan.async_copies);
-      } else {
-#pragma unroll 1
-        for (int e = 0; e < elements; ++e) reinterpret_cast<In*>(to)[e] = load_past_l1(from + e);
-      }
-    }
-  });
-}
-
-/// Has L2 fetch the slice of a later block, so that memory is busy while this one computes and waits.
-template <class Config, class Job>
-NORMA_DEVICE void look_ahead(const ColumnParams<Job>& params) {
-  using In = typename Config::In;
-  const auto later = blockIdx.x + static_cast<unsigned>(params.plan.exchange.lookahead);
-  if (later == blockIdx.x || later >= gridDim.x || threadIdx.x >= 2 * kWarpSize) return;
-  const Slice slice = locate<Config>(params, params.template task<Config>(later));
-#pragma unroll 1
-  for (int column = 0; column < slice.columns; column += kLineBytes / sizeof(In)) {
-#pragma unroll 2
-    for (int position = threadIdx.x; position < slice.positions; position += 2 * kWarpSize) {
-      const int64_t offset = slice.offset + position * params.job.all_channels() + column;
-      each_input<In>(params, [&](const In* tensor, int /*within*/) { prefetch_line_to_l2(tensor + offset); });
-    }
-  }
-}
 
 }  // namespace norma::gpu

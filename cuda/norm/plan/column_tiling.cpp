@@ -8,119 +8,126 @@
 namespace norma::gpu {
 namespace {
 
+/// The most terms that a thread adds up in f32.
+constexpr int kMaxSteps = 256;
+
 /// The fewest things of this size that are a multiple of `unit`.
 int count_to_fill(int64_t size, int unit) { return unit / static_cast<int>(std::gcd<int64_t>(size, unit)); }
 
-/// Equal parts of at most about `most`, each a multiple of `step`.
+/// Equal parts of at most `most`, each a multiple of `step`, as `most` is.
 int even_part(int64_t whole, int64_t most, int step) {
-  return static_cast<int>(std::min(whole, round_up(ceil_div(whole, ceil_div(whole, most)), int64_t{step})));
+  return static_cast<int>(std::min(whole, round_up(even_share(whole, most), int64_t{step})));
 }
 
-/// Sets the groups and the columns of a slice. They are whole sectors if that fits `most`, and else whole packs.
-void choose_width(ColumnTiling& tiling, const Norm& norm, int wanted, int most, int threads) {
-  const int pack = pack_size(norm), sector = kSectorBytes / element_bytes(norm);
-  if (norm.channels > std::min(std::max(2 * wanted - 1, kColumnPolicy.max_uncut_bytes / element_bytes(norm)), most)) {
-    const int step = most >= sector ? sector : (most >= pack ? pack : 1);
-    tiling.columns = even_part(norm.channels, int64_t{std::clamp(wanted / step, 1, most / step)} * step, step);
-    return;
-  }
-  const auto channels = static_cast<int>(norm.channels);
-  const int most_groups = std::min(most / channels, threads);
-  const int for_sectors = count_to_fill(channels, sector), for_packs = count_to_fill(channels, pack);
-  const auto fits = [&](int step, int columns) { return step <= most_groups && step * channels <= columns; };
-  int step = 1;
-  if (norm.all_channels() % pack == 0) {
-    if (fits(for_packs, std::max(2 * wanted, kColumnPolicy.max_aligned_bytes / element_bytes(norm)))) step = for_packs;
-    if (fits(for_sectors, 3 * std::max(wanted, sector))) step = for_sectors;
-  }
-  const int steps = std::clamp((wanted + step * channels / 2) / (step * channels), 1, most_groups / step);
-  tiling.groups = even_part(norm.groups, int64_t{steps} * step, step);
-  tiling.columns = tiling.groups * channels;
-}
-
-/// The entries of a slice's table of parameters.
-int parameter_count(const Norm& norm, const ColumnPlan& plan) {
-  if (norm.weight_per_position) return plan.tiling.positions;
-  return plan.parameters.per_group ? plan.tiling.groups : plan.tiling.columns;
+/// Of the lanes that add up each of so many sums at once, with a lane for each of their `parts` if there are enough.
+int log_lanes(int threads, int sums, int parts) {
+  return std::countr_zero(unsigned(std::clamp(std::min(pow2_floor(threads / sums), pow2_ceil(parts)), 1, kWarpSize)));
 }
 
 }  // namespace
 
 ColumnTiling cut_columns(const Norm& norm, int tile_bytes, int threads) {
-  const int pack = pack_size(norm), threads_per_pack = pack / columns_per_thread(element_bytes(norm));
+  const int element = element_bytes(norm), pack = pack_size(norm), wanted = std::max(pack, tile_bytes / element);
   // After this many positions, the columns start at the same place in a pack again.
   const int period = count_to_fill(norm.all_channels(), pack);
-  // With a weight for each position, the lanes of one warp add up its gradient.
-  const int most_threads_x = std::min(threads / period, norm.weight_per_position ? kWarpSize : threads);
-  const int room =
-      std::min((norm.weight_per_position ? pow2_floor(most_threads_x) : most_threads_x) / threads_per_pack * pack,
-               kMaxSliceColumns);
-  const int wanted = std::max(1, tile_bytes / element_bytes(norm));
-
-  ColumnTiling tiling;
-  const auto is_aligned = [&] {
-    return period == 1 && tiling.columns % pack == 0 && (tiling.columns >= norm.channels || norm.channels % pack == 0);
+  const int room = std::min(threads / period * pack, kMaxSliceColumns);
+  const bool is_cut =
+      norm.channels > std::min(std::max(2 * wanted - 1, kColumnPolicy.max_uncut_bytes / element), room - pack);
+  const auto fits = [&](int groups) {
+    return groups * norm.channels <= std::min(room, std::max(2 * wanted, kColumnPolicy.max_aligned_bytes / element));
   };
-  choose_width(tiling, norm, wanted, room, threads);
-  tiling.unaligned = !is_aligned();
-  const int overhang = tiling.unaligned ? pack - 1 : 0;
-  if (tiling.columns + overhang > room)
-    choose_width(tiling = {.unaligned = true}, norm, wanted, room - overhang, threads);
+  // The groups that fill whole packs, or whole sectors. A sector that two blocks write costs L2 more.
+  const int for_packs = count_to_fill(norm.channels, pack);
+  const int for_sectors = count_to_fill(norm.channels, kSectorBytes / element);
+  const bool takes_sectors = tile_bytes >= kLineBytes && fits(for_sectors);
+
+  ColumnTiling tiling{.pitch = norm.all_channels()};
+  tiling.unaligned = period > 1 || (is_cut ? for_packs > 1 : !fits(for_packs));
+  const int most = room - (tiling.unaligned ? pack : 0);
+  if (is_cut) {
+    const int step = std::min(wanted, most) >= 2 * kLineBytes / element ? kLineBytes / element : pack;
+    tiling.columns = even_part(norm.channels, std::min(wanted, most) / step * step, step);
+  } else {
+    const int step = tiling.unaligned ? 1 : (takes_sectors ? for_sectors : for_packs);
+    const int unit = step * static_cast<int>(norm.channels);
+    const int units = std::clamp(ceil_div(wanted, unit), 1, std::min(most / unit, threads / step));
+    tiling.groups = even_part(norm.groups, int64_t{units} * step, step);
+    tiling.columns = tiling.groups * static_cast<int>(norm.channels);
+    tiling.group_factor = static_cast<unsigned>(ceil_div(int64_t{1} << kGroupShift, norm.channels));
+  }
   tiling.tiles = ceil_div(norm.groups, tiling.groups);
   tiling.chunks = ceil_div(norm.channels, tiling.columns);
-  if (tiling.groups > 1)
-    tiling.group_factor = static_cast<unsigned>(ceil_div(int64_t{1} << kGroupShift, norm.channels));
-
-  tiling.packs = ceil_div(tiling.columns + overhang, pack);
-  if (norm.weight_per_position) tiling.packs = std::max(pow2_ceil(tiling.packs), 2 * kPositionBatch / threads_per_pack);
-  tiling.threads_x = tiling.packs * threads_per_pack;
-  tiling.threads_y = static_cast<int>(std::min(norm.positions, int64_t{threads / tiling.threads_x / period} * period));
-  tiling.threads = round_up(std::max(tiling.threads_x * tiling.threads_y, tiling.groups), kWarpSize);
-  tiling.lanes_per_column =
-      std::clamp(pow2_floor(std::min(tiling.threads_y, tiling.threads / tiling.columns)), 1, kWarpSize);
-  tiling.by_tiles = FastDivisor(tiling.tiles);
-  tiling.by_chunks = FastDivisor(tiling.chunks);
-  tiling.by_packs = FastDivisor(tiling.packs);
-  tiling.by_threads_x = FastDivisor(tiling.threads_x);
+  tiling.last_groups = static_cast<int>(norm.groups - (tiling.tiles - 1) * tiling.groups);
+  tiling.last_width = static_cast<int>(norm.channels - (tiling.chunks - 1) * tiling.columns);
+  tiling.across = ceil_div(tiling.columns + (tiling.unaligned ? pack - 1 : 0), pack);
+  tiling.down = static_cast<int>(std::min(norm.positions, int64_t{threads / tiling.across / period} * period));
   return tiling;
 }
 
-int position_bytes(const Problem& problem, const ColumnTiling& tiling) {
-  return tiling.packs * kPackBytes * problem.pass.input_count;
+ColumnPlan cut_positions(const Problem& problem, const ColumnTiling& columns, int64_t bands) {
+  const Norm& norm = problem.norm;
+  ColumnPlan plan{.tiling = columns};
+  ColumnTiling& tiling = plan.tiling;
+  int64_t most = std::min<int64_t>(ceil_div(norm.positions, bands), int64_t{kMaxSteps} * tiling.down);
+  if (norm.weight_per_position) {  // what a block keeps for its positions takes at most half of its memory
+    const int position_bytes = 2 * wide_bytes(norm) * (problem.pass.backward ? tiling.across + 3 : 2);
+    most = std::min<int64_t>(most, problem.device.shared_per_block / 2 / position_bytes);
+  }
+  tiling.positions = static_cast<int>(even_share(norm.positions, most));
+  tiling.bands = ceil_div(norm.positions, tiling.positions);
+  tiling.last_positions = static_cast<int>(norm.positions - (tiling.bands - 1) * tiling.positions);
+  tiling.by_tiles = FastDivisor(tiling.tiles);
+  tiling.by_chunks = FastDivisor(tiling.chunks);
+  tiling.by_across = FastDivisor(tiling.across);
+  tiling.by_down = FastDivisor(tiling.down);
+  plan.threads = round_up(std::max(tiling.across * tiling.down, tiling.groups), kWarpSize);
+  plan.packs_per_thread = ceil_div(tiling.positions, tiling.down);
+  plan.group_batches = norm.samples * tiling.tiles;
+  plan.slices = tiling.bands * tiling.chunks;
+  plan.parameters.per_group = !norm.centred || norm.weight_per_group;
+  const bool needs_columns = problem.pass.backward && !plan.parameters.per_group;
+  if (!tiling.unaligned && norm.channels % pack_size(norm) == 0 && !needs_columns)
+    tiling.cell_shift = std::countr_zero(unsigned(pack_size(norm)));
+  return plan;
 }
 
-ColumnPlan lay_out(const Problem& problem, const ColumnTiling& tiling, int64_t bands, bool exchanges) {
-  const Norm& norm = problem.norm;
-  ColumnPlan plan;
-  plan.tiling = tiling;
-  plan.tiling.positions = static_cast<int>(ceil_div(norm.positions, bands));
-  plan.tiling.bands = ceil_div(norm.positions, plan.tiling.positions);
-  plan.packs_per_thread = ceil_div(plan.tiling.positions, tiling.threads_y);
-  plan.group_batches = norm.samples * tiling.tiles;
-  plan.slices = plan.tiling.bands * tiling.chunks;
-  plan.threads = tiling.threads;
-  plan.parameters.per_group = !norm.centred || norm.weight_per_group;
-  const int64_t partials = exchanges ? plan.slices : 0;  // of each group
-  plan.tiling.lanes_per_group = std::min({kWarpSize, pow2_floor(tiling.threads / tiling.groups),
-                                          pow2_ceil(std::max<int64_t>(tiling.columns / tiling.groups, partials))});
+void lay_out(const Problem& problem, ColumnPlan& plan, int partials, int bytes) {
+  const auto& [norm, pass, device, tuning] = problem;
+  ColumnTiling& tiling = plan.tiling;
+  const int cells = tiling.columns >> tiling.cell_shift, pair = 2 * wide_bytes(norm);
+  const int group_terms = cells == tiling.groups ? tiling.down : cells / tiling.groups;
+  tiling.log_cell_lanes = log_lanes(plan.threads, cells, ceil_div(tiling.down, kTermsAtOnce));
+  tiling.log_group_lanes =
+      log_lanes(plan.threads, tiling.groups, std::max(ceil_div(group_terms, kTermsAtOnce), partials));
 
-  const int wide = wide_bytes(norm), pair = 2 * wide;
   ColumnSharedMemory& shared = plan.shared_memory;
-  shared.pitch = skewed(tiling.columns) | 1;  // odd, so that a column's sums are in different banks
-  const int exchanged = static_cast<int>(partials) * tiling.groups * partial_bytes(problem);
-  const int sums_bytes = tiling.threads_y * shared.pitch * pair;
-  plan.exchange.in_cluster = exchanges && plan.slices > 1 && fits_cluster(problem, plan.slices);
+  shared.pitch = skewed(cells) | 1;  // odd, so that a cell's sums are in different banks
+  const int sums_bytes = round_up(tiling.down * shared.pitch * pair, kPackBytes);
   // The partials take the place of the sums, unless other blocks may write them at any time.
   shared.partials_offset = plan.exchange.in_cluster ? sums_bytes : 0;
-  shared.totals_offset = round_up(std::max(sums_bytes, shared.partials_offset + exchanged), kPackBytes);
-  shared.groups_offset = shared.totals_offset + tiling.columns * pair;
-  shared.parameters_offset = shared.groups_offset + skewed(tiling.groups) * kValuesPerColumnGroup * wide;
-  shared.padding_offset = shared.parameters_offset + skewed(parameter_count(norm, plan)) * pair;
-  shared.staging_offset =
-      round_up(shared.padding_offset + (norm.padding != nullptr ? plan.tiling.positions : 0), kLineBytes);
-  shared.tensor_bytes = plan.tiling.positions * tiling.packs * kPackBytes;
-  plan.shared_bytes = shared.staging_offset + shared.tensor_bytes * problem.pass.input_count;
-  return plan;
+  int end = std::max(sums_bytes, shared.partials_offset + partials * tiling.groups * partial_bytes(problem));
+  const auto place = [&](int size) {
+    const int start = round_up(end, kPackBytes);
+    end = start + size;
+    return start;
+  };
+  const int entries = plan.parameters.per_group ? tiling.groups : tiling.columns;
+  shared.totals_offset = place(cells * pair);
+  if (pass.backward && norm.weight_per_position)
+    shared.positions_offset = place(tiling.positions * (tiling.across | 1) * pair);
+  shared.groups_offset = place(skewed(tiling.groups) * kValuesPerColumnGroup * wide_bytes(norm));
+  shared.parameters_offset = place(skewed(norm.weight_per_position ? tiling.positions : entries) * pair);
+  shared.ring_offset = round_up(end, kLineBytes);
+
+  ColumnRing& ring = plan.ring;
+  ring.slot_bytes = plan.threads * kPackBytes * pass.input_count;
+  ring.stride = tiling.down * tiling.pitch * element_bytes(norm);
+  ring.end = norm.samples * norm.positions * tiling.pitch * element_bytes(norm);
+  const int room = (bytes - shared.ring_offset) / ring.slot_bytes;
+  ring.ahead = packs_in_flight(pass.backward);
+  ring.slots = std::max(ring.ahead, std::min({room, tuned_or(tuning.packs, room), plan.packs_per_thread}));
+  ring.by_slots = FastDivisor(ring.slots);
+  plan.shared_bytes = shared.ring_offset + std::min(plan.packs_per_thread, ring.slots) * ring.slot_bytes;
 }
 
 }  // namespace norma::gpu

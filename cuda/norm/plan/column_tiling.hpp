@@ -1,18 +1,18 @@
-// How columns are cut into slices, and where a slice is in shared memory.
+// What follows from the size of a slice: its threads' places, and its shared memory.
 #pragma once
 
 #include "cuda/norm/plan/column_plan.hpp"
 
 namespace norma::gpu {
 
-/// Cuts the columns into tiles or chunks of about `tile_bytes`, for at most `threads`. All positions are one band.
+/// Cuts the columns into tiles or chunks of about `tile_bytes`, for at most `threads`.
 ColumnTiling cut_columns(const Norm& norm, int tile_bytes, int threads);
 
-/// The shared memory that one position of a slice takes, for all inputs.
-int position_bytes(const Problem& problem, const ColumnTiling& tiling);
+/// A plan with at least so many bands, and no strategy yet.
+ColumnPlan cut_positions(const Problem& problem, const ColumnTiling& columns, int64_t bands);
 
-/// Cuts the positions into at most so many bands, and lays out the shared memory, with room for the partials of all
-/// slices if the blocks `exchange` them. A band must have fewer than 2^16 positions.
-ColumnPlan lay_out(const Problem& problem, const ColumnTiling& tiling, int64_t bands, bool exchanges);
+/// Lays out a block's shared memory, with room for so many partials of each group, and as long a ring as fits into
+/// `bytes` in all. If the shortest ring does not fit, it takes more.
+void lay_out(const Problem& problem, ColumnPlan& plan, int partials, int bytes);
 
 }  // namespace norma::gpu

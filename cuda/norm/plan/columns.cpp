@@ -1,127 +1,226 @@
-// The choice among the strategies for groups that are columns.
+// The size of the slices, and the choice among the strategies, for groups that are columns.
+#include <cmath>
 #include <optional>
 
 #include "cuda/norm/plan/column_policy.hpp"
 #include "cuda/norm/plan/column_tiling.hpp"
+#include "cuda/norm/plan/print.hpp"
 #include "cuda/norm/plan/rules.hpp"
 
 namespace norma::gpu {
 namespace {
 
 constexpr const ColumnPolicy& policy = kColumnPolicy;
+/// These still give a row of threads to each place in a pack at which columns can start.
+constexpr int kFewestThreads = 2 * kWarpSize;
 
-/// The threads that a tuning allows. The fewest still give each place in a pack at which columns can start a row.
-int threads_within(const Tuning& tuning, int64_t usual) {
-  return std::clamp(round_up(tuned_or(tuning.threads, usual), kWarpSize), 2 * kWarpSize, int{kMaxSliceThreads});
-}
+/// The slices that the rules choose. The rest of a plan follows from them.
+struct Slicing {
+  int width;              // in bytes
+  int64_t tiles;          // of all samples, with each chunk counted
+  int64_t tile_bytes;     // of all inputs
+  int64_t band_partials;  // what each band adds to an exchange
+  int64_t bands = 1;
+  bool two_pass = false;
 
-/// The fewest bands with which a slice has at most `bytes`, unless one position has more.
-int64_t fewest_bands(const Problem& problem, const ColumnTiling& tiling, int bytes) {
-  const int for_thread =
-      std::min(tuned_or(problem.tuning.packs, policy.max_thread_positions), policy.max_thread_positions);
-  const int positions = std::clamp(bytes / position_bytes(problem, tiling), 1, for_thread * tiling.threads_y);
-  return ceil_div(problem.norm.positions, positions);
-}
+  void cut_into(int64_t most) { bands = std::max<int64_t>(1, std::min(most, tile_bytes / policy.min_slice_bytes)); }
+  int64_t partials() const { return bands * band_partials; }
+};
 
-bool fits(const Problem& problem, const ColumnPlan& plan) {
-  return plan.shared_bytes <= problem.device.shared_per_block;
-}
+class Rules {
+ public:
+  explicit Rules(const Problem& problem)
+      : problem_(problem),
+        // LayerNorm and L2Norm give a row the same bits in any batch, so they are planned for a large one.
+        ignores_batch_(!pass_.backward && (norm_.weight_per_position || (!norm_.centred && !pass_.has_parameters))),
+        samples_(ignores_batch_ ? 1 << 10 : norm_.samples),
+        bytes_(double(samples_) * double(norm_.positions * norm_.all_channels()) * element_bytes(norm_) *
+               pass_.input_count) {}
 
-int64_t resident_slices(const Problem& problem, const ColumnPlan& plan) {
-  return resident_blocks(problem.device, resident_column_threads(problem.pass.backward), plan);
-}
-
-/// A block for each tile, if a tile has at most `most_bytes`.
-std::optional<ColumnPlan> plan_whole_tiles(const Problem& problem, int most_bytes) {
-  const WholeTilePolicy& whole = policy.whole_tiles;
-  const Norm& norm = problem.norm;
-  const int64_t column_bytes = norm.positions * problem.pass.input_count;
-  const int64_t group_bytes = std::min<int64_t>(norm.channels * element_bytes(norm), most_bytes);
-  const int width =
-      pow2_floor(std::clamp<int64_t>(whole.bytes / column_bytes, whole.min_tile_bytes, whole.max_tile_bytes));
-  const int tile_bytes = tuned_or(problem.tuning.tile_bytes, std::max<int64_t>(width, group_bytes));
-  const int64_t for_work =
-      std::clamp<int64_t>(tile_bytes * column_bytes / whole.thread_bytes, whole.min_threads, whole.max_threads);
-  const int64_t for_width = tile_bytes / element_bytes(norm) / columns_per_thread(element_bytes(norm));
-  const ColumnTiling tiling =
-      cut_columns(norm, tile_bytes, threads_within(problem.tuning, std::max(for_work, for_width)));
-  if (tiling.chunks > 1 || fewest_bands(problem, tiling, most_bytes) > 1) return {};
-  const ColumnPlan plan = lay_out(problem, tiling, 1, false);
-  return fits(problem, plan) ? std::optional(with_strategy(plan, 0, problem.tuning)) : std::nullopt;
-}
-
-/// Few positions make a slice wider.
-int slice_width(const Problem& problem, const SlicePolicy& slices) {
-  const int64_t for_one_band = slices.bytes / (problem.norm.positions * problem.pass.input_count);
-  int least = for_one_band * policy.few_bands >= kLineBytes ? kLineBytes : slices.tile_bytes;
-  if (problem.norm.all_channels() % pack_size(problem.norm) != 0) least = policy.unaligned_tile_bytes;
-  return tuned_or(problem.tuning.tile_bytes, std::max<int64_t>(least, for_one_band));
-}
-
-/// The SMs that get the most blocks decide the time, so a large sample takes as many bands as give no SM another.
-int64_t even_bands(const Problem& problem, const ColumnTiling& tiling, int bytes) {
-  const int64_t fewest = fewest_bands(problem, tiling, bytes), across = tiling.tiles * tiling.chunks;
-  const int64_t sms = problem.device.sm_count;
-  return fewest * across < sms ? fewest : round_up(fewest * across, sms) / across;
-}
-
-/// Slices whose blocks wait for each other.
-std::optional<ColumnPlan> plan_exchange(const Problem& problem) {
-  const SlicePolicy& slices = policy.exchange;
-  const int bytes = tuned_or(problem.tuning.slice_bytes, slices.bytes);
-  const auto cut_for = [&](int threads) {
-    return cut_columns(problem.norm, slice_width(problem, slices), threads_within(problem.tuning, threads));
-  };
-  ColumnTiling tiling = cut_for(slices.threads);
-  const int64_t positions = ceil_div(problem.norm.positions, even_bands(problem, tiling, bytes));
-  if (positions * position_bytes(problem, tiling) < policy.small_slice_bytes) tiling = cut_for(slices.threads / 2);
-  const int64_t bands = even_bands(problem, tiling, bytes);
-  if (bands * tiling.chunks * tiling.groups > kPolicy.exchange.max_partials) return {};
-  ColumnPlan plan = lay_out(problem, tiling, bands, true);
-  const int64_t resident = resident_slices(problem, plan);
-  if (plan.slices > resident) return {};
-  // Fetching ahead pays only where the blocks of a group read whole cache lines side by side.
-  if (tiling.chunks > 1) plan.exchange.lookahead = resident / kPolicy.exchange.lookahead_wave_divisor;
-  return with_strategy(plan, resident, problem.tuning);
-}
-
-ColumnPlan plan_two_passes(const Problem& problem) {
-  const SlicePolicy& slices = policy.two_pass;
-  int threads = threads_within(problem.tuning, slices.threads);
-  for (int bytes = tuned_or(problem.tuning.slice_bytes, slices.bytes);; bytes /= 2) {
-    const ColumnTiling tiling = cut_columns(problem.norm, slice_width(problem, slices), threads);
-    const ColumnPlan plan = lay_out(problem, tiling, even_bands(problem, tiling, bytes), false);
-    if (fits(problem, plan)) return with_strategy(plan, 0, problem.tuning);
-    threads = std::max(2 * kWarpSize, threads / (2 * kWarpSize) * kWarpSize);
+  Slicing choose() const {
+    const Tuning& tuning = problem_.tuning;
+    if (tuning.slice_bytes != 0) {
+      Slicing slicing = at_width(kLineBytes);
+      slicing.bands = ceil_div(slicing.tile_bytes, tuning.slice_bytes);
+      slicing.two_pass = tuning.two_pass || slicing.partials() > 2 * policy.max_partials;
+      return slicing;
+    }
+    std::optional<Slicing> slicing;
+    if (!tuning.two_pass && (!fits_chip() || ignores_batch_)) slicing = several_waves();
+    if (!tuning.two_pass && !slicing) slicing = one_wave();
+    return slicing ? *slicing : two_passes();
   }
+
+  /// The blocks that share an SM's threads and its shared memory.
+  int blocks_per_sm(const Slicing& slicing) const {
+    const int64_t slice_bytes = ceil_div(slicing.tile_bytes, slicing.bands);
+    const int64_t by_memory = std::max<int64_t>(2, (device_.shared_per_sm + slice_bytes / 4) / slice_bytes);
+    const int by_threads = resident_column_threads(pass_.backward) / policy.min_threads;
+    // Short rings cost less than a second wave, if L2 keeps the rest.
+    if (fits_chip() && blocks_for_each_sm(slicing) <= by_threads) return static_cast<int>(blocks_for_each_sm(slicing));
+    return static_cast<int>(std::min<int64_t>({blocks_for_each_sm(slicing), by_memory, by_threads}));
+  }
+
+  int threads(const Slicing& slicing) const {
+    const int blocks = blocks_per_sm(slicing);
+    const int64_t packs = slicing.tile_bytes / slicing.bands / pass_.input_count / kPackBytes;
+    const int for_work = pow2_ceil(std::clamp<int64_t>(packs / policy.packs_per_thread, 1, kMaxSliceThreads));
+    const int for_sm = resident_column_threads(pass_.backward) / blocks;
+    const int usual = is_small() ? policy.small_threads_per_sm / blocks : std::min(for_work, for_sm);
+    const int threads = tuned_or(problem_.tuning.threads, std::max(usual, policy.min_threads));
+    return std::clamp(threads / kWarpSize * kWarpSize, kFewestThreads, kMaxSliceThreads);
+  }
+
+  /// Of more than two blocks. A large backward pass is faster if its blocks start one by one.
+  bool suits_clusters() const { return !pass_.backward || is_small(); }
+
+ private:
+  double rings() const { return double(device_.shared_per_sm) * device_.sm_count; }
+  int few_partials() const { return pass_.backward ? policy.max_partials : policy.few_partials; }
+  bool is_small() const { return bytes_ <= double(device_.sm_count) * policy.small_bytes_per_sm; }
+  /// Whether a second sweep finds all inputs in shared memory or in L2, of which a stream keeps about half.
+  bool fits_chip() const { return bytes_ <= rings() + device_.l2_bytes * 0.5; }
+  int64_t blocks_for_each_sm(const Slicing& slicing) const {
+    return ceil_div(slicing.tiles * slicing.bands, device_.sm_count);
+  }
+
+  /// Whole tiles of about this width. They are wider if they have few positions, and each SM still gets two.
+  Slicing at_width(int least) const {
+    if (norm_.all_channels() % pack_size(norm_) != 0) least *= policy.unaligned_tile_bytes / kLineBytes;
+    const double for_sms = bytes_ / double(norm_.positions * pass_.input_count) / (2 * device_.sm_count);
+    const int64_t for_size = policy.short_tile_bytes / norm_.positions;
+    const int wide = pow2_floor(std::min(for_size, int64_t(std::min<double>(for_sms, policy.max_tile_bytes))));
+    const int width = tuned_or(problem_.tuning.tile_bytes, std::max(least, wide));
+    const ColumnTiling tiling = cut_columns(norm_, width, kMaxSliceThreads);
+    return {width, samples_ * tiling.tiles * tiling.chunks,
+            norm_.positions * tiling.across * kPackBytes * pass_.input_count, tiling.chunks * tiling.groups};
+  }
+
+  /// Slices that stay on the chip between their sweeps, in whole waves of two blocks for each SM.
+  std::optional<Slicing> several_waves() const {
+    const double slice_bytes = device_.shared_per_sm * policy.slice_share;
+    Slicing slicing = at_width(kLineBytes);
+    if (norm_.channels * element_bytes(norm_) >= 4 * slicing.width) {
+      // Wider chunks of a group are fewer.
+      const double width = slice_bytes / double(norm_.positions);
+      slicing = at_width(pow2_floor(int64_t(std::clamp<double>(width, kLineBytes, policy.max_tile_bytes))));
+    }
+    const int64_t wave = 2 * int64_t{device_.sm_count};
+    const int64_t waves = std::max<int64_t>(1, std::llround(bytes_ / slice_bytes / double(wave)));
+    slicing.bands = std::max<int64_t>(1, waves * wave / slicing.tiles);
+    if (slicing.bands == 1 && slicing.band_partials <= policy.max_partials) return slicing;
+    Slicing cluster = slicing;
+    cluster.bands = ceil_div(slicing.tile_bytes, int64_t(device_.shared_per_sm * policy.cluster_slice_share));
+    if (!pass_.backward && element_bytes(norm_) == 2 && device_.code_version >= 90 &&
+        cluster.bands <= kPolicy.exchange.max_cluster)
+      slicing = cluster;
+    const bool is_bound_by_instructions =
+        pass_.backward && norm_.silu && device_.bandwidth > policy.silu_bandwidth * device_.sm_count;
+    if (is_bound_by_instructions || slicing.partials() > few_partials()) return {};
+    return slicing;
+  }
+
+  /// One or two blocks for each SM, with the widest tiles whose exchange is cheap.
+  std::optional<Slicing> one_wave() const {
+    const int64_t sms = device_.sm_count;
+    const int widest = fits_chip() ? kLineBytes : 2 * kLineBytes;
+    Slicing slicing{};
+    for (const int width : {widest, widest / 2}) {
+      slicing = at_width(width);
+      const bool is_paired = 20 * (sms % slicing.tiles) > sms;  // to leave fewer SMs idle
+      slicing.cut_into((is_paired ? 2 : 1) * sms / slicing.tiles);
+      const int64_t most = is_small() ? kPolicy.exchange.max_cluster : slicing.bands;
+      if (slicing.tile_bytes <= most * policy.small_bytes_per_sm) slicing.bands = std::min(slicing.bands, most);
+      if (slicing.partials() <= few_partials() && slicing.bands <= most) break;
+    }
+    const bool pays = slicing.bands <= 2 || bytes_ <= rings() * policy.one_wave_rings;
+    if (ignores_batch_ || !pays || slicing.partials() > policy.max_partials) return {};
+    return slicing;
+  }
+
+  /// Two blocks for each SM.
+  Slicing two_passes() const {
+    Slicing slicing = at_width(fits_chip() ? kLineBytes : 2 * kLineBytes);
+    const int64_t tiles = ignores_batch_ ? slicing.tiles / samples_ : slicing.tiles;
+    slicing.cut_into(2 * int64_t{device_.sm_count} / tiles);
+    slicing.two_pass = true;
+    return slicing;
+  }
+
+  const Problem& problem_;
+  const Norm& norm_ = problem_.norm;
+  const Pass& pass_ = problem_.pass;
+  const DeviceProperties& device_ = problem_.device;
+  bool ignores_batch_;
+  int64_t samples_;
+  double bytes_;  // of all inputs
+};
+
+/// If the blocks do not fit the device, this falls back to fewer threads, and to two passes.
+ColumnPlan plan_slices(const Problem& problem, const Rules& rules, Slicing slicing, int threads) {
+  const auto& [norm, pass, device, tuning] = problem;
+  ColumnPlan plan = cut_positions(problem, cut_columns(norm, slicing.width, threads), slicing.bands);
+  const bool is_sliced = plan.slices > 1;
+  const bool exchanges = is_sliced && !slicing.two_pass && plan.slices * plan.tiling.groups <= 2 * policy.max_partials;
+  const bool suits_cluster = plan.slices == 2 || (rules.suits_clusters() && plan.threads <= policy.cluster_threads);
+  plan.exchange.in_cluster = exchanges && suits_cluster && fits_cluster(problem, plan.slices);
+  const int blocks = rules.blocks_per_sm(slicing), partials = exchanges ? static_cast<int>(plan.slices) : 0;
+  lay_out(problem, plan, partials, is_sliced && !exchanges ? 0 : shared_bytes_for_each(device, blocks));
+  // The forward pass has threads to spare, so many small blocks give up one to be read once.
+  if (!is_sliced && !pass.backward && blocks > policy.many_blocks && plan.ring.slots < plan.packs_per_thread)
+    lay_out(problem, plan, 0, shared_bytes_for_each(device, blocks - 1));
+
+  const int64_t resident = resident_blocks(device, resident_column_threads(pass.backward), plan);
+  if (resident == 0 && threads > kFewestThreads)
+    return plan_slices(problem, rules, slicing, std::max(threads / 2, kFewestThreads));
+  if (exchanges && plan.slices > resident) {
+    slicing.two_pass = true;
+    return plan_slices(problem, rules, slicing, threads);
+  }
+  plan = with_strategy(plan, exchanges ? resident : 0, tuning);
+  plan.early_blocks = static_cast<unsigned>(resident);
+  if (plan.blocks <= resident || plan.strategy == Strategy::two_pass) return plan;
+  // In later waves, few of an SM's blocks are loading at any time, so each asks for all that it can keep.
+  if (plan.packs_per_thread <= plan.ring.slots) plan.ring.ahead = plan.ring.slots;
+  // Fetching ahead pays only where the blocks of a group read whole cache lines side by side.
+  if (plan.tiling.chunks > 1) plan.exchange.lookahead = resident / kPolicy.exchange.lookahead_wave_divisor;
+  if (tuning.lookahead != 0) plan.exchange.lookahead = resident * std::max(tuning.lookahead, 0) / 4;
+  return plan;
 }
 
-ColumnPlan choose_strategy(const Problem& problem) {
-  if (problem.tuning.two_pass) return plan_two_passes(problem);
-  auto plan = plan_whole_tiles(problem, tuned_or(problem.tuning.slice_bytes, policy.whole_tiles.max_bytes));
-  if (!plan) plan = plan_exchange(problem);
-  return plan ? *plan : plan_two_passes(problem);
-}
-
-/// How the partial gradients are laid out; see Slice::partial.
+/// How the partial gradients are laid out.
 ParameterSums plan_gradient_sums(Problem problem, const ColumnPlan& plan) {
   const Norm norm = problem.norm;
-  const auto sums_of = [&](int64_t rows, int64_t count, int64_t inner) {
+  const auto sums_of = [&](int64_t rows, int64_t count) {
     problem.norm = {.groups = count};
-    return plan_parameter_sums(problem, rows, inner);
+    return plan_parameter_sums(problem, rows, 1);
   };
-  if (plan.parameters.per_group) return sums_of(norm.samples, norm.groups, 1);
-  if (norm.weight_per_position) return sums_of(norm.samples, norm.positions, plan.tiling.tiles);
-  if (norm.is_modulated()) return sums_of(plan.tiling.bands, norm.samples * norm.all_channels(), 1);
-  return sums_of(plan.tiling.bands * norm.samples, norm.all_channels(), 1);
+  if (plan.parameters.per_group) return sums_of(norm.samples, norm.groups);
+  if (norm.weight_per_position) return sums_of(plan.group_batches, norm.positions);
+  if (norm.is_modulated()) return sums_of(plan.tiling.bands, norm.samples * norm.all_channels());
+  return sums_of(plan.tiling.bands * norm.samples, norm.all_channels());
 }
 
 }  // namespace
 
 ColumnPlan plan_columns(const Problem& problem) {
-  ColumnPlan plan = choose_strategy(problem);
-  plan.parameters.sums = plan_gradient_sums(problem, plan);
+  const Rules rules(problem);
+  const Slicing slicing = rules.choose();
+  ColumnPlan plan = plan_slices(problem, rules, slicing, rules.threads(slicing));
+  if (problem.pass.backward) plan.parameters.sums = plan_gradient_sums(problem, plan);
   return plan;
+}
+
+std::ostream& operator<<(std::ostream& out, const ColumnPlan& plan) {
+  out << "columns, strategy " << name_of(plan.strategy) << '\n';
+  print_common(out, plan);
+  const ColumnTiling& tiling = plan.tiling;
+  print_line(out, "tiles", {FIELD(tiling, tiles), FIELD(tiling, bands), FIELD(tiling, chunks)});
+  print_line(out, "slice",
+             {FIELD(tiling, groups), FIELD(tiling, columns), FIELD(tiling, positions), FIELD(tiling, unaligned)});
+  print_line(out, "threads",
+             {FIELD(tiling, across), FIELD(tiling, down), FIELD(plan.ring, slots), FIELD(plan.ring, ahead)});
+  return out;
 }
 
 }  // namespace norma::gpu
