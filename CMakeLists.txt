@@ -35,7 +35,8 @@ file(GLOB_RECURSE sources RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS core/
 file(GLOB cold_sources RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS
   core/base/*.cpp core/capture/*.cpp core/composed/*.cpp core/io/*.cpp core/ops/attention/*.cpp core/optim/*.cpp
   layers/*.cpp)
-list(APPEND cold_sources core/autograd/differences.cpp core/autograd/gradcheck.cpp core/tensor/print.cpp)
+list(APPEND cold_sources core/autograd/differences.cpp core/autograd/gradcheck.cpp core/norm/composed.cpp
+  core/tensor/print.cpp)
 list(REMOVE_ITEM sources ${cold_sources} ${NORMA_CPU_KERNEL_SOURCES} core/backend/no_cuda.cpp)
 if(NORMA_FOR_PYTORCH)
   list(REMOVE_ITEM sources core/cpu/gemm.cpp)

@@ -1,9 +1,8 @@
-#include "core/composed/batch_norm.hpp"
-
 #include <norma/create.hpp>
 #include <norma/nn/batch_norm.hpp>
 #include <norma/ops.hpp>
 
+#include "core/norm/describe.hpp"
 #include "core/tensor/tensor_impl.hpp"
 
 namespace norma::nn {
@@ -33,9 +32,16 @@ Tensor BatchNorm::operator()(const Tensor& x) const {
   if (x.defined() && x.rank() >= 2 && x.size(1) != channels_) {
     fail("BatchNorm: x has shape {}, but needs {} channels on axis 1", x.shape(), channels_);
   }
-  return detail::counting_batch_norm(
-      x, running_mean, running_var, training() ? num_batches_tracked : Tensor(), weight, bias,
+  detail::NormCall call = detail::describe_batch_norm(
+      "batch_norm", {x, weight, bias}, running_mean, running_var,
       {training() || !config_.track_running_stats, config_.momentum, config_.eps, config_.activation});
+  Tensor count = training() ? num_batches_tracked : Tensor();
+  const bool kernel_counts = updates_state(call, running_mean) && updates_state(call, count) &&
+                             count.dtype() == DType::i64 && count.numel() == 1 && count.device() == x.device();
+  if (kernel_counts) call.in[detail::Role::counter] = count;
+  Tensor y = record_norm(std::move(call)).out;
+  if (count.defined() && !kernel_counts) count.copy_from(count + 1);
+  return y;
 }
 
 }  // namespace norma::nn

@@ -13,7 +13,7 @@ namespace norma::backend {
 /// y   = rotated(activation(z·(scale + scale_offset) + shift), times silu(gate) otherwise)
 ///
 /// The Norm has plain rows, and the dtype that the steps work in. The backward pass finds z again from `sum`.
-/// A GPU needs more of the job, as core/ops/norm/gpu_steps.cpp prepares it.
+/// A GPU needs more of the job, as restate.cpp and run.cpp in core/norm prepare it.
 struct RowSteps : Norm {
   /// Each has any dtype and strides, and may be absent. With no residual, `sum` is the input and there is no x.
   enum Role { x, residual, branch_scale, sum, gate, scale, shift, cos, sin, y, dy, dsum, dx, dresidual, dgate, roles };

@@ -44,16 +44,13 @@ void note_write(const Tensor& target, std::uint64_t pass) {
 
 }  // namespace
 
-bool may_overlap(const View& a, const View& b) {
-  const auto range = [](const View& view) {
-    auto first = reinterpret_cast<std::intptr_t>(view.storage->data) + view.offset * size_of(view.dtype);
-    std::intptr_t last = first + size_of(view.dtype);
-    for (int axis = 0; axis < view.shape.rank(); ++axis) {
-      last += (view.size(axis) - 1) * view.strides[axis] * size_of(view.dtype);
-    }
-    return std::pair{first, last};
-  };
-  return range(a).first < range(b).second && range(b).first < range(a).second;
+AddressRange address_range(const View& view) {
+  auto first = reinterpret_cast<std::intptr_t>(view.storage->data) + view.offset * size_of(view.dtype);
+  std::intptr_t last = first + size_of(view.dtype);
+  for (int axis = 0; axis < view.shape.rank(); ++axis) {
+    last += (view.size(axis) - 1) * view.strides[axis] * size_of(view.dtype);
+  }
+  return {first, last};
 }
 
 Tensor copy_of(const Tensor& tensor, const TensorOptions& options) {

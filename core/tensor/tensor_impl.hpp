@@ -95,8 +95,13 @@ inline backend::Backend& backend_of(const Tensor& tensor) { return backend::back
 /// A contiguous copy. Not recorded.
 [[nodiscard]] Tensor copy_of(const Tensor& tensor, const TensorOptions& options);
 
-/// Whether the address ranges meet. Borrowed memory can overlap with no storage in common.
-bool may_overlap(const View& a, const View& b);
+/// From a view's first byte to past its last. Borrowed memory can overlap with no storage in common.
+struct AddressRange {
+  std::intptr_t first, last;
+  bool meets(const AddressRange& other) const { return first < other.last && other.first < last; }
+};
+AddressRange address_range(const View& view);
+inline bool may_overlap(const View& a, const View& b) { return address_range(a).meets(address_range(b)); }
 
 /// Gives every handle to `tensor` the contents of `replacement`, and moves its gradient along.
 void rebind(Tensor& tensor, const Tensor& replacement);

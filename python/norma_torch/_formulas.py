@@ -104,7 +104,7 @@ def _masked_groups(x: Tensor, padding: Tensor, options: Options, dy: Tensor | No
     variance = average(deviations.masked_fill(padding, 0).square())
     r = _rsqrt_or_zero(variance + options.eps)
     if dy is not None:
-        # Padding of a usual size stays, as in core/composed/norm.cpp.
+        # Padding of a usual size stays, as in core/norm/composed.cpp.
         is_usual = (deviations * r).abs() < 2**20
         deviations = deviations.masked_fill(padding & (dy.reshape(shape) == 0) & ~is_usual, 0)
     return (deviations * r).reshape(x.shape)

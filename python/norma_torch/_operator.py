@@ -156,7 +156,7 @@ def _formula_gradients(
 
 @torch.no_grad()
 def _rebuilt_input(y: Tensor, weight: Tensor | None, bias: Tensor | None, stats: Tensor, options: Options) -> Tensor:
-    """An input with this result and these statistics, as core/composed/norm.cpp makes it."""
+    """An input with this result and these statistics, as core/norm/composed.cpp makes it."""
     normalised = y.to(wide_dtype(y.dtype))
     if bias is not None:
         normalised = normalised - bias

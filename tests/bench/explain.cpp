@@ -2,7 +2,7 @@
 
 #include <ostream>
 
-#include "core/ops/norm/describe.hpp"
+#include "core/norm/describe.hpp"
 #include "cuda/norm/plan/column_plan.hpp"
 
 namespace bench {
@@ -24,9 +24,9 @@ detail::NormCall describe(const NormCase& c) {
   }
   if (c.kind == Kind::group) {
     detail::NormCall call = detail::describe_group_norm(
-        "group_norm", x, c.arg, weight, {},
+        "group_norm", {x, weight}, c.arg,
         {.channels_last = c.channels_last, .activation = c.silu ? Activation::silu : Activation::none});
-    if (c.masked) call.padding_mask = stand_in(1, DType::boolean);
+    if (c.masked) call.in[detail::Role::padding_mask] = stand_in(1, DType::boolean);
     return call;
   }
   return detail::describe_row_norm("row norm", c.kind == Kind::layer ? backend::Centre::mean : backend::Centre::zero,
@@ -39,12 +39,12 @@ void explain(std::ostream& out, const Case& c, const gpu::DeviceProperties& devi
   const detail::NormCall call = describe(c.norm);
   backend::Norm norm = detail::plan_norm(call, c.norm.dtype);
   // The planners ask whether there is a mask, and never read it.
-  if (c.norm.masked) norm.padding = static_cast<const std::uint8_t*>(call.padding_mask.data_ptr());
+  if (c.norm.masked) norm.padding = static_cast<const std::uint8_t*>(call.in[detail::Role::padding_mask].data_ptr());
   out << c.key << (c.options.empty() ? "" : ",") << c.options << '\n';
   for (const bool backward : {false, true}) {
     const gpu::Pass pass{.backward = backward,
                          .saves = backward && c.norm.memory_efficient ? gpu::Saves::output : gpu::Saves::input,
-                         .has_parameters = call.weight.defined(),
+                         .has_parameters = call.in[detail::Role::weight].defined(),
                          .input_count = (backward ? 2 : 1) + (c.norm.residual ? 1 : 0),
                          .tensors_moved = c.norm.residual ? 4 : 3};
     out << (backward ? "  backward: " : "  forward: ");

@@ -45,11 +45,8 @@ void check_rows_on_buffers(const Tensor& x, const Tensor& weight, const Tensor& 
     kernels::rms_norm_forward(x, sizes, weight, y, own.stats, own.workspace, options);
     kernels::rms_norm_backward(dy, x, sizes, weight, own.stats, grads, own.workspace, options);
   }
-  // Without a step, the kernels run on a contiguous copy.
-  const bool has_step = own.stats.numel() == 0;
   const Tensors expected = recorded_outputs(
-      {has_step ? x : x.contiguous(), weight, bias, options.scale, options.shift, options.gate}, {dy},
-      [&](const Tensors& t) -> Tensors {
+      {x, weight, bias, options.scale, options.shift, options.gate}, {dy}, [&](const Tensors& t) -> Tensors {
         RowNormOptions tied = options;
         tied.scale = t[3], tied.shift = t[4], tied.gate = t[5];
         return {bias.defined() ? layer_norm(t[0], sizes, t[1], t[2], tied) : rms_norm(t[0], sizes, t[1], tied)};
@@ -89,7 +86,7 @@ DEVICE_TEST("kernels: a strided dx may lie between the rows of x, but needs a pl
   backward(expected);
   backward(dx);
   CHECK(identical(dx, expected));
-  CHECK_ERROR(backward(y.slice(0, 0, 1).expand(y.shape())), "axis 0 of the target is expanded");
+  CHECK_ERROR(backward(y.slice(0, 0, 1).expand(y.shape())), "axis 0 of dx is expanded");
 }
 
 DEVICE_TEST("kernels: the backward pass of a residual addition with steps works from the sum") {
@@ -118,7 +115,7 @@ DEVICE_TEST("kernels: the backward pass of a residual addition with steps works 
       kernels::add_layer_norm_backward(dy, dsum, sum, 32, weight, {}, own.stats, grads, own.workspace, options);
       CHECK(identical(Tensors{y, sum, scales ? grads.dresidual : dx, grads.dweight, grads.dscale, grads.dbranch_scale},
                       Tensors{expected[0], expected[1], expected[3], expected[4], expected[5], expected[6]}));
-      CHECK(identical(dx, scales ? expected[3] * options.branch_scale : expected[2]));
+      CHECK(identical(dx, expected[2]));
 
       // Alone, dx needs no branch. Another kernel may then run, so it may differ by a rounding.
       const Tensor alone = nans_like(x);
@@ -184,13 +181,29 @@ DEVICE_TEST("kernels: BatchNorm gives the bits of the recorded one, and updates 
   }
 }
 
+DEVICE_TEST("kernels: fused steps and BatchNorm take no temporary of x's size in either pass") {
+  const auto draw = [&](const Shape& shape) { return randn(shape, {.device = device}); };
+  const Tensor x = draw({16384, 128}), dy = draw(x.shape()), y = nans_like(x), weight = draw(128);
+  const RowNormOptions options = {.scale = draw({1, 128}), .gate = draw(x.shape())};
+  const kernels::RowNormGrads grads = {nans_like(x), nans_like(weight), {}, nans_like(options.scale), {}, nans_like(x)};
+  const OwnBuffers rows(kernels::rms_norm_sizes(x, 128, options), device), batch(kernels::batch_norm_sizes(x), device);
+  reset_peak_memory(device);
+  const auto before = memory_stats(device).peak;
+  kernels::rms_norm_forward(x, 128, weight, y, rows.stats, rows.workspace, options);
+  kernels::rms_norm_backward(dy, x, 128, weight, rows.stats, grads, rows.workspace, options);
+  kernels::batch_norm_forward(x, {}, {}, weight, {}, y, batch.stats, batch.workspace);
+  kernels::batch_norm_backward(dy, x, {}, {}, weight, {}, batch.stats, {grads.dx, grads.dweight}, batch.workspace);
+  CHECK(std::cmp_less(memory_stats(device).peak - before, x.numel() * 4));
+}
+
 DEVICE_TEST("kernels: a step records nothing, and leaves the caller's tape and gradients alone") {
   const Tensor x = randn({4, 8}, {.device = device}).set_requires_grad(), y = nans_like(x), dx = nans_like(x);
   const Tensor dy = ones(x.shape(), x.options());
   Tape tape;
   const Tensor loss = sum(x * 3);
-  kernels::rms_norm_forward(x, 8, {}, y, {}, {}, {.gate = x});
-  kernels::rms_norm_backward(dy, x, 8, {}, {}, {dx}, {}, {.gate = x});
+  const OwnBuffers own(kernels::rms_norm_sizes(x, 8, {.gate = x}), device);
+  kernels::rms_norm_forward(x, 8, {}, y, own.stats, {}, {.gate = x});
+  kernels::rms_norm_backward(dy, x, 8, {}, own.stats, {dx}, {}, {.gate = x});
   CHECK_FALSE(y.requires_grad());
   CHECK_FALSE(x.grad().defined());
   CHECK(values(dy) == Values(32, 1));
@@ -210,6 +223,7 @@ DEVICE_TEST("kernels: a wrong buffer for a step is refused before anything is wr
   CHECK_ERROR(rms_norm_forward(x, 8, {}, out, {}, {}, {.memory_efficient = true, .scale = row}),
               "got memory_efficient");
   CHECK_ERROR(rms_norm_backward(x, x, 8, {}, {}, {.dx = out, .dscale = x.clone()}, {}, scaled), "dscale is f32 [4, 8]");
+  CHECK_ERROR(rms_norm_backward(x, x, 8, {}, {}, {out}, {}, scaled), "stats is undefined");
   CHECK_ERROR(rms_norm_backward(x, x, 8, {}, {}, {.dgate = out}, {}, scaled), "got dgate, but that needs the option");
   CHECK_ERROR(rms_norm_backward(x, x, 8, {}, {}, {.dshift = out}, {}), "got dshift, but that needs the option");
   CHECK_ERROR(rms_norm_backward(x, x, 8, {}, {}, {out}, {}, branched), "got branch_scale, but that needs a residual");

@@ -16,8 +16,8 @@
 // which a tensor of x's shape is strided. It copies such tensors, unless a GPU can take x, and with it dy and dx, as
 // views: these have up to four axes, and contiguous rows that start at multiples of 16 bytes. The other is BatchNorm,
 // or a norm with a step: one of the row norms' options from `scale` on, or GroupNorm's scale, shift or ReLU. That kind
-// takes any strides and addresses but not `memory_efficient`. It copies its results, and its backward pass repeats the
-// forward pass.
+// takes any strides and addresses but not `memory_efficient`, and uses no workspace. Where the device fuses it, it
+// writes its results in place. Otherwise it copies them, and its backward pass repeats the forward pass.
 #pragma once
 
 #include <cstdint>
@@ -75,7 +75,7 @@ NORMA_API void add_layer_norm_forward(const Tensor& x, const Tensor& residual, c
                                       Tensor workspace, const RowNormOptions& options = {});
 
 /// As `layer_norm_backward` of `sum`, but adds the sum's gradient `dsum`, which may be undefined, to dx. Without
-/// `branch_scale`, the residual's gradient is dx too. With it, dx is the rounded `dresidual` times that scale.
+/// `branch_scale`, the residual's gradient is dx too.
 NORMA_API void add_layer_norm_backward(const Tensor& dy, const Tensor& dsum, const Tensor& sum,
                                        const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
                                        const Tensor& stats, const RowNormGrads& grads, Tensor workspace,

@@ -59,7 +59,8 @@ std::optional<Step> step_of(const RowSteps& job, const Norm& norm) {
     if (has && std::exchange(step, one) != Step::none) return {};
   }
   if (job.activation == Activation::relu || (job.has(Role::shift) && !job.centred)) return {};
-  if (job.has(Role::residual) && step != Step::none && step != Step::scaled_add) return {};
+  const bool adds = job.has(Role::residual) || job.has(Role::dsum);
+  if (adds && step != Step::none && step != Step::scaled_add) return {};
   for (const Role role : {Role::x, Role::gate}) {
     if (job.has(role) && job.tensors[role].array.dtype != norm.x_dtype) return {};
   }
@@ -104,9 +105,6 @@ bool run_with(Queue& queue, const RowSteps& steps, const Job& job, RowExtras ext
 }
 
 bool forward(Queue& queue, const RowSteps& steps, const Norm& norm, Step step) {
-  for (const bool backward : {false, true}) {
-    if (!can_fuse_step({norm, pass_of(steps, norm, step, backward), queue.properties(), tuning()})) return false;
-  }
   StepTensors tensors(steps);
   const bool adds = steps.has(Role::residual);
   const RowTensor x = tensors(adds ? Role::x : Role::sum), residual = tensors(Role::residual), y = tensors(Role::y);
@@ -143,7 +141,12 @@ bool backward(Queue& queue, const RowSteps& steps, const Norm& norm, Step step) 
 bool row_steps(Queue& queue, const RowSteps& job) {
   const Norm norm = plain_norm_of(job);
   const std::optional<Step> step = step_of(job, norm);
-  return step && (job.has(Role::dy) ? backward : forward)(queue, job, norm, *step);
+  const auto fuses = [&](bool is_backward) {
+    return can_fuse_step({norm, pass_of(job, norm, *step, is_backward), queue.properties(), tuning()});
+  };
+  // On users' buffers, a backward pass also comes after a forward pass that was refused.
+  if (!step || !fuses(true)) return false;
+  return job.has(Role::dy) ? backward(queue, job, norm, *step) : fuses(false) && forward(queue, job, norm, *step);
 }
 
 }  // namespace norma::gpu

@@ -1,0 +1,145 @@
+// The one node that a norm puts on the tape.
+#include <algorithm>
+#include <norma/create.hpp>
+#include <norma/ops.hpp>
+
+#include "core/autograd/pass.hpp"
+#include "core/base/trace.hpp"
+#include "core/norm/call.hpp"
+#include "core/ops/broadcast.hpp"
+
+namespace norma::detail {
+namespace {
+
+struct NormGradient {
+  NormForm form;
+  DType x_dtype;
+  Tensor stats;
+  Saved source;
+  std::vector<Saved> inputs;  // by Role, up to the last one that the call has
+
+  /// Takes the gradients of {out, sum}, and gives those of the inputs by Role.
+  std::vector<Tensor> operator()(const BackwardContext& context) const {
+    const Tensor dsum = context.grads.size() > 1 ? context.grads[1] : Tensor();
+    if (!context.grads[0].defined()) return through_sum(context, dsum);
+    NormCall call;
+    static_cast<NormForm&>(call) = form;
+    std::ranges::transform(inputs, call.in.begin(), &Saved::get);
+    NormPass pass;
+    pass.stats = stats, pass.source = source.get(), pass.dy = context.grads[0], pass.dsum = dsum;
+    if (!context.is_recorded || !stats.defined()) return fused(context, call, pass);
+    if (form.memory_efficient) fused(context, call, pass);  // which reports a scale of zero
+    return composed(context, call, pass.source);
+  }
+
+  std::vector<Tensor> through_sum(const BackwardContext& context, const Tensor& dsum) const {
+    std::vector<Tensor> grads(context.edges.size());
+    grads[Role::x] = grads[Role::residual] = dsum;
+    const Tensor factor = inputs.size() > Role::branch_scale ? inputs[Role::branch_scale].get() : Tensor();
+    if (factor.defined()) {
+      grads[Role::x] = dsum * factor.to(form.steps->wide);
+      grads[Role::branch_scale] = sum_to(dsum.to(form.steps->wide) * inputs[Role::x].get(), factor.shape());
+    }
+    return grads;
+  }
+
+  std::vector<Tensor> composed(const BackwardContext& context, NormCall& call, const Tensor& saved_source) const {
+    const auto widened = [&](const Tensor& saved) {
+      return saved.defined() ? saved.detach().to(stats.dtype()) : saved;
+    };
+    auto& in = call.in;
+    const auto differentiable = std::span(in).first(context.edges.size());
+    std::ranges::transform(differentiable, in.begin(), widened);
+    const Tensor sum =
+        form.memory_efficient ? rebuilt_norm_input(call, widened(saved_source), stats) : widened(saved_source);
+    // Any x and residual will do that give the saved sum.
+    const bool adds = context.grads.size() > 1;
+    if (in[Role::branch_scale].defined()) {
+      in[Role::residual] = sum - in[Role::x] * in[Role::branch_scale];
+    } else {
+      in[Role::x] = sum;
+      if (adds) in[Role::residual] = zeros({}, sum.options()).expand(sum.shape());
+    }
+    call.out_dtype = stats.dtype();
+    return differentiate(context, {differentiable.begin(), differentiable.end()}, [&](const std::vector<Tensor>& tied) {
+      std::ranges::copy(tied, in.begin());
+      const AddNormResult result = form.steps ? composed_norm(call) : norm_formula(call, context.grads[0]);
+      return adds ? std::vector{result.out, result.sum} : std::vector{result.out};
+    });
+  }
+
+  std::vector<Tensor> fused(const BackwardContext& context, const NormCall& call, NormPass& pass) const {
+    const bool shares_dx = context.needs(Role::x) && context.needs(Role::residual) &&
+                           !call.in[Role::branch_scale].defined() && (!form.steps || x_dtype == pass.source.dtype());
+    const bool may_place = form.steps && context.grads.size() == 1;
+    const auto suits_job = [](const Tensor& place) { return !place.device().is_cuda() || has_rows_of_packs(place); };
+    std::vector<Tensor> grads(context.edges.size());
+    for (int role = shares_dx ? Role::residual : Role::x; role < std::ssize(grads); ++role) {
+      if (!context.needs(role)) continue;
+      // An input that is a slice of a projection may get its gradient inside the projection's, with no copy.
+      if (may_place && (role == Role::x || role == Role::gate)) {
+        pass.grads[role] = context.pass->claim_place(context.edges[role], suits_job);
+      }
+      if (!pass.grads[role].defined()) pass.grads[role] = grads[role] = empty_gradient(role, call, pass.source);
+    }
+    if (!run_norm(call, pass)) fail("{}: the device has fused the steps forward, but not backward", form.name);
+    if (shares_dx) grads[Role::x] = grads[Role::residual];
+    return grads;
+  }
+
+  Tensor empty_gradient(int role, const NormCall& call, const Tensor& sum) const {
+    const Tensor& like = role == Role::x || role == Role::residual ? sum : call.in[role];
+    if (&like != &sum && role != Role::gate) return empty(like.shape(), like.options());
+    if (!form.steps) return empty_in(form.job_layout, sum.shape(), {form.norm.x_dtype, sum.device()});
+    return empty_in(form.layout, sum.shape(), {role == Role::x ? x_dtype : like.dtype(), sum.device()});
+  }
+};
+
+/// `note_work` for the results. The running statistics, which differ in a checkpoint's second run, have no part in
+/// them.
+void note_results(const NormCall& call, const NormPass& pass) {
+  if (checkpoint_run() == 0) return;
+  const backend::Norm& n = call.norm;
+  std::uint64_t given = fingerprint(n.samples, n.groups, n.channels, n.channels_last, n.centred, n.divisor, n.eps,
+                                    n.weight_offset, n.zero_padding, n.silu, n.relu);
+  if (const auto& s = call.steps) given = fingerprint(given, s->axis, s->gate_first, s->activation, s->scale_offset);
+  for (const Tensor& input : std::span(call.in).first<Role::kSaved>()) given = fingerprint(given, input);
+  note_work(pass.y.impl(), given);
+  if (pass.sum.defined()) note_work(pass.sum.impl(), given);
+}
+
+}  // namespace
+
+AddNormResult record_norm(NormCall&& call, NormPass&& pass) {
+  const backend::Trace trace(call.name);
+  const auto is_followed = [](const Tensor& input) { return input.defined() && is_recorded(input); };
+  for (const auto& [name, role] : {std::pair("cos", Role::cos), std::pair("sin", Role::sin)}) {
+    if (is_followed(call.in[role]))
+      fail("{}: {} needs a gradient, but gets none here; use ops::rotary", call.name, name);
+  }
+  // Steps that a GPU refuses are composed as they were given, and not from folded parameters.
+  const auto given = call.steps && call.in[Role::x].device().is_cuda() ? std::make_unique<NormCall>(call) : nullptr;
+  if (!restate(call) || !run_norm(call, pass)) return composed_norm(given ? *given : call, pass.stats);
+  note_results(call, pass);
+  const auto& in = call.in;
+  // Most calls have only the first roles, and each role of a node takes time.
+  int count = Role::kSaved;
+  while (count > Role::weight && !in[count - 1].defined()) --count;
+  const auto inputs = std::span(in).first(std::min(count, Role::kDifferentiable));
+  if (std::ranges::none_of(inputs, is_followed)) return {std::move(pass.y), std::move(pass.sum)};
+
+  const bool adds = pass.sum.defined();
+  NormGradient gradient{call, in[Role::x].dtype(), std::move(pass.stats),
+                        save(call.memory_efficient ? pass.y : (adds ? pass.sum : in[Role::x])),
+                        std::vector<Saved>(count)};
+  if (in[Role::branch_scale].defined()) gradient.inputs[Role::x] = save(in[Role::x]);
+  for (int role = Role::weight; role < count; ++role) gradient.inputs[role] = save(in[role]);
+  std::vector<Tensor> results(adds ? 2 : 1);
+  results[0] = std::move(pass.y);
+  if (adds) results[1] = std::move(pass.sum);
+  results =
+      record(call.name, std::move(results), {inputs.begin(), inputs.end()}, std::move(gradient), kTwiceDifferentiable);
+  return {std::move(results[0]), adds ? std::move(results[1]) : Tensor()};
+}
+
+}  // namespace norma::detail
