@@ -33,10 +33,12 @@ endif()
 
 file(GLOB_RECURSE sources RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS core/*.cpp)
 file(GLOB cold_sources RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS
-  core/base/*.cpp core/capture/*.cpp core/composed/*.cpp core/io/*.cpp core/ops/attention/*.cpp core/optim/*.cpp
-  layers/*.cpp)
+  core/base/*.cpp core/capture/*.cpp core/io/*.cpp core/ops/attention/*.cpp core/optim/*.cpp layers/*.cpp)
 list(APPEND cold_sources core/autograd/differences.cpp core/autograd/gradcheck.cpp core/norm/composed.cpp
   core/tensor/print.cpp)
+foreach(name axes composed_elementwise composed_reductions create cumsum curvature gather pairs resize sort)
+  list(APPEND cold_sources core/ops/${name}.cpp)
+endforeach()
 list(REMOVE_ITEM sources ${cold_sources} ${NORMA_CPU_KERNEL_SOURCES} core/backend/no_cuda.cpp)
 if(NORMA_FOR_PYTORCH)
   list(REMOVE_ITEM sources core/cpu/gemm.cpp)

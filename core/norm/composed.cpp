@@ -2,8 +2,8 @@
 #include <cmath>
 #include <limits>
 
-#include "core/composed/common.hpp"
 #include "core/norm/call.hpp"
+#include "core/ops/compose.hpp"
 #include "core/ops/views.hpp"
 
 namespace norma::detail {

@@ -1,7 +1,7 @@
 // The job finds the indices. The values, and so their gradient, come from gather.
 #include <norma/ops/reductions.hpp>
 
-#include "core/composed/common.hpp"
+#include "core/ops/compose.hpp"
 
 namespace norma::ops {
 

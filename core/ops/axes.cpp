@@ -1,7 +1,7 @@
 // Operations that add, drop, split and reverse axes, or replace a part of a tensor.
 #include <algorithm>
 
-#include "core/composed/common.hpp"
+#include "core/ops/compose.hpp"
 
 namespace norma::ops {
 

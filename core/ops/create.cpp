@@ -4,7 +4,7 @@
 #include <norma/ops/create.hpp>
 #include <norma/ops/reductions.hpp>
 
-#include "core/composed/common.hpp"
+#include "core/ops/compose.hpp"
 
 namespace norma::ops {
 

@@ -1,8 +1,8 @@
 // Bounds, logic, activations and losses.
 #include <cmath>
 
-#include "core/composed/common.hpp"
 #include "core/ops/autocast.hpp"
+#include "core/ops/compose.hpp"
 
 namespace norma::ops {
 

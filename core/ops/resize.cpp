@@ -3,7 +3,7 @@
 #include <cmath>
 #include <norma/ops/resize.hpp>
 
-#include "core/composed/common.hpp"
+#include "core/ops/compose.hpp"
 
 namespace norma::ops {
 

@@ -1,5 +1,5 @@
 // gather and scatter_add, which are index_select and its gradient on the flattened tensor.
-#include "core/composed/common.hpp"
+#include "core/ops/compose.hpp"
 
 namespace norma::ops {
 

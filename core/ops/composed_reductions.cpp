@@ -2,7 +2,7 @@
 #include <cfloat>
 #include <norma/ops/reductions.hpp>
 
-#include "core/composed/common.hpp"
+#include "core/ops/compose.hpp"
 
 namespace norma::ops {
 

@@ -1,6 +1,6 @@
 #include <norma/ops/reductions.hpp>
 
-#include "core/composed/common.hpp"
+#include "core/ops/compose.hpp"
 
 namespace norma::ops {
 
