@@ -6,8 +6,9 @@
 #include <map>
 #include <norma/create.hpp>
 #include <norma/error.hpp>
-#include <norma/kernels.hpp>
 
+#include "core/norm/buffers.hpp"
+#include "core/norm/describe.hpp"
 #include "python/tensors.hpp"
 
 namespace norma::pytorch {
@@ -19,10 +20,10 @@ using OptionalType = std::optional<ScalarType>;
 using TorchTensors = std::vector<TorchTensor>;
 
 enum class Kind { layer_norm, rms_norm, l2_norm, normalize, weight_norm, group_norm, batch_norm };
+constexpr std::array<std::string_view, 7> kNames = {"layer_norm",  "rms_norm",   "l2_norm",   "normalize",
+                                                    "weight_norm", "group_norm", "batch_norm"};
 
 Kind kind_named(const std::string& name) {
-  constexpr std::array<std::string_view, 7> kNames = {"layer_norm",  "rms_norm",   "l2_norm",   "normalize",
-                                                      "weight_norm", "group_norm", "batch_norm"};
   const auto* found = std::find(kNames.begin(), kNames.end(), name);
   if (found == kNames.end()) throw Error("norma::norm: got the kind " + name + ", but needs the name of a norm");
   return static_cast<Kind>(found - kNames.begin());
@@ -43,55 +44,33 @@ class Call {
  public:
   /// `x` gives the shape and the device.
   Call(const Options& options, const TorchTensor& x, ScalarType x_dtype, const OptionalTensor& padding_mask)
-      : kind_(options.kind),
+      : options_(options),
         x_(x),
         scope_(device_of(x)),
         layout_(options.channels_last ? Layout::channels_last : Layout::row_major),
-        shape_(shape_of(x, layout_)) {
-    const DType out_dtype = dtype_of(options.out_dtype);
-    const int64_t first_size = options.sizes.empty() ? 0 : options.sizes[0];
-    if (is_row_norm()) normalized_shape_ = options.sizes;
-    row_ = {options.eps, options.weight_offset, out_dtype, options.memory_efficient};
-    l2_ = {static_cast<int>(first_size), options.eps, out_dtype};
-    weight_ = {options.sizes.empty() ? std::nullopt : std::optional(l2_.dim)};
-    groups_ = first_size;
-    group_ = {options.eps, input(padding_mask), options.zero_padding, options.channels_last,
-              options.silu ? Activation::silu : Activation::none};
-    if (kind_ == Kind::batch_norm) treat_batch_as_one_sample();
-    buffers_ = cached_sizes(options, dtype_of(x_dtype));
+        shape_(shape_of(x, layout_)),
+        padding_mask_(input(padding_mask)) {
+    // With its channels last, a batch is a list of positions.
+    if (options.kind == Kind::batch_norm && options.channels_last) shape_ = {shape_.with(-1, 1).numel(), shape_[-1]};
+    buffers_ = cached_sizes(dtype_of(x_dtype));
   }
 
   TorchTensors forward(const OptionalTensor& given_weight, const OptionalTensor& given_bias,
                        const OptionalTensor& given_residual, ScalarType out_dtype, bool moments) {
     const Tensor x = input_like_x(x_), weight = input(given_weight), bias = input(given_bias);
     const Tensor residual = given_residual ? input(given_residual, kAlignment) : Tensor();
-    refuse_unused("bias", bias, kind_ == Kind::layer_norm || is_group_norm());
-    refuse_unused("weight", weight, kind_ != Kind::l2_norm && kind_ != Kind::normalize);
-    refuse_unused("residual", residual, is_row_norm());
-    refuse_unused("padding_mask", group_.padding_mask, kind_ == Kind::group_norm);
+    refuse_unused("residual", residual.defined(), is_row_norm());
+    refuse_unused("request for moments", moments, is_grouped());
+    check_parameters(weight, bias);
 
+    detail::NormCall call = describe({x, weight, bias, residual});
     const Tensor y = result_like_x(out_dtype);
     const Tensor sum = residual.defined() ? result_like_x(x_.scalar_type()) : Tensor();
-    const Tensor mean = moments ? result_for_each_group() : Tensor();
-    const Tensor variance = moments ? result_for_each_group() : Tensor();
-    const Tensor stats = result({buffers_.stats}, ScalarType::Byte), space = workspace();
-    const Shape& sizes = normalized_shape_;
-    if (kind_ == Kind::layer_norm && sum.defined()) {
-      add_layer_norm_forward(x, residual, sizes, weight, bias, y, sum, stats, space, row_);
-    } else if (kind_ == Kind::layer_norm) {
-      layer_norm_forward(x, sizes, weight, bias, y, stats, space, row_);
-    } else if (kind_ == Kind::rms_norm && sum.defined()) {
-      add_rms_norm_forward(x, residual, sizes, weight, y, sum, stats, space, row_);
-    } else if (kind_ == Kind::rms_norm) {
-      rms_norm_forward(x, sizes, weight, y, stats, space, row_);
-    } else if (kind_ == Kind::weight_norm) {
-      weight_norm_forward(x, weight, y, stats, space, weight_);
-    } else if (is_group_norm()) {
-      group_norm_forward(x, groups_, weight, bias, y, stats, space, group_);
-    } else {
-      (kind_ == Kind::l2_norm ? l2_norm_forward : normalize_forward)(x, y, stats, space, l2_);
-    }
-    if (moments) group_norm_moments(x, groups_, stats, mean, variance, group_);
+    const Tensor mean = moments ? result_for_each_group(call.norm) : Tensor();
+    const Tensor variance = moments ? result_for_each_group(call.norm) : Tensor();
+    const Tensor stats = result({buffers_.stats}, ScalarType::Byte);
+    kernels::forward(std::move(call), Rows::contiguous, {y, sum}, stats, workspace());
+    if (moments) write_moments(describe({x}), stats, mean, variance);
     return std::move(results_);
   }
 
@@ -101,52 +80,79 @@ class Call {
                         const TorchTensor& given_stats, ScalarType x_dtype, std::array<bool, 3> needs) {
     const Tensor x = input_like_x(x_), dy = input_like_x(given_dy), dsum = input(given_dsum, kAlignment);
     const Tensor weight = input(given_weight), bias = input(given_bias), stats = input(given_stats, kAlignment);
+    refuse_unused("dsum", dsum.defined(), is_row_norm());
+    check_parameters(weight, bias);
     const auto gradient = [&](bool is_needed, const OptionalTensor& parameter) {
       return is_needed ? result(parameter.value().sizes(), parameter->scalar_type()) : Tensor();
     };
     const RowNormGrads grads = {needs[0] ? result_like_x(x_dtype) : Tensor(), gradient(needs[1], given_weight),
                                 gradient(needs[2], given_bias)};
-    const Tensor space = workspace();
-    if (kind_ == Kind::layer_norm) {
-      add_layer_norm_backward(dy, dsum, x, normalized_shape_, weight, bias, stats, grads, space, row_);
-    } else if (kind_ == Kind::rms_norm) {
-      add_rms_norm_backward(dy, dsum, x, normalized_shape_, weight, stats, grads, space, row_);
-    } else if (kind_ == Kind::weight_norm) {
-      weight_norm_backward(dy, x, weight, stats, {grads.dx, grads.dweight}, space, weight_);
-    } else if (is_group_norm()) {
-      group_norm_backward(dy, x, groups_, weight, bias, stats, grads, space, group_);
-    } else {
-      (kind_ == Kind::l2_norm ? l2_norm_backward : normalize_backward)(dy, x, stats, grads.dx, space, l2_);
-    }
+    kernels::backward(describe({x, weight, bias}), Rows::contiguous, {dy, dsum}, stats, grads, workspace());
     return std::move(results_);
   }
 
  private:
   static constexpr int kAlignment = 16;
 
-  bool is_row_norm() const { return kind_ == Kind::layer_norm || kind_ == Kind::rms_norm; }
-  bool is_group_norm() const { return kind_ == Kind::group_norm || kind_ == Kind::batch_norm; }
-
-  static void refuse_unused(const std::string& name, const Tensor& tensor, bool is_used) {
-    if (tensor.defined() && !is_used) throw Error("norma::norm: got a " + name + ", but this kind of norm takes none");
+  bool is_row_norm() const { return options_.kind == Kind::layer_norm || options_.kind == Kind::rms_norm; }
+  bool is_grouped() const { return options_.kind == Kind::group_norm || options_.kind == Kind::batch_norm; }
+  Weight takes_weight() const {
+    if (options_.kind == Kind::l2_norm || options_.kind == Kind::normalize) return Weight::never;
+    return options_.kind == Kind::weight_norm ? Weight::always : Weight::optional;
   }
 
-  /// A channels-last GroupNorm with a group for each channel. In a row-major x, a channel's neighbouring positions
-  /// count as the channels of its group.
-  void treat_batch_as_one_sample() {
-    const Shape shape = shape_of(x_);
-    groups_ = std::max<int64_t>(shape[1], 1);
-    shape_ = group_.channels_last ? Shape(1, shape.with(1, 1).numel(), shape[1])
-                                  : Shape(1, shape[0], shape.with(0, 1).numel());
-    group_.channels_last = true;
+  static void refuse_unused(const char* name, bool is_given, bool is_used) {
+    if (is_given && !is_used)
+      throw Error(std::string("norma::norm: got a ") + name + ", but this kind of norm takes none");
+  }
+  void check_parameters(const Tensor& weight, const Tensor& bias) const {
+    refuse_unused("bias", bias.defined(), options_.kind == Kind::layer_norm || is_grouped());
+    refuse_unused("weight", weight.defined(), takes_weight() != Weight::never);
+    refuse_unused("padding_mask", padding_mask_.defined(), options_.kind == Kind::group_norm);
+    if (takes_weight() == Weight::always && !weight.defined()) {
+      throw Error("weight_norm: g is undefined, but needs to be a tensor");
+    }
+  }
+
+  detail::NormCall describe(const detail::NormInputs& inputs) const {
+    const auto& [kind, sizes, eps, out_type, weight_offset, memory_efficient, channels_last, zero_padding, silu] =
+        options_;
+    const std::string_view name = kNames.at(static_cast<int>(kind));
+    const DType out_dtype = dtype_of(out_type);
+    const int64_t first_size = sizes.empty() ? 0 : sizes[0];
+    const int dim = static_cast<int>(first_size);
+    const Activation activation = silu ? Activation::silu : Activation::none;
+    switch (kind) {
+      case Kind::layer_norm:
+      case Kind::rms_norm:
+        return describe_row_norm(name, kind == Kind::layer_norm ? backend::Centre::mean : backend::Centre::zero, inputs,
+                                 sizes, {eps, weight_offset, out_dtype, memory_efficient});
+      case Kind::l2_norm:
+      case Kind::normalize:
+        return detail::describe_l2_norm(
+            name, kind == Kind::l2_norm ? backend::Divisor::length : backend::Divisor::clamped_length, inputs.x,
+            {dim, eps, out_dtype});
+      case Kind::weight_norm:
+        return detail::describe_weight_norm(name, inputs.x, inputs.weight,
+                                            {sizes.empty() ? std::nullopt : std::optional(dim)});
+      case Kind::group_norm:
+        return describe_group_norm(name, inputs, first_size,
+                                   {eps, padding_mask_, zero_padding, channels_last, activation});
+      case Kind::batch_norm:
+        break;
+    }
+    detail::NormCall call = describe_batch_norm(name, inputs, {}, {}, {.eps = eps, .activation = activation});
+    call.is_plain = true;  // so that its scratch is the workspace, which PyTorch's allocator knows of
+    return call;
   }
 
   /// Finding the sizes plans hundreds of launches, so each thread remembers them.
-  BufferSizes cached_sizes(const Options& options, DType dtype) {
+  BufferSizes cached_sizes(DType dtype) {
+    const Options& options = options_;
     constexpr std::size_t kMostEntries = 4096;
     thread_local std::map<std::vector<int64_t>, BufferSizes> known;
     const Device device = device_of(x_);
-    std::vector<int64_t> key = {static_cast<int64_t>(kind_),
+    std::vector<int64_t> key = {static_cast<int64_t>(options.kind),
                                 device.is_cuda() ? device.index() : -1,
                                 static_cast<int64_t>(dtype),
                                 static_cast<int64_t>(options.out_dtype),
@@ -155,23 +161,16 @@ class Call {
                                 options.channels_last,
                                 options.zero_padding,
                                 options.silu,
-                                group_.padding_mask.defined(),
-                                groups_,
+                                padding_mask_.defined(),
                                 shape_.rank()};
     key.insert(key.end(), shape_.begin(), shape_.end());
     key.insert(key.end(), options.sizes.begin(), options.sizes.end());
     if (const auto found = known.find(key); found != known.end()) return found->second;
     if (known.size() == kMostEntries) known.clear();
     alignas(kAlignment) static const char never_read = 0;
-    const BufferSizes sizes = sizes_for(from_blob(&never_read, shape_, {dtype, device}));
+    const BufferSizes sizes = sizes_of(describe({from_blob(&never_read, shape_, {dtype, device})}), takes_weight(),
+                                       is_row_norm() ? Residual::optional : Residual::never);
     return known[std::move(key)] = sizes;
-  }
-
-  BufferSizes sizes_for(const Tensor& x) const {
-    if (kind_ == Kind::layer_norm) return layer_norm_sizes(x, normalized_shape_, row_);
-    if (kind_ == Kind::rms_norm) return rms_norm_sizes(x, normalized_shape_, row_);
-    if (kind_ == Kind::weight_norm) return weight_norm_sizes(x, weight_);
-    return is_group_norm() ? group_norm_sizes(x, groups_, group_) : l2_norm_sizes(x, l2_);
   }
 
   Tensor input(const OptionalTensor& tensor, int alignment = 1) {
@@ -197,24 +196,19 @@ class Call {
   Tensor result_like_x(ScalarType dtype) {
     return borrow(results_.emplace_back(allocate(x_, x_.sizes(), dtype, layout_)), shape_);
   }
-  Tensor result_for_each_group() {
+  Tensor result_for_each_group(const backend::Norm& norm) {
     const bool is_double = x_.scalar_type() == ScalarType::Double;
-    return result({shape_[0], groups_}, is_double ? ScalarType::Double : ScalarType::Float);
+    return result({norm.samples, norm.groups}, is_double ? ScalarType::Double : ScalarType::Float);
   }
 
-  Kind kind_;
+  const Options& options_;
   const TorchTensor& x_;
   DeviceScope scope_;
   Layout layout_;
   Shape shape_;  // x's, as Norma sees it
-  Shape normalized_shape_;
-  int64_t groups_ = 0;
-  RowNormOptions row_;
-  L2NormOptions l2_;
-  WeightNormOptions weight_;
-  GroupNormOptions group_;
-  BufferSizes buffers_ = {};
   TorchTensors borrowed_, results_;
+  Tensor padding_mask_;
+  BufferSizes buffers_ = {};
   Scratch workspace_ = {nullptr, nullptr};
 };
 

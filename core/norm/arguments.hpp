@@ -3,12 +3,10 @@
 
 #include <forward_list>
 
-#include "core/norm/call.hpp"
+#include "core/norm/buffers.hpp"
+#include "core/tensor/tensor_impl.hpp"
 
 namespace norma::kernels {
-
-/// How the tensors of x's shape may lie in memory, in a plain norm. Other calls take any view of any tensor.
-enum class Rows { contiguous, strided };
 
 /// Checks the tensors of one call, each on its own and against those before it, so the results come after the inputs.
 /// They all have to outlive it.

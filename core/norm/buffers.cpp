@@ -1,7 +1,8 @@
 // norma::kernels, as passes that write to the caller's memory.
+#include "core/norm/buffers.hpp"
+
 #include <algorithm>
 #include <norma/create.hpp>
-#include <norma/kernels.hpp>
 
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
@@ -56,31 +57,6 @@ void run_plain(NormCall& call, NormPass& pass, DType x_dtype) {
   if (!has_job || !run_norm(call, pass)) fail("{}: the device has refused strided rows", call.name);
 }
 
-void forward(NormCall&& call, Rows rows, const AddNormResult& results, const Tensor& stats, const Tensor& workspace) {
-  require_dtypes_of_job(call);
-  Arguments arguments(call, rows);
-  Tensor y = arguments.result_like_x("y", results.out, call.out_dtype), sum;
-  if (call.in[Role::residual].defined()) sum = arguments.result_like_x("sum", results.sum, call.in[Role::x].dtype());
-  const int64_t stats_size = stats_bytes(call), reserved = stats.defined() ? 0 : room_for_stats(stats_size);
-  NormPass pass;
-  pass.y = y, pass.sum = sum;
-  if (stats.defined() && stats_size > 0) arguments.bytes("stats", pass.stats = stats, stats_size, true);
-  const auto checked_workspace = [&](int64_t bytes) {
-    return arguments.bytes("workspace", workspace, reserved + bytes, true).subspan(reserved);
-  };
-  if (call.is_plain) {
-    pass.workspace = std::cref(checked_workspace);
-    if (!stats.defined()) pass.stats = workspace;
-    run_plain(call, pass, call.in[Role::x].dtype());
-  } else {
-    const NoGrad constant;
-    const AddNormResult found = record_norm(std::move(call), std::move(pass));
-    if (!is_same_handle(found.out, y)) y.copy_from(found.out);
-    if (!is_same_handle(found.sum, sum)) sum.copy_from(found.sum);
-  }
-  arguments.finish();
-}
-
 /// The backward pass of a call whose parameters may be folded, or which may be composed. A tape of its own takes the
 /// gradients through those operations. The job writes all others in place.
 void backward_with_tape(NormCall& call, NormPass& pass) {
@@ -116,7 +92,106 @@ void backward_with_tape(NormCall& call, NormPass& pass) {
   for (std::size_t i = 0; i < found.size(); ++i) unwritten[i].copy_from(found[i]);
 }
 
-/// The call's x is the pass's source, and stands in for any residual too. `given` has the gradients of the results.
+/// The largest workspace of the forward pass and of each backward pass, for one choice of parameters. `added` stands
+/// for the residual, the sum and its gradient, or is null.
+int64_t largest_workspace(NormCall call, Array weight, Array bias, void* added, void* somewhere) {
+  // plan_norm asks only whether they are there.
+  call.in[Role::weight] = weight ? call.in[Role::x] : Tensor();
+  call.in[Role::bias] = bias ? call.in[Role::x] : Tensor();
+  backend::Norm norm = plan_norm(call, call.in[Role::x].dtype());
+  norm.weight = weight;
+  norm.bias = bias;
+  norm.padding = call.in[Role::padding_mask].defined() ? static_cast<std::uint8_t*>(somewhere) : nullptr;
+  norm.derive();
+
+  backend::Backend& device = backend_of(call.in[Role::x]);
+  int64_t largest = room_for_stats(stats_bytes(call)) +
+                    device.workspace_bytes(NormForward{norm, somewhere, somewhere, somewhere, added, added});
+  enum Wanted { dx = 1, dweight = 2, dbias = 4 };
+  for (int wanted = 1; wanted <= (dx | dweight | dbias); ++wanted) {
+    if (((wanted & dweight) != 0 && !weight) || ((wanted & dbias) != 0 && !bias)) continue;
+    NormBackward job{norm, somewhere, call.memory_efficient, somewhere, somewhere};
+    if ((wanted & dx) != 0) job.dx = somewhere, job.dsum = added;
+    if ((wanted & dweight) != 0) job.dweight = weight;
+    if ((wanted & dbias) != 0) job.dbias = bias;
+    if (job.from_output && job.dx == nullptr) job.x_dtype = job.y_dtype;
+    largest = std::max(largest, device.workspace_bytes(job));
+  }
+  return largest;
+}
+
+BufferSizes row_sizes(std::string_view op, Centre centre, const Tensor& x, const Shape& normalized_shape,
+                      const RowNormOptions& options) {
+  const Tensor residual = options.branch_scale.defined() ? x : Tensor();
+  return sizes_of(describe_row_norm(op, centre, {.x = x, .residual = residual}, normalized_shape, options),
+                  Weight::optional, Residual::optional);
+}
+
+void row_forward(std::string_view op, Centre centre, const NormInputs& inputs, const Shape& normalized_shape,
+                 const AddNormResult& results, const Tensor& stats, const Tensor& workspace,
+                 const RowNormOptions& options) {
+  forward(describe_row_norm(op, centre, inputs, normalized_shape, options), Rows::strided, results, stats, workspace);
+}
+
+/// With neither a dsum nor a step, it makes no difference that x is a sum.
+void row_backward(std::string_view op, Centre centre, const NormInputs& inputs, const Shape& normalized_shape,
+                  const AddNormResult& given, const Tensor& stats, const RowNormGrads& grads, const Tensor& workspace,
+                  const RowNormOptions& options) {
+  const Tensor residual = given.sum.defined() || has_steps(options) ? inputs.residual : Tensor();
+  backward(describe_row_norm(op, centre, {inputs.x, inputs.weight, inputs.bias, residual}, normalized_shape, options),
+           Rows::strided, given, stats, grads, workspace);
+}
+
+}  // namespace
+
+BufferSizes sizes_of(const NormCall& call, Weight takes_weight, Residual takes_residual) {
+  require_dtypes_of_job(call);
+  BufferSizes result{stats_bytes(call), 0};
+  if (!call.is_plain || result.stats == 0) return result;
+  alignas(256) static std::array<std::uint8_t, 16> never_read;
+  void* somewhere = never_read.data();
+  const auto consider = [&](Array weight, Array bias) {
+    result.workspace = std::max(result.workspace, largest_workspace(call, weight, bias, nullptr, somewhere));
+    if (takes_residual == Residual::never) return;
+    result.workspace = std::max(result.workspace, largest_workspace(call, weight, bias, somewhere, somewhere));
+  };
+  if (takes_weight != Weight::always) consider({}, {});
+  if (takes_weight == Weight::never) return result;
+  for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
+    const Array aligned{somewhere, dtype};
+    for (const Array parameter : {aligned, aligned + 1}) {
+      consider(parameter, {});
+      if (call.norm.centred) consider(parameter, parameter), consider({}, parameter);
+    }
+  }
+  return result;
+}
+
+void forward(NormCall&& call, Rows rows, const AddNormResult& results, const Tensor& stats, const Tensor& workspace) {
+  require_dtypes_of_job(call);
+  Arguments arguments(call, rows);
+  Tensor y = arguments.result_like_x("y", results.out, call.out_dtype), sum;
+  if (call.in[Role::residual].defined()) sum = arguments.result_like_x("sum", results.sum, call.in[Role::x].dtype());
+  const int64_t stats_size = stats_bytes(call), reserved = stats.defined() ? 0 : room_for_stats(stats_size);
+  NormPass pass;
+  pass.y = y, pass.sum = sum;
+  if (stats.defined() && stats_size > 0) arguments.bytes("stats", pass.stats = stats, stats_size, true);
+  const auto checked_workspace = [&](int64_t bytes) {
+    return arguments.bytes("workspace", workspace, reserved + bytes, true).subspan(reserved);
+  };
+  if (call.is_plain) {
+    pass.workspace = std::cref(checked_workspace);
+    if (!stats.defined()) pass.stats = workspace;
+    run_plain(call, pass, call.in[Role::x].dtype());
+  } else {
+    const NoGrad constant;
+    const AddNormResult found = record_norm(std::move(call), std::move(pass));
+    if (!is_same_handle(found.out, y)) y.copy_from(found.out);
+    if (!is_same_handle(found.sum, sum)) sum.copy_from(found.sum);
+  }
+  arguments.finish();
+}
+
 void backward(NormCall&& call, Rows rows, const AddNormResult& given, const Tensor& stats, const RowNormGrads& grads,
               const Tensor& workspace) {
   require_dtypes_of_job(call);
@@ -162,84 +237,24 @@ void backward(NormCall&& call, Rows rows, const AddNormResult& given, const Tens
   arguments.finish();
 }
 
-/// The largest workspace of the forward pass and of each backward pass, for one choice of parameters. `added` stands
-/// for the residual, the sum and its gradient, or is null.
-int64_t largest_workspace(NormCall call, Array weight, Array bias, void* added, void* somewhere) {
-  // plan_norm asks only whether they are there.
-  call.in[Role::weight] = weight ? call.in[Role::x] : Tensor();
-  call.in[Role::bias] = bias ? call.in[Role::x] : Tensor();
-  backend::Norm norm = plan_norm(call, call.in[Role::x].dtype());
-  norm.weight = weight;
-  norm.bias = bias;
-  norm.padding = call.in[Role::padding_mask].defined() ? static_cast<std::uint8_t*>(somewhere) : nullptr;
-  norm.derive();
-
-  backend::Backend& device = backend_of(call.in[Role::x]);
-  int64_t largest = room_for_stats(stats_bytes(call)) +
-                    device.workspace_bytes(NormForward{norm, somewhere, somewhere, somewhere, added, added});
-  enum Wanted { dx = 1, dweight = 2, dbias = 4 };
-  for (int wanted = 1; wanted <= (dx | dweight | dbias); ++wanted) {
-    if (((wanted & dweight) != 0 && !weight) || ((wanted & dbias) != 0 && !bias)) continue;
-    NormBackward job{norm, somewhere, call.memory_efficient, somewhere, somewhere};
-    if ((wanted & dx) != 0) job.dx = somewhere, job.dsum = added;
-    if ((wanted & dweight) != 0) job.dweight = weight;
-    if ((wanted & dbias) != 0) job.dbias = bias;
-    if (job.from_output && job.dx == nullptr) job.x_dtype = job.y_dtype;
-    largest = std::max(largest, device.workspace_bytes(job));
-  }
-  return largest;
-}
-
-enum class Weight { never, optional, always };
-
-enum class Residual { never, optional };
-
-BufferSizes sizes(const NormCall& call, Weight takes_weight, Residual takes_residual = Residual::never) {
-  require_dtypes_of_job(call);
-  BufferSizes result{stats_bytes(call), 0};
-  if (!call.is_plain || result.stats == 0) return result;
-  alignas(256) static std::array<std::uint8_t, 16> never_read;
-  void* somewhere = never_read.data();
-  const auto consider = [&](Array weight, Array bias) {
-    result.workspace = std::max(result.workspace, largest_workspace(call, weight, bias, nullptr, somewhere));
-    if (takes_residual == Residual::never) return;
-    result.workspace = std::max(result.workspace, largest_workspace(call, weight, bias, somewhere, somewhere));
+void write_moments(const NormCall& call, const Tensor& stats, const Tensor& mean, const Tensor& variance) {
+  const Tensor& x = call.in[Role::x];
+  if (!call.is_plain) fail("{}: got a scale, a shift or ReLU, but needs options with no step", call.name);
+  backend::NormMoments job{{plan_norm(call, x.dtype())}};
+  Arguments arguments(call, Rows::contiguous);
+  const auto moment = [&](std::string_view name, const Tensor& tensor) {
+    require_floating(call.name, name, tensor);
+    return array_of(arguments.result(name, tensor, {call.norm.samples, call.norm.groups}, tensor.dtype()));
   };
-  if (takes_weight != Weight::always) consider({}, {});
-  if (takes_weight == Weight::never) return result;
-  for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
-    const Array aligned{somewhere, dtype};
-    for (const Array parameter : {aligned, aligned + 1}) {
-      consider(parameter, {});
-      if (call.norm.centred) consider(parameter, parameter), consider({}, parameter);
-    }
-  }
-  return result;
+  job.targets.mean = moment("mean", mean);
+  job.targets.variance = moment("variance", variance);
+  if (x.numel() == 0) return;
+  job.padding = array_of(call.in[Role::padding_mask]).as<std::uint8_t>();
+  job.derive();
+  job.stats = arguments.bytes("stats", stats, stats_bytes(call), false).data();
+  backend_of(x).norm_moments(job);
+  arguments.finish();
 }
-
-BufferSizes row_sizes(std::string_view op, Centre centre, const Tensor& x, const Shape& normalized_shape,
-                      const RowNormOptions& options) {
-  const Tensor residual = options.branch_scale.defined() ? x : Tensor();
-  return sizes(describe_row_norm(op, centre, {.x = x, .residual = residual}, normalized_shape, options),
-               Weight::optional, Residual::optional);
-}
-
-void row_forward(std::string_view op, Centre centre, const NormInputs& inputs, const Shape& normalized_shape,
-                 const AddNormResult& results, const Tensor& stats, const Tensor& workspace,
-                 const RowNormOptions& options) {
-  forward(describe_row_norm(op, centre, inputs, normalized_shape, options), Rows::strided, results, stats, workspace);
-}
-
-/// With neither a dsum nor a step, it makes no difference that x is a sum.
-void row_backward(std::string_view op, Centre centre, const NormInputs& inputs, const Shape& normalized_shape,
-                  const AddNormResult& given, const Tensor& stats, const RowNormGrads& grads, const Tensor& workspace,
-                  const RowNormOptions& options) {
-  const Tensor residual = given.sum.defined() || has_steps(options) ? inputs.residual : Tensor();
-  backward(describe_row_norm(op, centre, {inputs.x, inputs.weight, inputs.bias, residual}, normalized_shape, options),
-           Rows::strided, given, stats, grads, workspace);
-}
-
-}  // namespace
 
 BufferSizes layer_norm_sizes(const Tensor& x, const Shape& normalized_shape, const RowNormOptions& options) {
   return row_sizes("layer_norm_sizes", Centre::mean, x, normalized_shape, options);
@@ -304,7 +319,7 @@ void add_rms_norm_backward(const Tensor& dy, const Tensor& dsum, const Tensor& s
 }
 
 BufferSizes l2_norm_sizes(const Tensor& x, const L2NormOptions& options) {
-  return sizes(describe_l2_norm("l2_norm_sizes", Divisor::length, x, options), Weight::never);
+  return sizes_of(describe_l2_norm("l2_norm_sizes", Divisor::length, x, options), Weight::never);
 }
 
 void l2_norm_forward(const Tensor& x, Tensor y, Tensor stats, Tensor workspace, const L2NormOptions& options) {
@@ -329,7 +344,7 @@ void normalize_backward(const Tensor& dy, const Tensor& x, const Tensor& stats, 
 }
 
 BufferSizes weight_norm_sizes(const Tensor& v, const WeightNormOptions& options) {
-  return sizes(describe_weight_norm("weight_norm_sizes", v, {}, options), Weight::always);
+  return sizes_of(describe_weight_norm("weight_norm_sizes", v, {}, options), Weight::always);
 }
 
 void weight_norm_forward(const Tensor& v, const Tensor& g, Tensor w, Tensor stats, Tensor workspace,
@@ -348,7 +363,7 @@ void weight_norm_backward(const Tensor& dw, const Tensor& v, const Tensor& g, co
 BufferSizes group_norm_sizes(const Tensor& x, int64_t groups, const GroupNormOptions& options) {
   NormCall call = describe_group_norm("group_norm_sizes", {x}, groups, options);
   call.norm.channels_last = options.channels_last;  // a plain norm's x will be contiguous, whatever this one is
-  return sizes(call, Weight::optional);
+  return sizes_of(call, Weight::optional);
 }
 
 void group_norm_forward(const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias, Tensor y,
@@ -366,27 +381,12 @@ void group_norm_backward(const Tensor& dy, const Tensor& x, int64_t groups, cons
 
 void group_norm_moments(const Tensor& x, int64_t groups, const Tensor& stats, Tensor mean, Tensor variance,
                         const GroupNormOptions& options) {
-  const NormCall call = describe_group_norm("group_norm_moments", {x}, groups, options);
-  if (!call.is_plain) fail("{}: got a scale, a shift or ReLU, but needs options with no step", call.name);
-  backend::NormMoments job{{plan_norm(call, x.dtype())}};
-  Arguments arguments(call, Rows::contiguous);
-  const auto moment = [&](std::string_view name, const Tensor& tensor) {
-    require_floating(call.name, name, tensor);
-    return array_of(arguments.result(name, tensor, {call.norm.samples, groups}, tensor.dtype()));
-  };
-  job.targets.mean = moment("mean", mean);
-  job.targets.variance = moment("variance", variance);
-  if (x.numel() == 0) return;
-  job.padding = array_of(options.padding_mask).as<std::uint8_t>();
-  job.derive();
-  job.stats = arguments.bytes("stats", stats, stats_bytes(call), false).data();
-  backend_of(x).norm_moments(job);
-  arguments.finish();
+  write_moments(describe_group_norm("group_norm_moments", {x}, groups, options), stats, mean, variance);
 }
 
 BufferSizes batch_norm_sizes(const Tensor& x, const BatchNormOptions& options) {
   if (!options.training) return {0, 0};
-  return sizes(describe_batch_norm("batch_norm_sizes", {x}, {}, {}, options), Weight::optional);
+  return sizes_of(describe_batch_norm("batch_norm_sizes", {x}, {}, {}, options), Weight::optional);
 }
 
 void batch_norm_forward(const Tensor& x, Tensor running_mean, Tensor running_var, const Tensor& weight,

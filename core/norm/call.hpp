@@ -2,12 +2,17 @@
 // path.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <norma/norms.hpp>
+#include <span>
 
-#include "core/tensor/layout.hpp"
+#include "core/backend/norm.hpp"
 
 namespace norma::detail {
+
+// The package for PyTorch includes this file. It cannot include layout.hpp, whose fmt PyTorch hides with its own.
+enum class Layout;
 
 /// What a tensor is to a norm. Those before `padding_mask` get gradients, and no backward pass of a job reads those
 /// from `running_mean` on.
@@ -40,8 +45,8 @@ struct NormForm {
   bool is_plain = true;
   /// A plain norm has them too, all off, if a GPU reads its strided rows with no copy.
   std::optional<Steps> steps;
-  Layout layout = Layout::row_major;      // of the results
-  Layout job_layout = Layout::row_major;  // in which x has the sizes of `norm`
+  Layout layout = {};      // of the results, by default row-major
+  Layout job_layout = {};  // in which x has the sizes of `norm`
   // BatchNorm's.
   bool uses_running_statistics = false;  // in the place of the batch's
   double momentum = 0;

@@ -2,8 +2,10 @@
 
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "core/ops/broadcast.hpp"
+#include "core/tensor/layout.hpp"
 
 namespace norma::detail {
 

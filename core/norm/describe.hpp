@@ -22,7 +22,8 @@ NORMA_INTERNAL_API NormCall describe_weight_norm(std::string_view op, const Tens
                                                  const WeightNormOptions& options);
 NORMA_INTERNAL_API NormCall describe_group_norm(std::string_view op, const NormInputs& inputs, int64_t groups,
                                                 const GroupNormOptions& options);
-NormCall describe_batch_norm(std::string_view op, const NormInputs& inputs, const Tensor& running_mean,
-                             const Tensor& running_var, const BatchNormOptions& options);
+NORMA_INTERNAL_API NormCall describe_batch_norm(std::string_view op, const NormInputs& inputs,
+                                                const Tensor& running_mean, const Tensor& running_var,
+                                                const BatchNormOptions& options);
 
 }  // namespace norma::detail

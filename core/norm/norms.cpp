@@ -1,4 +1,5 @@
 #include "core/norm/describe.hpp"
+#include "core/tensor/tensor_impl.hpp"
 
 namespace norma {
 

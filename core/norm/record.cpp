@@ -7,6 +7,7 @@
 #include "core/base/trace.hpp"
 #include "core/norm/call.hpp"
 #include "core/ops/broadcast.hpp"
+#include "core/tensor/layout.hpp"
 
 namespace norma::detail {
 namespace {

@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "core/norm/call.hpp"
+#include "core/ops/broadcast.hpp"
+#include "core/tensor/layout.hpp"
 
 namespace norma::detail {
 namespace {

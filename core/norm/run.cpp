@@ -5,6 +5,7 @@
 
 #include "core/norm/call.hpp"
 #include "core/tensor/fingerprint.hpp"
+#include "core/tensor/layout.hpp"
 #include "core/tensor/map.hpp"
 
 namespace norma::detail {

@@ -81,9 +81,7 @@ def _grouped(
         y = _masked_groups(x, mask.unsqueeze(1), options, dy)
 
     def along_x(parameter: Tensor) -> Tensor:
-        # A row-major batch norm has its parameters repeated for each position.
-        is_repeated = parameter.numel() != x.shape[1]
-        return parameter.reshape(x.shape[1:] if is_repeated else (-1, *[1] * (x.dim() - 2)))
+        return parameter.reshape(-1, *[1] * (x.dim() - 2))
 
     y = y if weight is None else y * along_x(weight)
     y = y if bias is None else y + along_x(bias)

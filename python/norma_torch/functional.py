@@ -152,9 +152,6 @@ def batch_norm(
         return activated(y, activation)
     count = _checked_count("batch_norm", input, running_mean, running_var, weight, bias)
     options = _grouped("batch_norm", input, (), eps, activation, moments=running_mean is not None)
-    if not options.channels_last and input.dim() > 2:
-        # The kernels take the positions of a row-major channel as channels that share their parameters.
-        weight, bias = _repeated(weight, count // input.shape[0]), _repeated(bias, count // input.shape[0])
     results = norm(input, weight, bias, options)
     _track(running_mean, running_var, results, count, momentum)
     return results[0] if options.silu else activated(results[0], activation)
@@ -218,12 +215,6 @@ def _checked_count(
     if count == 1:
         raise ValueError(f"{kind}: x has shape {list(x.shape)}, but training needs more than one value in a channel")
     return count
-
-
-def _repeated(parameter: Tensor | None, times: int) -> Tensor | None:
-    if parameter is None:
-        return None
-    return parameter.to(wide_dtype(parameter.dtype)).unsqueeze(1).expand(-1, times).flatten()
 
 
 def _track(
