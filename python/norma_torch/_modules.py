@@ -1,13 +1,16 @@
 """Subclasses of torch.nn's modules. `swap` gives them to modules that exist, so their options have class defaults."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import batchnorm, instancenorm, module
 from torch.nn.utils import parametrizations
 from typing_extensions import Unpack
 
 from . import functional
+from ._operator import has_kernels
 from ._rows import Activation, RowOptions, row_norm
 
 
@@ -55,7 +58,30 @@ class GroupNorm(_WithActivation, nn.GroupNorm):
         return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps, **options)
 
 
-class _BatchNorm(_WithActivation, batchnorm._BatchNorm):
+class _RunningStatistics(batchnorm._NormBase):
+    """In 16 bits, a running statistic would stall where its steps round to nothing. So it has a twin in f32."""
+
+    _unrounded: Tensor | None = None
+
+    def _tracking(self, input: Tensor, normalise: Callable[[Tensor | None, Tensor | None], Tensor]) -> Tensor:
+        """The result of `normalise`, which updates the mean and the variance that it gets."""
+        mean, variance = self.running_mean, self.running_var
+        if mean is None or variance is None or mean.dtype.itemsize > 2:
+            return normalise(mean, variance)
+        if not has_kernels(input, self.weight, self.bias, mean) or input.numel() == 0:
+            return normalise(mean, variance)  # PyTorch's, which needs the parameters' dtype
+        rounded, twin = torch.stack((mean, variance)), self._unrounded
+        if twin is None or twin.device != rounded.device or twin.shape != rounded.shape:
+            twin = self._unrounded = rounded.float()
+        # A value that was loaded or reset since the last call replaces its twin's.
+        wide = torch.where(twin.to(rounded.dtype) == rounded, twin, rounded)
+        y = normalise(wide[0], wide[1])
+        for target, source in ((twin, wide), (mean, wide[0]), (variance, wide[1])):
+            target.data.copy_(source)
+        return y
+
+
+class _BatchNorm(_WithActivation, _RunningStatistics, batchnorm._BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         tracks = self.training and self.track_running_stats
@@ -64,11 +90,16 @@ class _BatchNorm(_WithActivation, batchnorm._BatchNorm):
             self.num_batches_tracked.add_(1)
             if self.momentum is None:
                 momentum = 1 / float(self.num_batches_tracked)
-        mean, variance = (self.running_mean, self.running_var) if tracks or not self.training else (None, None)
-        measures = self.training or (mean is None and variance is None)
-        return functional.batch_norm(
-            input, mean, variance, self.weight, self.bias, measures, momentum, self.eps, activation=self.activation
-        )
+
+        def normalise(mean: Tensor | None, variance: Tensor | None) -> Tensor:
+            measures = self.training or (mean is None and variance is None)
+            return functional.batch_norm(
+                input, mean, variance, self.weight, self.bias, measures, momentum, self.eps, activation=self.activation
+            )
+
+        if tracks:
+            return self._tracking(input, normalise)
+        return normalise(None, None) if self.training else normalise(self.running_mean, self.running_var)
 
 
 class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
@@ -83,12 +114,15 @@ class BatchNorm3d(_BatchNorm, nn.BatchNorm3d):
     """`nn.BatchNorm3d`, with the keyword `activation`."""
 
 
-class _InstanceNorm(instancenorm._InstanceNorm):
+class _InstanceNorm(_RunningStatistics, instancenorm._InstanceNorm):
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
         measures = self.training or not self.track_running_stats
-        return functional.instance_norm(
-            input, self.running_mean, self.running_var, self.weight, self.bias, measures, self.momentum or 0.0, self.eps
-        )
+
+        def normalise(mean: Tensor | None, variance: Tensor | None) -> Tensor:
+            momentum = self.momentum or 0.0
+            return functional.instance_norm(input, mean, variance, self.weight, self.bias, measures, momentum, self.eps)
+
+        return self._tracking(input, normalise) if measures else normalise(self.running_mean, self.running_var)
 
 
 class InstanceNorm1d(_InstanceNorm, nn.InstanceNorm1d):

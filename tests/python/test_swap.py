@@ -88,6 +88,20 @@ def test_an_evaluation_may_wait_for_its_backward_pass_while_the_statistics_chang
     assert norm.bias.grad.eq(12).all()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", [norma_torch.BatchNorm1d, norma_torch.InstanceNorm1d])
+def test_running_statistics_in_bf16_do_not_stall(kind, compiled, device):
+    norm = kind(4, track_running_stats=True).to(device, torch.bfloat16)
+    call = torch.compile(norm, backend="aot_eager", fullgraph=True) if compiled else norm
+    x = torch.tensor([99, 101], dtype=torch.bfloat16, device=device).repeat(3, 4, 1)
+    for _ in range(100):
+        call(x)
+    assert norm.running_mean.dtype is torch.bfloat16 and norm.running_mean.eq(100).all()
+    norm.reset_running_stats()
+    call(x)
+    assert norm.running_mean.eq(10).all()
+
+
 def test_the_modules_take_options(device):
     x, scale = torch.randn(3, 4, 5, device=device), torch.randn(3, 1, 5, device=device)
     plain = nn.functional.layer_norm(x, [5])
