@@ -42,7 +42,8 @@ class Arguments {
   const Tensor& x_;
   Rows rows_;
   bool is_plain_;
-  std::array<Known, 2 * detail::Role::kCount> known_;
+  std::array<Known, std::size_t{2} * detail::Role::kCount>
+      known_;  // the inputs, and no more results and buffers than those
   std::size_t count_ = 0;
   std::forward_list<std::pair<Tensor, Tensor>> temporaries_;  // each with its place
 };

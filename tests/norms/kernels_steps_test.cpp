@@ -125,6 +125,22 @@ DEVICE_TEST("kernels: the backward pass of a residual addition with steps works 
   }
 }
 
+DEVICE_TEST("kernels: a gate after a residual addition, which a GPU composes, gives the bits of the recorded one") {
+  const auto draw = [&](const Shape& shape) { return randn(shape, {DType::bf16, device}); };
+  const Shape shape = {6, 32};
+  const Tensor x = draw(shape), residual = draw(shape), gate = draw(shape), dy = draw(shape), dsum = draw(shape);
+  const Tensors expected = recorded_outputs({x, residual, gate}, {dy.clone(), dsum.clone()}, [](const Tensors& t) {
+    const auto [out, sum] = add_rms_norm(t[0], t[1], 32, {}, {.gate = t[2]});
+    return Tensors{out, sum};
+  });
+  const Tensor y = nans_like(x), sum = nans_like(x);
+  const kernels::RowNormGrads grads = {.dx = nans_like(x), .dgate = nans_like(x)};
+  const OwnBuffers own(kernels::rms_norm_sizes(x, 32, {.gate = gate}), device);
+  kernels::add_rms_norm_forward(x, residual, 32, {}, y, sum, own.stats, own.workspace, {.gate = gate});
+  kernels::add_rms_norm_backward(dy, dsum, sum, 32, {}, own.stats, grads, own.workspace, {.gate = gate});
+  CHECK(identical({y, sum, grads.dx, grads.dx, grads.dgate}, expected));
+}
+
 DEVICE_TEST("kernels: GroupNorm with a scale, a shift or ReLU gives the bits of the recorded one") {
   for (const DType dtype : kFloats) {
     for (const bool channels_last : {false, true}) {
