@@ -15,7 +15,8 @@ norma_join_sources(norma_distributed)
 norma_optimise_lightly(norma_distributed)
 set_target_properties(norma_distributed PROPERTIES
   OUTPUT_NAME norma-distributed EXPORT_NAME distributed LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
-  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
 target_include_directories(norma_distributed PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(norma_distributed PUBLIC norma::norma PRIVATE fmt::fmt MPI::MPI_CXX OpenMP::OpenMP_CXX)
 

@@ -41,7 +41,7 @@ endfunction()
 # To start, a program needs no library of NVIDIA's, nor any of `unwanted`, nor the Norma of the main build.
 function(check_libraries program unwanted)
   execute_process(COMMAND ldd ${program} OUTPUT_VARIABLE libraries COMMAND_ERROR_IS_FATAL ANY)
-  string(FIND "${libraries}" "libnorma.so.0 => ${WORK}/" own_norma)
+  string(FIND "${libraries}" "libnorma.so.0.1 => ${WORK}/" own_norma)
   if(own_norma EQUAL -1 OR libraries MATCHES "\tlib(${unwanted}cuda|cublas|nccl|nvidia)|not found")
     message(FATAL_ERROR "${program} needs the wrong libraries:\n${libraries}")
   endif()
