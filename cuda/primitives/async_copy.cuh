@@ -1,4 +1,5 @@
 // Copies from global to shared memory that run in the background. A thread waits only for its own.
+// This is PTX because CUDA's __pipeline functions take no hint for L2, and let the compiler move loads past a wait.
 #pragma once
 
 #include "cuda/primitives/pack.cuh"

@@ -29,18 +29,18 @@ bool allow_large_cluster(const Queue& queue, void (*kernel)(Parameters...), cons
 /// The two halves of a barrier for all threads of the cluster.
 NORMA_DEVICE void arrive_in_cluster() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive;" ::: "memory");
+  __cluster_barrier_arrive();
 #endif
 }
 /// The first half alone, for a block that has nothing to publish but that it has started.
 NORMA_DEVICE void announce_to_cluster() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.relaxed;");
+  __cluster_barrier_arrive_relaxed();
 #endif
 }
 NORMA_DEVICE void wait_for_cluster() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.wait;" ::: "memory");
+  __cluster_barrier_wait();
 #endif
 }
 
@@ -48,7 +48,7 @@ NORMA_DEVICE void wait_for_cluster() {
 template <class T>
 NORMA_DEVICE T* in_block_of_cluster(T* shared, [[maybe_unused]] int rank) {
 #if __CUDA_ARCH__ >= 900
-  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+  shared = static_cast<T*>(__cluster_map_shared_rank(shared, rank));
 #endif
   return shared;
 }

@@ -16,14 +16,14 @@ inline constexpr unsigned kWholeWarp = 0xffffffffU;
 /// Waits until the kernels before this one have ended and their results can be read.
 NORMA_DEVICE void wait_for_earlier_results() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  cudaGridDependencySynchronize();
 #endif
 }
 
 /// The next kernel may start, if it is launched with Start::early, once all blocks have called this or have ended.
 NORMA_DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
+  cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 
