@@ -10,7 +10,8 @@ namespace norma::io {
 namespace {
 
 constexpr int kMaxLevels = 64;
-constexpr int kMaxValues = 10'000'000;  // each takes up to 200 bytes of memory, however short its text is
+// More than the tensors of the longest header have. Each takes up to 200 bytes of memory, however short its text is.
+constexpr int kMaxValues = 21'000'000;
 
 [[noreturn]] void refuse_syntax(std::string_view subject, std::size_t position) {
   fail("{} is not valid JSON in UTF-8, at its byte {}", subject, position);

@@ -286,8 +286,8 @@ CPU_TEST("safetensors: a bad header gets its cause") {
 CPU_TEST("safetensors: a header is limited by the number of its values, and a long text is only one") {
   const Scratch scratch;
   std::string commas;
-  commas.resize(10'000'001, ',');
-  CHECK_ERROR(load_safetensors(scratch.holding(commas)), "passes the limit of 10000000 values");
+  commas.resize(21'000'001, ',');
+  CHECK_ERROR(load_safetensors(scratch.holding(commas)), "passes the limit of 21000000 values");
   save_safetensors(scratch.file, {}, {{"k", commas}});
   CHECK((load_metadata(scratch.file).at("k") == commas));
 }
