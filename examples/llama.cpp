@@ -5,34 +5,124 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <norma/norma.hpp>
+#include <numbers>
 
 using namespace norma;
 using Path = std::filesystem::path;
+using Json = nlohmann::json;
 
-struct Config {
-  explicit Config(const Path& file) {
+/// The settings of a JSON object, of which a null one counts as absent. Each has to be taken, so that none that matters
+/// is passed over in silence.
+class Settings {
+ public:
+  Settings(Json object, std::string source) : left_(std::move(object)), source_(std::move(source)) {
+    if (!left_.is_object()) throw Error(source_ + " needs to be a JSON object");
+  }
+  explicit Settings(const Path& file) : Settings(parse(file), file.string()) {}
+
+  template <class T>
+  T take(const std::string& key, std::optional<T> usual = {}) {
+    const Json value = std::exchange(left_[key], nullptr);
+    if (value.is_null() && !usual) throw Error(source_ + " needs the setting " + key);
+    try {
+      return value.is_null() ? *usual : value.get<T>();
+    } catch (const Json::type_error& error) {
+      throw Error(source_ + ": " + key + " has the wrong type: " + error.what());
+    }
+  }
+  /// For a setting that has only one value here.
+  void require(const std::string& key, const Json& only) {
+    const Json value = take<Json>(key, only);
+    if (value != only) throw Error(source_ + ": " + key + " is " + value.dump() + ", but needs to be " + only.dump());
+  }
+  std::vector<int64_t> take_tokens(const std::string& key) {
+    if (left_[key].is_number()) return {take<int64_t>(key)};
+    return take<std::vector<int64_t>>(key, std::vector<int64_t>());
+  }
+  void finish(std::initializer_list<const char*> without_effect = {}) {
+    for (const char* key : without_effect) left_.erase(key);
+    for (const auto& [key, value] : left_.items()) {
+      if (!value.is_null()) throw Error(source_ + " has the setting " + Json(key).dump() + ", which is unknown here");
+    }
+  }
+
+ private:
+  static Json parse(const Path& file) try {
     std::ifstream text(file);
     if (!text) throw Error("cannot read " + file.string() + ", which the model's folder needs");
-    const auto json = nlohmann::json::parse(text);
-    const auto rope = json.value("rope_parameters", json);  // where Transformers 5 has moved these
-    if (json.at("model_type") != "llama" || !json.value("rope_scaling", nlohmann::json()).is_null() ||
-        rope.value("rope_type", "default") != "default" || json.value("hidden_act", "silu") != "silu") {
-      throw Error(file.string() + " needs to describe a Llama with SiLU and no rope scaling");
-    }
-    tokens = json.at("vocab_size"), layers = json.at("num_hidden_layers");
-    width = json.at("hidden_size"), feed_width = json.at("intermediate_size");
-    heads = json.at("num_attention_heads"), key_heads = json.value("num_key_value_heads", heads);
-    head_width = json.value("head_dim", width / std::max<int64_t>(heads, 1));
-    eps = json.at("rms_norm_eps"), theta = rope.value("rope_theta", 1e4);
-    is_tied = json.value("tie_word_embeddings", false);
-    const auto end = json.value("eos_token_id", nlohmann::json::array());
-    ends = end.is_number() ? std::vector{end.get<int64_t>()} : end.get<std::vector<int64_t>>();
+    return Json::parse(text);
+  } catch (const Json::parse_error& error) {
+    throw Error(file.string() + ": " + error.what());
   }
+
+  Json left_;
+  std::string source_;
+};
+
+/// How far each pair of a head turns from one position to the next.
+struct Rope {
+  explicit Rope(Settings& model) {
+    const Json parameters = model.take<Json>("rope_parameters", Json::object());
+    const Json scaling = model.take<Json>("rope_scaling", Json::object());  // the name before Transformers 5
+    Settings rope(scaling.empty() ? parameters : scaling, scaling.empty() ? "rope_parameters" : "rope_scaling");
+    theta = rope.take<double>("rope_theta", model.take<double>("rope_theta", 1e4));
+    const auto trained_length = model.take<double>("max_position_embeddings", 2048);
+    const auto type = rope.take<std::string>("rope_type", rope.take<std::string>("type", "default"));
+    if (type == "llama3") {
+      low = rope.take<double>("low_freq_factor"), high = rope.take<double>("high_freq_factor");
+      length = rope.take<double>("original_max_position_embeddings", trained_length);
+    } else if (type != "default" && type != "linear") {
+      throw Error("rope_type is " + Json(type).dump() + ", but needs to be default, linear or llama3");
+    }
+    if (type != "default") factor = rope.take<double>("factor");
+    rope.require("partial_rotary_factor", 1);
+    rope.finish();
+  }
+  Tensor turns(int64_t head_width, Device device) const {
+    const Tensor plain =
+        exp(arange(head_width / 2, {DType::f64, device}) * (-2 * std::log(theta) / double(head_width)));
+    const Tensor kept = ops::clamp((plain * (length / (2 * std::numbers::pi)) - low) / (high - low), 0, 1);
+    return (plain * (kept + (1 - kept) / factor)).to(DType::f32);
+  }
+  // A pair with fewer than `low` turns in `length` positions is slowed by `factor`, and one with over `high` is not.
+  double theta, factor = 1, low = 0, high = 1, length = 0;
+};
+
+struct Config {
+  explicit Config(Settings json) : rope(json) {
+    json.require("model_type", "llama"), json.require("hidden_act", "silu"), json.require("partial_rotary_factor", 1);
+    for (const char* absent : {"attention_bias", "mlp_bias", "rope_interleaved"}) json.require(absent, false);
+    tokens = json.take<int64_t>("vocab_size"), layers = json.take<int64_t>("num_hidden_layers");
+    width = json.take<int64_t>("hidden_size"), feed_width = json.take<int64_t>("intermediate_size");
+    heads = json.take<int64_t>("num_attention_heads"), key_heads = json.take<int64_t>("num_key_value_heads", heads);
+    head_width = json.take<int64_t>("head_dim", width / std::max<int64_t>(heads, 1));
+    eps = json.take<double>("rms_norm_eps", 1e-6), dropout = json.take<double>("attention_dropout", 0);
+    is_tied = json.take<bool>("tie_word_embeddings", false);
+    ends = json.take_tokens("eos_token_id");
+    json.finish({"_attn_implementation_autoset", "_name_or_path", "architectures", "bos_token_id", "dtype",
+                 "initializer_range", "is_llama_config", "max_sequence_length", "pad_token_id", "pretraining_tp",
+                 "torch_dtype", "transformers.js_config", "transformers_version", "unsloth_fixed", "unsloth_version",
+                 "use_cache"});
+  }
+  Rope rope;
   int64_t tokens, layers, width, feed_width, heads, key_heads, head_width;
-  double eps, theta;
+  double eps, dropout;
   bool is_tied;
   std::vector<int64_t> ends;  // the tokens that end a text
 };
+
+/// The model's own file for generation takes the place of its config.
+std::vector<int64_t> end_tokens(const Path& folder, const Config& config) {
+  if (!exists(folder / "generation_config.json")) return config.ends;
+  Settings json(folder / "generation_config.json");
+  std::vector<int64_t> ends = json.take_tokens("eos_token_id");
+  json.require("repetition_penalty", 1), json.require("num_beams", 1);
+  // This program takes the likeliest token, as many times as it is asked to.
+  json.finish({"_from_model_config", "bos_token_id", "do_sample", "max_length", "max_new_tokens", "min_p",
+               "output_attentions", "output_hidden_states", "pad_token_id", "temperature", "top_k", "top_p",
+               "transformers_version", "use_cache"});
+  return ends;
+}
 
 /// The keys and values of earlier tokens. Its size is fixed and its tensors say where the new tokens go, so that one
 /// Graph serves every step of generation.
@@ -75,9 +165,8 @@ struct Llama : nn::Module {
 
   /// The logits of the tokens that follow `ids` [batch, length], which stand at `places` [length].
   Tensor operator()(const Tensor& ids, const Tensor& places, Cache* cache = nullptr) const {
-    const Tensor pairs = arange(c.head_width / 2, {DType::f64, ids.device()});
-    const Tensor turns = exp(pairs * (-2 * std::log(c.theta) / double(c.head_width))).to(DType::f32);
-    const Tensor angles = ops::unsqueeze(places, 1) * turns, cosines = cos(angles), sines = sin(angles);
+    const Tensor angles = ops::unsqueeze(places, 1) * c.rope.turns(c.head_width, ids.device());
+    const Tensor cosines = cos(angles), sines = sin(angles);
 
     Tensor branch = embedding(ids), stream = ops::zeros_like(branch);
     const auto join = [&](const nn::RMSNorm& layer) {
@@ -96,7 +185,9 @@ struct Llama : nn::Module {
         kept.copy_from(where(cache->is_new, index_select(cat(k_v, 1), 2, cache->source), kept));
         k_v = ops::split(kept, c.key_heads, 1);
       }
-      const AttentionOptions options = {.causal = cache == nullptr, .hidden = cache ? cache->hidden : Tensor()};
+      const AttentionOptions options = {.causal = cache == nullptr,
+                                        .dropout = training() ? c.dropout : 0,
+                                        .hidden = cache ? cache->hidden : Tensor()};
       branch = block.out(nn::join_heads(scaled_dot_product_attention(q_k[0], k_v[0], k_v[1], options)));
       branch = block.down(ops::swiglu(block.gate_up(join(block.feed_norm))));
     }
@@ -133,9 +224,17 @@ StateDict published_views(Llama& model) {
 }
 
 Llama load(const Path& folder, const TensorOptions& options) {
-  const Config config(folder / "config.json");
-  Llama model = ops::build_module({options.dtype, options.device, /*initialize=*/false}, [&] { return Llama(config); });
+  Config config(Settings(folder / "config.json"));
   StateDict file = load_safetensors(folder / "model.safetensors");
+  std::erase_if(file, [](const auto& entry) { return entry.first.ends_with("rotary_emb.inv_freq"); });
+  if (config.is_tied && file.contains("lm_head.weight")) {
+    // As in Transformers, either name will do, and different values under the two undo the tie.
+    const Tensor head = file["lm_head.weight"];
+    const Tensor table = file.try_emplace("model.embed_tokens.weight", head).first->second;
+    config.is_tied = head.shape() == table.shape() && sum(ne(head, table)).item<int64_t>() == 0;
+    if (config.is_tied) file.erase("lm_head.weight");
+  }
+  Llama model = build_module({options.dtype, options.device, /*initialize=*/false}, [&] { return Llama(config); });
   for (auto [name, view] : published_views(model)) {
     const auto entry = file.extract(name);
     if (!entry || entry.mapped().shape() != view.shape())
@@ -151,7 +250,7 @@ double seconds_since(std::chrono::steady_clock::time_point start) {
 }
 
 /// Prints the likeliest next token, up to `count` times.
-void generate(const Llama& model, const Tensor& prompt, int64_t count) {
+void generate(const Llama& model, const Tensor& prompt, int64_t count, const std::vector<int64_t>& ends) {
   const TensorOptions indices = prompt.options();
   const Tensor slots = arange((prompt.numel() + count + 63) / 64 * 64, indices);
   Cache cache;
@@ -178,7 +277,7 @@ void generate(const Llama& model, const Tensor& prompt, int64_t count) {
     const auto token = next.item<int64_t>();
     std::cout << token << ' ' << std::flush;
     if (made == kWarmUp) start = std::chrono::steady_clock::now();
-    if (made >= count || std::ranges::count(model.c.ends, token) > 0) break;
+    if (made >= count || std::ranges::count(ends, token) > 0) break;
   }
   std::cout << '\n';
   if (made > kWarmUp) std::cerr << double(made - kWarmUp) / seconds_since(start) << " tokens a second\n";
@@ -231,9 +330,10 @@ int main(int argc, char** argv) try {
     throw Error("got " + args[3] + ", but needs a count of 1 or more");
   }
   Llama model = load(args[1], {device.is_cuda() && command != "logits" ? DType::bf16 : DType::f32, device});
+  model.train(command == "train");
   if (command == "logits")
     save_safetensors(args[3], {{"logits", model(ops::unsqueeze(ids, 0), arange(ids.numel(), ids.options()))}});
-  if (command == "generate") generate(model, ids, count);
+  if (command == "generate") generate(model, ids, count, end_tokens(args[1], model.c));
   if (command == "train")
     fine_tune(model, ids, count), save_safetensors(args[4], published_views(model), {{"format", "pt"}});
 } catch (const std::exception& error) {

@@ -1,4 +1,6 @@
 // examples/llama.cpp with a tiny random model. tests/files/write_llama.py has recorded what Transformers makes of it.
+#include <nlohmann/json.hpp>
+
 #include "tests/examples/workspace.hpp"
 
 using namespace trainers;
@@ -11,6 +13,19 @@ std::string llama_on(Device device, std::string_view command, const fs::path& mo
   return fmt::format("env {} norma-llama-example {} '{}' '{}' ",
                      device.is_cuda() ? "" : "CUDA_VISIBLE_DEVICES=", command, model.string(),
                      (kLlama / "expected.safetensors").string());
+}
+
+/// The tiny model with the changes of one entry of variants.json.
+void write_llama_variant(const fs::path& folder, const nlohmann::json& variant) {
+  auto config = nlohmann::json::parse(contents(kLlama / "config.json"));
+  config.update(variant.value("config", nlohmann::json::object()));
+  write(folder / "config.json", config.dump());
+  if (variant.contains("generation")) write(folder / "generation_config.json", variant["generation"].dump());
+  StateDict tensors = load_safetensors(kLlama / "model.safetensors");
+  for (const auto& [name, factor] : variant.value("tensors", std::map<std::string, double>())) {
+    tensors[name] = tensors["model.embed_tokens.weight"] * factor;
+  }
+  save_safetensors(folder / "model.safetensors", tensors);
 }
 
 }  // namespace
@@ -39,4 +54,31 @@ CPU_TEST("llama: generates with its cache what Transformers generates, and names
   CHECK_REFUSES(folder.run(llama_on(cpu, "generate") + "many"), "got many, but needs a count");
   CHECK_REFUSES(folder.run(llama_on(cpu, "generate", "absent") + "1"), "cannot read absent/config.json");
   CHECK_REFUSES(folder.run("norma-llama-example"), "usage");
+}
+
+CPU_TEST("llama: reads each way to write a checkpoint as Transformers does") {
+  const auto variants = nlohmann::json::parse(contents(kLlama / "variants.json"));
+  for (const auto& variant : variants) {
+    INFO(variant.dump());
+    const Workspace folder;
+    write_llama_variant(folder / "model", variant);
+    const auto next = variant["next"].get<std::vector<int>>();
+    CHECK_SAYS(folder.run(llama_on(Device::cpu(), "generate", "model") + "12"),
+               fmt::format("{} \n", fmt::join(next, " ")));
+  }
+}
+
+CPU_TEST("llama: names a setting that it does not know or cannot follow") {
+  for (const auto& [variant, cause] : std::map<std::string, std::string>{
+           {R"({"config": {"sliding_window": 4}})", R"("sliding_window", which is unknown)"},
+           {R"({"config": {"mlp_bias": true}})", "mlp_bias is true, but needs to be false"},
+           {R"({"config": {"hidden_size": null}})", "needs the setting hidden_size"},
+           {R"({"config": {"hidden_size": "16"}})", "hidden_size has the wrong type"},
+           {R"({"config": {"rope_scaling": {"type": "yarn"}}})", R"(rope_type is "yarn")"},
+           {R"({"config": {"rope_parameters": {"beta_fast": 1}}})", R"(rope_parameters has the setting "beta_fast")"},
+           {R"({"generation": {"repetition_penalty": 1.1}})", "repetition_penalty is 1.1"}}) {
+    const Workspace folder;
+    write_llama_variant(folder / "model", nlohmann::json::parse(variant));
+    CHECK_REFUSES(folder.run(llama_on(Device::cpu(), "generate", "model") + "1"), cause);
+  }
 }
