@@ -4,7 +4,7 @@
 #include <norma/distributed.hpp>
 
 #include "core/base/trace.hpp"
-#include "core/tensor/tensor_impl.hpp"
+#include "core/tensor/unloaded.hpp"
 #include "distributed/channel.hpp"
 #include "distributed/job.hpp"
 
@@ -81,6 +81,7 @@ void World::broadcast(const Tensor& tensor, int root) const {
   Channel* carrier = channel("broadcast", tensor.device());
   if (carrier == nullptr) return;
   agree_on("broadcast", tensor, fmt::format(" from rank {}", root));
+  if (rank() != root && is_unloaded(*tensor.impl().storage)) Tensor(tensor).fill(0);  // the root loads it
   exchange(*carrier, tensor, tensor.dtype(),
            [&](backend::Array array) { carrier->broadcast(array.data, tensor.numel() * size_of(array.dtype), root); });
 }

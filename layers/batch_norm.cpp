@@ -26,6 +26,7 @@ void BatchNorm::visit(Visitor& visitor) {
   visitor.statistic("running_mean", running_mean);
   visitor.statistic("running_var", running_var);
   visitor.buffer("num_batches_tracked", num_batches_tracked);
+  visitor.optional("num_batches_tracked");
 }
 
 Tensor BatchNorm::operator()(const Tensor& x) const {

@@ -1,6 +1,8 @@
 #include "layers/flat_module.hpp"
 
-#include <set>
+#include <fnmatch.h>
+
+#include <algorithm>
 
 #include "core/tensor/tensor_impl.hpp"
 
@@ -19,6 +21,7 @@ class Collector final : public nn::Visitor {
   void alias(std::string_view name, std::string_view other_name) override {
     inventory_.other_names[full(name)] = full(other_name);
   }
+  void optional(std::string_view name) override { inventory_.optional_names.insert(full(name)); }
   void module(std::string_view name, nn::Module& child) override {
     const std::string outer = prefix_;
     if (!name.empty()) prefix_ = full(name) + ".";
@@ -35,6 +38,7 @@ class Collector final : public nn::Visitor {
     if (!names_.insert(full(name)).second) {
       fail("Module::visit: got the name {:?} twice, but each tensor needs its own", full(name));
     }
+    if (role == FlatModule::Role::parameter && !tensor.impl().is_listed) tensor.impl().is_listed = true;
     inventory_.entries.push_back({full(name), tensor, role, !seen_.insert(&tensor.impl()).second});
   }
 
@@ -47,5 +51,18 @@ class Collector final : public nn::Visitor {
 }  // namespace
 
 FlatModule::FlatModule(nn::Module& root) { Collector(*this).module("", root); }
+
+bool is_chosen(const nn::Names& patterns, const std::vector<std::string>& names) {
+  bool chosen = !patterns.empty() && patterns[0].starts_with('!');
+  for (const std::string& pattern : patterns) {
+    const bool excludes = pattern.starts_with('!');
+    const std::string own = pattern.substr(excludes ? 1 : 0), below = own + (own.ends_with('.') ? "*" : ".*");
+    const auto fits = [&](const std::string& name) {
+      return fnmatch(own.c_str(), name.c_str(), 0) == 0 || fnmatch(below.c_str(), name.c_str(), 0) == 0;
+    };
+    if (std::ranges::any_of(names, fits)) chosen = !excludes;
+  }
+  return chosen;
+}
 
 }  // namespace norma::detail

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <norma/nn/module.hpp>
+#include <set>
 #include <string>
 
 namespace norma::detail {
@@ -21,6 +22,10 @@ struct FlatModule {
   std::vector<Entry> entries;
   std::vector<nn::Module*> modules;
   std::map<std::string, std::string> other_names;
+  std::set<std::string> optional_names;
 };
+
+/// Whether the patterns choose a tensor that has all of these names.
+bool is_chosen(const nn::Names& patterns, const std::vector<std::string>& names);
 
 }  // namespace norma::detail

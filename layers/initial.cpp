@@ -5,6 +5,8 @@
 
 #include "core/tensor/map.hpp"
 #include "core/tensor/random.hpp"
+#include "core/tensor/unloaded.hpp"
+#include "layers/flat_module.hpp"
 
 namespace norma {
 namespace {
@@ -18,7 +20,7 @@ Tensor random_parameter(backend::Sequence sequence, const Shape& shape, double s
   Tensor parameter = empty(shape, {build_options.dtype, device}).set_requires_grad();
   if (parameter.numel() == 0) return parameter;
   const Tensor draw = detail::take_cpu_draw();
-  if (!build_options.initialize) return parameter;
+  if (!build_options.initialize) return detail::mark_unloaded(parameter), parameter;
 
   const Tensor state = draw.to(device);
   const Tensor values = parameter.dtype() == DType::f32 ? parameter : empty(shape, {DType::f32, device});
@@ -38,9 +40,22 @@ void require_spread(std::string_view op, std::string_view name, double value) {
 detail::BuildScope::BuildScope(const nn::BuildOptions& options) {
   if (!is_floating(options.dtype)) fail("build_module: got dtype {}, but needs f64, f32, f16 or bf16", options.dtype);
   outer_ = std::exchange(build_options, options);
+  outer_reads_unloaded_ = std::exchange(unloaded_reads(), {.are_allowed = true}).are_allowed;
 }
 
-detail::BuildScope::~BuildScope() { build_options = outer_; }
+detail::BuildScope::~BuildScope() {
+  build_options = outer_;
+  unloaded_reads() = {.are_allowed = outer_reads_unloaded_};
+}
+
+void detail::BuildScope::finish(nn::Module& model) {
+  model.to(build_options.dtype);
+  model.to(build_options.device);
+  for (const auto& entry : FlatModule(model).entries) {
+    const auto& unloaded = entry.tensor.impl().storage->unloaded;
+    if (unloaded && !entry.repeats) unloaded->name = fmt::format("{:?}", entry.name);
+  }
+}
 
 Tensor uniform_parameter(const Shape& shape, double bound) {
   require_spread("uniform_parameter", "the bound", bound);

@@ -1,11 +1,10 @@
-#include <map>
+#include <algorithm>
 #include <norma/nn/module.hpp>
-#include <norma/ops.hpp>
-#include <set>
 
+#include "core/autograd/tape.hpp"
 #include "core/capture/modes.hpp"
-#include "core/tensor/tensor_impl.hpp"
-#include "layers/flat_module.hpp"
+#include "core/tensor/unloaded.hpp"
+#include "layers/loading.hpp"
 
 namespace norma {
 
@@ -14,37 +13,30 @@ using detail::FlatModule;
 namespace nn {
 namespace {
 
-/// A tensor of the module, and the entry of a state dict that it takes its values from.
-struct Assignment {
-  Tensor target;
-  std::string key;
-  Tensor source;
-};
-
-/// Whether two sources would give their target different values. NaN equals NaN here.
-bool contradict(const Assignment& first, const Assignment& second) {
-  if (&first.source.impl() == &second.source.impl()) return false;
-  const auto converted = [&](const Tensor& source) {
-    return source.detach().to(first.target.dtype()).to(first.target.device());
-  };
-  const Tensor a = converted(first.source), b = converted(second.source);
-  return sum(where(eq(a, a), ne(a, b), eq(b, b))).item<std::int64_t>() != 0;
-}
-
-void refuse_broken_ties(const std::vector<Assignment>& assignments) {
-  std::map<const detail::TensorImpl*, const Assignment*> latest;
-  for (const Assignment& assignment : assignments) {
-    const Assignment* earlier = std::exchange(latest[&assignment.target.impl()], &assignment);
-    if (earlier == nullptr || !contradict(*earlier, assignment)) continue;
-    fail(
-        "load_state_dict: {:?} and {:?} are one tied tensor, but the state has different values for them; untie them "
-        "in the model, or erase one of the keys",
-        earlier->key, assignment.key);
+StateDict chosen_parameters(std::string_view op, Module& module, const Names& patterns) {
+  FlatModule flat(module);
+  std::erase_if(flat.entries, [](const auto& entry) { return entry.role != FlatModule::Role::parameter; });
+  std::map<const detail::TensorImpl*, Names> names_of;
+  Names all;
+  for (const auto& entry : flat.entries) names_of[&entry.tensor.impl()].push_back(all.emplace_back(entry.name));
+  for (const std::string& pattern : patterns) {
+    if (pattern == "*" || detail::is_chosen({pattern.substr(pattern.starts_with('!') ? 1 : 0)}, all)) continue;
+    fail("{}: got {:?}, but needs a pattern that fits a parameter; the first is {:?}", op, pattern,
+         all.empty() ? "" : all[0]);
   }
+  StateDict found;
+  for (const auto& [name, tensor, role, repeats] : flat.entries) {
+    if (!repeats && detail::is_chosen(patterns, names_of[&tensor.impl()])) found[name] = tensor;
+  }
+  return found;
 }
 
-std::string first_key(const StateDict& state) {
-  return state.empty() ? "nothing" : fmt::format("{:?}", state.begin()->first);
+/// A tensor that is yet to be loaded stays so.
+void move_in_place(Tensor& tensor, const TensorOptions& options) {
+  const detail::Setting allowed(detail::unloaded_reads(), {.are_allowed = true});
+  const Tensor copy = detail::copy_of(tensor, options);
+  copy.impl().storage->unloaded = tensor.impl().storage->unloaded;
+  detail::rebind(tensor, copy);
 }
 
 }  // namespace
@@ -57,12 +49,28 @@ std::vector<Tensor> Module::parameters() {
   return found;
 }
 
-StateDict Module::named_parameters() {
-  StateDict found;
-  for (const auto& entry : FlatModule(*this).entries) {
-    if (entry.role == FlatModule::Role::parameter && !entry.repeats) found[entry.name] = entry.tensor;
+StateDict Module::named_parameters(const Names& names) { return chosen_parameters("named_parameters", *this, names); }
+
+void Module::freeze(const Names& names) {
+  for (auto& [name, tensor] : chosen_parameters("freeze", *this, names)) tensor.set_requires_grad(false).zero_grad();
+}
+
+void Module::unfreeze(const Names& names) {
+  for (auto& [name, tensor] : chosen_parameters("unfreeze", *this, names)) tensor.set_requires_grad();
+}
+
+std::vector<Tensor> Module::unlisted_leaves(const Tensor& loss) {
+  const detail::TapeImpl* tape = detail::scope_state().innermost_tape;
+  if (tape == nullptr || !tape->needs_grad(loss)) {
+    fail("unlisted_leaves: got a loss with no history, but needs a result of the live tape, before its backward");
   }
-  return found;
+  std::set<const detail::TensorImpl*> known;
+  for (const Tensor& parameter : parameters()) known.insert(&parameter.impl());
+  std::vector<Tensor> unlisted;
+  for (const Tensor& leaf : tape->leaves_of(loss)) {
+    if (known.insert(&leaf.impl()).second) unlisted.push_back(leaf);
+  }
+  return unlisted;
 }
 
 StateDict Module::state_dict() {
@@ -73,64 +81,13 @@ StateDict Module::state_dict() {
   return found;
 }
 
-void Module::load_state_dict(const StateDict& state, const LoadOptions& options) {
-  FlatModule flat(*this);
-  StateDict unused = state;
-  std::vector<Assignment> matches;  // one for each entry, with no source if the state lacks it
-  std::set<const detail::TensorImpl*> given;
-  for (const auto& entry : flat.entries) {
-    if (entry.role == FlatModule::Role::unsaved_buffer) continue;
-    auto found = unused.extract(entry.name);
-    if (found.empty() && flat.other_names.contains(entry.name)) found = unused.extract(flat.other_names[entry.name]);
-    if (found.empty() || !found.mapped().defined()) {
-      matches.push_back({entry.tensor, entry.name, {}});
-    } else {
-      matches.push_back({entry.tensor, found.key(), found.mapped()});
-      given.insert(&entry.tensor.impl());
-    }
-  }
-
-  std::vector<std::string> problems;
-  for (const auto& [target, key, source] : matches) {
-    if (options.strict && !given.contains(&target.impl())) problems.push_back(fmt::format("{:?} is missing", key));
-    if (source.defined() && source.shape() != target.shape()) {
-      problems.push_back(fmt::format("{:?} has shape {}, but needs {}", key, source.shape(), target.shape()));
-    }
-  }
-  for (const auto& [key, tensor] : unused) {
-    if (options.strict) problems.push_back(fmt::format("{:?} is unexpected", key));
-  }
-  if (!problems.empty()) fail("load_state_dict: {}", fmt::join(problems, "; "));
-  if (given.empty() && !(state.empty() && matches.empty())) {
-    fail(
-        "load_state_dict: no key matches; the state starts with {} and the module with {}, so rename the keys, or load "
-        "them into the child that they belong to",
-        first_key(state), first_key(state_dict()));
-  }
-  std::erase_if(matches, [](const Assignment& match) { return !match.source.defined(); });
-  refuse_broken_ties(matches);
-
-  // One of this module's own tensors may be overwritten before it is read.
-  std::set<const detail::Storage*> overwritten;
-  for (const Assignment& match : matches) overwritten.insert(match.target.impl().storage.get());
-  for (auto& [target, key, source] : matches) {
-    if (overwritten.contains(source.impl().storage.get())) source = detail::copy_of(source, source.options());
-  }
-  std::set<const detail::Storage*> shared;  // each by one tensor only, or loading would tie weights
-  for (auto& [target, key, source] : matches) {
-    const bool fits = source.dtype() == target.dtype() && source.device() == target.device() && source.is_contiguous();
-    if (options.share && fits && shared.insert(source.impl().storage.get()).second) {
-      detail::rebind(target, source);
-    } else {
-      target.copy_from(source);
-    }
-  }
+LoadResult Module::load_state_dict(const StateDict& state, const LoadOptions& options) {
+  return detail::Loading("load_state_dict", *this, state, options).run();
 }
 
 void Module::to(Device device) {
   for (auto& entry : FlatModule(*this).entries) {
-    if (entry.tensor.device() == device) continue;
-    detail::rebind(entry.tensor, detail::copy_of(entry.tensor, {entry.tensor.dtype(), device}));
+    if (entry.tensor.device() != device) move_in_place(entry.tensor, {entry.tensor.dtype(), device});
   }
 }
 
@@ -139,7 +96,7 @@ void Module::to(DType dtype) {
   for (auto& entry : FlatModule(*this).entries) {
     const DType wanted = entry.role == FlatModule::Role::statistic ? backend::wide_dtype(dtype) : dtype;
     if (entry.tensor.dtype() == wanted || !is_floating(entry.tensor.dtype())) continue;
-    detail::rebind(entry.tensor, detail::copy_of(entry.tensor, {wanted, entry.tensor.device()}));
+    move_in_place(entry.tensor, {wanted, entry.tensor.device()});
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/autograd/pass.hpp"
 #include "core/tensor/capture_record.hpp"
+#include "core/tensor/unloaded.hpp"
 
 namespace norma {
 namespace {
@@ -127,6 +128,7 @@ Tensor Tensor::set_requires_grad(bool on) {
     fail("set_requires_grad: got a result of the live tape, but needs a leaf; detach() it first");
   }
   if (!impl().is_leaf) impl().maker = detail::checkpoint_run();
+  detail::inherit_unloaded(*this);
   impl().is_leaf = on;
   impl().is_frozen = !on;
   return *this;

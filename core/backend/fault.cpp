@@ -10,7 +10,8 @@ void throw_if_noted(Fault& fault) {
   if (fault.kind == Fault::Kind::none) return;
   const auto [kind, value, limit] = std::exchange(fault, {});
   if (kind == Fault::Kind::index) {
-    fail("gather, scatter_add, index_select or embedding: got index {}, but needs one in [0, {})", value, limit);
+    fail("gather, scatter_add, one_hot, index_select or embedding: got index {}, but needs one in [0, {})", value,
+         limit);
   }
   if (kind == Fault::Kind::label) {
     fail("cross_entropy: got label {}, but needs one in [0, {}) or ignore_index", value, limit);

@@ -1,5 +1,6 @@
-// min, var and logsumexp, which are made of sum and max.
+// min, var, vector_norm and logsumexp, which are made of sum and max.
 #include <cfloat>
+#include <cmath>
 #include <norma/ops/reductions.hpp>
 
 #include "core/ops/compose.hpp"
@@ -57,6 +58,21 @@ Tensor var(const Tensor& x, const Axes& axes, double correction, bool keepdim) {
   const Tensor wide = in_wide_dtype(x), shifted = wide - mean(wide.detach(), over, true);
   const Tensor squares = sum(pow(shifted - mean(shifted, over, true), 2), over, keepdim);
   return (squares / std::max(static_cast<double>(count) - correction, 0.0)).to(x.dtype());
+}
+
+Tensor vector_norm(const Tensor& x) { return vector_norm(x, every_axis("vector_norm", x)); }
+
+Tensor vector_norm(const Tensor& x, const Axes& axes, bool keepdim) {
+  const backend::Trace trace("vector_norm");
+  require_floating("vector_norm", "x", x);
+  const auto [over, count] = reduced_axes(x, named_axes("vector_norm", x, axes));
+  if (count == 0) return sum(x, over, keepdim);
+  // Any scale gives the same result, so it needs no gradient.
+  const Tensor wide = in_wide_dtype(x), largest = max(abs(wide.detach()), over, true);
+  const Tensor scale = where(logical_and(largest > 0, largest < INFINITY), largest, 1);
+  const Tensor squares = sum(pow(wide / scale, 2), over, keepdim), is_zero = eq(squares, 0);
+  // The root's slope at 0 is infinite, so it must not see one.
+  return (where(is_zero, 0, sqrt(where(is_zero, 1, squares))) * scale.reshape(squares.shape())).to(x.dtype());
 }
 
 Tensor logsumexp(const Tensor& x, const Axes& axes, bool keepdim) {

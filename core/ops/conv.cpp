@@ -72,7 +72,7 @@ Tensor convolution_pass(std::string_view op, const Convolution& c, int written, 
   // Each input is kept only for the gradient of the other.
   std::array<Saved, 3> saved;
   for (const int i : others_than(written)) {
-    if (is_recorded(inputs[third_of(written, i)])) saved[i] = save(operands[i]);
+    if (is_recorded(inputs[third_of(written, i)])) saved[i] = save_operand(inputs[i], operands[i]);
   }
   const auto backward = [op, c, written, saved](const BackwardContext& context) {
     const Tensor dy = as_convolution_operand(op, c, context.grads[0]);

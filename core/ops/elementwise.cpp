@@ -228,5 +228,16 @@ Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
 }
 
 Tensor where(const Tensor& condition, const Tensor& a, double b) { return keep_where(condition, true, a, b); }
+Tensor where(const Tensor& condition, double a, const Tensor& b) { return keep_where(condition, false, b, a); }
+
+Tensor& detail::assignable(const char* op, Tensor& x) {
+  if (x.defined() && (x.impl().is_listed || (x.impl().is_leaf && x.grad().defined()))) {
+    fail(
+        "{0}=: got a parameter, which the model would not see change; write x.copy_from(x {0} y) to update it, or "
+        "x = x {0} y for a new tensor",
+        op);
+  }
+  return x;
+}
 
 }  // namespace norma

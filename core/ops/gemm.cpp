@@ -55,6 +55,10 @@ void check_bias(std::string_view op, const Tensor& bias, const Tensor& weight, c
   }
 }
 
+Saved save_operand(const Tensor& original, const Tensor& copy) {
+  return save(size_of(original.dtype()) < size_of(copy.dtype()) && !is_recorded(original) ? original : copy);
+}
+
 Tensor GemmGroup::add(Tensor a, Tensor b, const Tensor& bias, DType wanted) {
   const backend::GemmSizes sizes = sizes_of(a, b);
   const bool widens = size_of(dtype_) == 2 && wanted == DType::f32;

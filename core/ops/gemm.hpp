@@ -1,7 +1,7 @@
 // Matrix products of tensors, for the operations that are made of them. Only matmul_in is recorded.
 #pragma once
 
-#include "core/tensor/tensor_impl.hpp"
+#include "core/autograd/tape.hpp"
 
 namespace norma::detail {
 
@@ -19,6 +19,10 @@ DType common_dtype(std::string_view op, std::string_view name, const Tensor& oth
 
 /// Checks a bias, if there is one, for a weight whose first axis is the outputs.
 void check_bias(std::string_view op, const Tensor& bias, const Tensor& weight, const Tensor& x);
+
+/// Saves an operand's `copy` in the product's dtype. Of a narrower constant, such as a frozen weight, it saves the
+/// original, which backward widens again.
+[[nodiscard]] Saved save_operand(const Tensor& original, const Tensor& copy);
 
 /// GEMMs of two matrices, or of two equal batches of them, that go to the device together.
 class GemmGroup {

@@ -1,5 +1,6 @@
 #include <norma/create.hpp>
 #include <norma/ops.hpp>
+#include <norma/ops/indexing.hpp>
 
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
@@ -63,6 +64,14 @@ Tensor embedding(const Tensor& table, const Tensor& indices) {
   require_defined("embedding", "the table", table);
   if (table.rank() != 2) fail("embedding: the table has shape {}, but needs [count, width]", table.shape());
   return select("embedding", table, 0, indices);
+}
+
+Tensor ops::one_hot(const Tensor& indices, int64_t classes) {
+  require_defined("one_hot", "indices", indices);
+  if (classes < 1) fail("one_hot: got {} classes, but needs 1 or more", classes);
+  const Tensor all = arange(classes, {DType::i64, indices.device()});
+  const Tensor checked = norma::select("one_hot", all, 0, indices);
+  return eq(unsqueeze(checked, -1), all).to(DType::i64);
 }
 
 }  // namespace norma

@@ -54,15 +54,19 @@ struct GemmGradient {
   std::vector<Tensor> operator()(const BackwardContext& context) const {
     if (context.is_recorded) return recorded(context);
     const Tensor dy = context.grads[0].to(dtype);
+    const auto widened = [&](const Saved& saved) {
+      const Tensor x = saved.get();
+      return size_of(x.dtype()) < size_of(dtype) ? converted("matmul", x, dtype) : x;
+    };
     GemmGroup gemms(dtype, dy.device());
     std::vector<Tensor> grads(3);
-    if (context.needs(0)) grads[0] = gemms.add(dy, transposed(b.get()), {}, a_dtype);
+    if (context.needs(0)) grads[0] = gemms.add(dy, transposed(widened(b)), {}, a_dtype);
     if (context.needs(1) && b_transposed) {
       // A transposed operand gets a transposed gradient, which is contiguous again when it reaches the weight.
-      grads[1] = transposed(gemms.add(transposed(dy), a.get(), {}, b_dtype));
+      grads[1] = transposed(gemms.add(transposed(dy), widened(a), {}, b_dtype));
       if (context.needs(2)) grads[2] = gemms.add_row_sums(bias_dtype);
     } else if (context.needs(1)) {
-      grads[1] = gemms.add(transposed(a.get()), dy, {}, b_dtype);
+      grads[1] = gemms.add(transposed(widened(a)), dy, {}, b_dtype);
     }
     gemms.run();
     if (context.needs(2) && !grads[2].defined()) grads[2] = sum(dy, 0);
@@ -101,10 +105,11 @@ Tensor recorded_gemm(std::string_view op, DType dtype, DType result, const Tenso
   note_work(y.impl(), op, dtype, a, b, bias);
   if (gelu != nullptr && gelu->defined()) note_work(gelu->impl(), y);
   if (!is_recorded(a, b, bias)) return y;
-  return record_one(op, std::move(y), {a, b, bias},
-                    GemmGradient{save(is_recorded(b) ? left : Tensor()), save(is_recorded(a) ? right : Tensor()), dtype,
-                                 a.dtype(), b.dtype(), bias.defined() ? bias.dtype() : dtype, is_transposed(b)},
-                    kTwiceDifferentiable);
+  return record_one(
+      op, std::move(y), {a, b, bias},
+      GemmGradient{is_recorded(b) ? save_operand(a, left) : Saved(), is_recorded(a) ? save_operand(b, right) : Saved(),
+                   dtype, a.dtype(), b.dtype(), bias.defined() ? bias.dtype() : dtype, is_transposed(b)},
+      kTwiceDifferentiable);
 }
 
 /// [..., k] times [k, n], as one matrix product.

@@ -55,7 +55,7 @@ Tensor pad_by_reflection(Tensor x, const std::vector<int64_t>& padding) {
 /// The places of the new elements are computed in the precision that PyTorch uses, so that they round the same way.
 Tensor resample_axis(const Tensor& x, int axis, int64_t size, const InterpolateOptions& options) {
   const auto from = static_cast<double>(x.size(axis)), to = static_cast<double>(size);
-  const auto at = [&](const Tensor& indices) { return index_select_in_layout(x, axis, clamp(indices, {}, from - 1)); };
+  const auto at = [&](const Tensor& indices) { return index_select_in_layout(x, axis, clamp(indices, 0, from - 1)); };
   const double step = options.scale_factor ? 1 / *options.scale_factor : from / to;
   if (options.mode == InterpolateMode::nearest) {
     const DType dtype = std::max(from, to) <= 0x1p24 ? DType::f32 : DType::f64;
@@ -63,9 +63,18 @@ Tensor resample_axis(const Tensor& x, int axis, int64_t size, const InterpolateO
   }
   const Tensor counted = arange(size, x.options());
   const Tensor places =
-      options.align_corners ? counted * (size > 1 ? (from - 1) / (to - 1) : 0) : relu((counted + 0.5) * step - 0.5);
-  const Tensor before = places.to(DType::i64), weight = lying_along(places - before, axis, x.rank());
-  return at(before) * (1 - weight) + at(before + 1) * weight;
+      options.align_corners ? counted * (size > 1 ? (from - 1) / (to - 1) : 0) : (counted + 0.5) * step - 0.5;
+  if (options.mode == InterpolateMode::linear) {
+    const Tensor before = relu(places).to(DType::i64), weight = lying_along(relu(places) - before, axis, x.rank());
+    return at(before) * (1 - weight) + at(before + 1) * weight;
+  }
+  // Keys' cubic convolution, at distances up to 1 and from 1 to 2.
+  constexpr double kSlope = -0.75;
+  const auto near = [](const Tensor& d) { return ((kSlope + 2) * d - (kSlope + 3)) * d * d + 1; };
+  const auto far = [](const Tensor& d) { return ((kSlope * d - 5 * kSlope) * d + 8 * kSlope) * d - 4 * kSlope; };
+  const Tensor before = where(places < 0, -1, places.to(DType::i64)), t = lying_along(places - before, axis, x.rank());
+  return at(before - 1) * far(t + 1) + at(before) * near(t) + at(before + 1) * near(1 - t) +
+         at(before + 2) * far(2 - t);
 }
 
 int64_t interpolated_size(const Tensor& x, int axis, const InterpolateOptions& options) {
@@ -102,8 +111,8 @@ Tensor pad(const Tensor& x, const std::vector<int64_t>& padding, PadMode mode, d
 
 Tensor interpolate(const Tensor& x, const InterpolateOptions& options) {
   const backend::Trace trace("interpolate");
-  const bool is_linear = options.mode == InterpolateMode::linear;
-  (is_linear ? require_floating : require_defined)("interpolate", "x", x);
+  const bool blends = options.mode != InterpolateMode::nearest;
+  (blends ? require_floating : require_defined)("interpolate", "x", x);
   if (x.rank() < 3)
     fail("interpolate: x has shape {}, but needs [batch, channels] and at least one more axis", x.shape());
   if (options.size.empty() != options.scale_factor.has_value()) {
@@ -113,14 +122,18 @@ Tensor interpolate(const Tensor& x, const InterpolateOptions& options) {
     fail("interpolate: got size [{}], but shape {} needs one number, or one for each axis after the channels",
          fmt::join(options.size, ", "), x.shape());
   }
-  if (options.align_corners && !is_linear) fail("interpolate: got align_corners, which needs the linear mode");
-  Tensor y = is_linear ? in_wide_dtype(x) : x;
+  if (options.align_corners && !blends)
+    fail("interpolate: got align_corners, which needs the linear or the cubic mode");
+  Tensor y = blends ? in_wide_dtype(x) : x;
+  bool is_resampled = false;
   // The last axis is the slowest to index, so it goes first, before up-sampling has made the tensor larger.
   for (int axis = x.rank() - 1; axis >= 2; --axis) {
     const int64_t size = interpolated_size(x, axis, options);
-    if (size != x.size(axis)) y = resample_axis(y, axis, size, options);
+    // As in PyTorch, only the cubic mode applies a factor that is too close to 1 to change the size.
+    const bool shifts = options.mode == InterpolateMode::cubic && options.scale_factor.value_or(1) != 1;
+    if (size != x.size(axis) || shifts) y = resample_axis(y, axis, size, options), is_resampled = true;
   }
-  y = y.shape() == x.shape() ? x.clone() : y.to(x.dtype());
+  y = is_resampled ? y.to(x.dtype()) : x.clone();
   return layout_of(x) == Layout::channels_last ? y.channels_last() : y;
 }
 

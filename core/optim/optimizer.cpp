@@ -60,11 +60,11 @@ Optimizer::Optimizer(const char* name, std::vector<ParamGroup> groups, double lr
     for (auto& [key, parameter] : group.parameters) {
       require_floating(name, "parameter " + key, parameter);
       const auto [owner, is_new] = owners.emplace(&parameter.impl(), &group);
-      if (owner->second != &group || !names.insert(key).second) {
-        fail("{}: parameter {} is in two groups, but needs to be in one", name, key);
-      }
+      if (owner->second != &group) fail("{}: parameter {} is in two groups, but needs to be in one", name, key);
       if (!is_new) continue;  // a tied weight
-      entries_.push_back({key,
+      std::string unique = key;
+      while (!names.insert(unique).second) unique = fmt::format("{}.{}", &group - groups.data(), unique);
+      entries_.push_back({unique,
                           std::move(parameter),
                           checked_rate(name, "lr_scale", group.lr_scale),
                           checked_rate(name, "weight_decay", group.weight_decay.value_or(weight_decay)),

@@ -11,12 +11,6 @@ using backend::UpdateRule;
 
 namespace {
 
-std::vector<ParamGroup> named_by_position(std::vector<Tensor> parameters) {
-  ParamGroup group;
-  for (std::size_t i = 0; i < parameters.size(); ++i) group.parameters[std::to_string(i)] = std::move(parameters[i]);
-  return {group};
-}
-
 std::vector<std::string> sgd_moments(const SGDConfig& config) {
   if (!(config.momentum >= 0) || std::isinf(config.momentum) || (config.nesterov && config.momentum == 0)) {
     fail("SGD: momentum is {}, but needs to be finite and 0 or more, and above 0 with nesterov", config.momentum);
@@ -27,16 +21,16 @@ std::vector<std::string> sgd_moments(const SGDConfig& config) {
 
 }  // namespace
 
-SGD::SGD(std::vector<Tensor> parameters, const SGDConfig& config)
-    : SGD(named_by_position(std::move(parameters)), config) {}
+SGD::SGD(const std::vector<Tensor>& parameters, const SGDConfig& config)
+    : SGD(std::vector{ParamGroup{parameters}}, config) {}
 
 SGD::SGD(std::vector<ParamGroup> groups, const SGDConfig& config)
     : Optimizer("SGD", std::move(groups), config.lr, config.weight_decay, sgd_moments(config)), config_(config) {}
 
 void SGD::step() { apply({.kind = UpdateRule::Kind::sgd, .beta1 = config_.momentum, .nesterov = config_.nesterov}); }
 
-AdamW::AdamW(std::vector<Tensor> parameters, const AdamWConfig& config)
-    : AdamW(named_by_position(std::move(parameters)), config) {}
+AdamW::AdamW(const std::vector<Tensor>& parameters, const AdamWConfig& config)
+    : AdamW(std::vector{ParamGroup{parameters}}, config) {}
 
 AdamW::AdamW(std::vector<ParamGroup> groups, const AdamWConfig& config)
     : Optimizer("AdamW", std::move(groups), config.lr, config.weight_decay, {"exp_avg", "exp_avg_sq"}),

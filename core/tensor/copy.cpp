@@ -7,6 +7,7 @@
 #include "core/tensor/fingerprint.hpp"
 #include "core/tensor/layout.hpp"
 #include "core/tensor/map.hpp"
+#include "core/tensor/unloaded.hpp"
 
 namespace norma {
 namespace detail {
@@ -83,7 +84,12 @@ void Tensor::copy_from(const Tensor& source) {
   const bool direct = source.device() == device() && !detail::may_overlap(impl(), source.impl());
   const detail::TapeImpl* tape = detail::recording_tape();
   const std::uint64_t pass = tape != nullptr && is_floating(dtype()) ? tape->pass_of(source) : 0;
-  detail::copy_on_device(impl(), direct ? source : detail::copy_of(source, {source.dtype(), device()}));
+  const Tensor values = direct ? source : detail::copy_of(source, {source.dtype(), device()});
+  {
+    const detail::Overwriting overwriting(*this);
+    detail::copy_on_device(impl(), values);
+  }
+  detail::inherit_unloaded(*this);
   detail::note_write(*this, pass);
 }
 
@@ -93,6 +99,7 @@ void Tensor::fill(double value) {
   if (detail::is_changed_already(impl().storage->maker)) return;
   // Where the value is exact in f32, the narrower arithmetic does.
   const DType compute = static_cast<float>(value) == value && dtype() != DType::f64 ? DType::f32 : DType::f64;
+  const detail::Overwriting overwriting(*this);
   detail::map_into(impl(), detail::MapOp::copy, compute, {value});
   detail::note_write(*this, 0);
 }

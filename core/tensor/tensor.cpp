@@ -1,6 +1,7 @@
 #include <norma/create.hpp>
 
 #include "core/tensor/capture_record.hpp"
+#include "core/tensor/unloaded.hpp"
 
 namespace norma {
 
@@ -20,6 +21,7 @@ TensorOptions Tensor::options() const { return {dtype(), device()}; }
 
 void* Tensor::data_ptr() const {
   impl().storage->is_exposed.store(true, std::memory_order_relaxed);
+  const detail::Overwriting by_the_caller(*this);
   return detail::array_of(impl()).data;
 }
 
@@ -60,6 +62,7 @@ Tensor make_tensor(View view) { return Tensor(std::make_shared<TensorImpl>(std::
 backend::Array array_of(const View& view) {
   Storage& storage = *view.storage;
   if (storage.data == nullptr) return {nullptr, view.dtype};
+  if (storage.unloaded) note_use_of_unloaded(storage);
   if (CaptureRecord* capture_record = CaptureRecord::current()) capture_record->note_use(view.storage);
   if (storage.device.is_cuda()) {
     backend::Backend& gpu = backend::backend_of(storage.device);

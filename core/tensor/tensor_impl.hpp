@@ -22,6 +22,8 @@ std::uint64_t new_serial();
 /// The serial of the CheckpointRun that this thread is in, or 0.
 std::uint64_t checkpoint_run();
 
+struct Unloaded;
+
 struct Storage {
   Device device;
   void* data = nullptr;
@@ -31,6 +33,7 @@ struct Storage {
   // The last copy_from of a recorded value into it: the pass of the tape, or 0, and the version that it left.
   std::atomic<std::uint64_t> copy_pass = 0, copy_version = 0;
   std::atomic<bool> is_exposed = false;  // by data_ptr(), so it may change while its version stays
+  std::shared_ptr<Unloaded> unloaded;    // see unloaded.hpp
   // See fingerprint.hpp. What no checkpoint has made is like nothing else.
   std::uint64_t maker = checkpoint_run(), origin = maker != 0 ? 0 : new_serial();
 };
@@ -53,6 +56,7 @@ struct TensorImpl : View {
   std::uint64_t version;   // of the buffer, when this handle was made or recorded
   bool is_frozen = false;  // a constant on purpose, by set_requires_grad(false) or as a leaf's detach()
   bool got_grad = false;   // by set_grad, at any time
+  bool is_listed = false;  // as a parameter, by a module's visit
   // A leaf that requires a gradient:
   bool is_leaf = false;
   std::uint64_t maker = 0;  // the CheckpointRun that made it one

@@ -22,7 +22,7 @@ std::vector<int64_t> for_spatial_axes(In x, std::vector<int64_t> all, std::size_
   return all;
 }
 
-constexpr auto kLinear = InterpolateMode::linear;
+constexpr auto kLinear = InterpolateMode::linear, kCubic = InterpolateMode::cubic;
 
 // clang-format off
 const std::map<std::string, Tensor (*)(In, In)> kEveryday = {
@@ -49,6 +49,11 @@ const std::map<std::string, Tensor (*)(In, In)> kEveryday = {
     {"var axes", [](In a, In) { return var(a, {0, -1}, 0, true); }},
     {"var last", [](In a, In) { return var(a, -1); }},
     {"var overcorrected", [](In a, In) { return var(a.detach(), 0, 9); }},
+    {"vector_norm", [](In a, In) { return vector_norm(a); }},
+    {"vector_norm axes", [](In a, In) { return vector_norm(a, {0, -1}, true); }},
+    {"vector_norm of zeros", [](In a, In b) { return vector_norm(a * (b.slice(-1, 0, 1) > 0), -1); }},
+    {"one_hot", [](In a, In) { return one_hot(scattered_indices(a, -1, a.shape()), 7); }},
+    {"where number", [](In a, In b) { return where(b > 0, 2.5, a); }},
     {"logsumexp", [](In a, In) { return logsumexp(a, -1); }},
     {"logsumexp axes", [](In a, In) { return logsumexp(a, {0, -2}, true); }},
     {"cumsum", [](In a, In) { return cumsum(a, -1); }},
@@ -92,6 +97,9 @@ const std::map<std::string, Tensor (*)(In, In)> kEveryday = {
     {"linear corners", [](In a, In) {
        return interpolate(a, {.size = for_spatial_axes(a, {7, 1, 2}), .mode = kLinear, .align_corners = true});
      }},
+    {"cubic", [](In a, In) { return interpolate(a, {.scale_factor = 1.7, .mode = kCubic}); }},
+    {"cubic size", [](In a, In) { return interpolate(a, {.size = {2, 7}, .mode = kCubic}); }},
+    {"cubic corners", [](In a, In) { return interpolate(a, {.size = {7, 1}, .mode = kCubic, .align_corners = true}); }},
     {"rotary", [](In a, In b) {
        const Tensors tables = split(select(b, 0, 0), b.size(-1) / 2, -1);
        return rotary(a, tables.front(), tables.back());

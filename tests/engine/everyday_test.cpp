@@ -225,7 +225,7 @@ CPU_TEST("everyday: an error names the operation that was called") {
   CHECK_ERROR(ops::interpolate(x, {}), "interpolate: got neither");
   CHECK_ERROR(ops::interpolate(x, {.size = {2, 2}}), "interpolate: got size [2, 2]");
   CHECK_ERROR(ops::interpolate(x, {.scale_factor = 0.1}), "interpolate: axis 2");
-  CHECK_ERROR(ops::interpolate(x, {.scale_factor = 2, .align_corners = true}), "needs the linear mode");
+  CHECK_ERROR(ops::interpolate(x, {.scale_factor = 2, .align_corners = true}), "needs the linear or the cubic mode");
   CHECK_ERROR(ops::linspace(0, 1, -1), "linspace:");
   CHECK_ERROR(ops::randint(3, 3, 1), "randint: got the range [3, 3)");
   CHECK_ERROR(ops::multinomial(ones(3), 4), "multinomial: got 4 samples");

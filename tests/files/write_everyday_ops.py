@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.nn import functional as F
 
 NAME = "everyday_ops.safetensors"
@@ -58,6 +59,11 @@ CASES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "var axes": lambda a, b: a.var((0, -1), correction=0, keepdim=True),
     "var last": lambda a, b: a.var(-1),
     "var overcorrected": lambda a, b: a.detach().var(0, correction=9),
+    "vector_norm": lambda a, b: vector_norm(a),
+    "vector_norm axes": lambda a, b: vector_norm(a, dim=(0, -1), keepdim=True),
+    "vector_norm of zeros": lambda a, b: vector_norm(a * (b[..., :1] > 0), dim=-1),
+    "one_hot": lambda a, b: F.one_hot(indices(a, -1, list(a.shape)), 7),
+    "where number": lambda a, b: torch.where(b > 0, 2.5, a),
     "logsumexp": lambda a, b: a.logsumexp(-1),
     "logsumexp axes": lambda a, b: a.logsumexp((0, -2), True),
     "cumsum": lambda a, b: a.cumsum(-1),
@@ -91,6 +97,9 @@ CASES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "linear": lambda a, b: interpolate_linear(a, scale_factor=1.7),
     "linear size": lambda a, b: interpolate_linear(a, size=[2, 7, 1][: a.dim() - 2]),
     "linear corners": lambda a, b: interpolate_linear(a, size=[7, 1, 2][: a.dim() - 2], align_corners=True),
+    "cubic": lambda a, b: interpolate_cubic(a, scale_factor=1.7),
+    "cubic size": lambda a, b: interpolate_cubic(a, size=[2, 7]),
+    "cubic corners": lambda a, b: interpolate_cubic(a, size=[7, 1], align_corners=True),
     "rotary": lambda a, b: rotary(a, *b[0].chunk(2, -1)),
     "linspace": lambda a, b: torch.linspace(0.5, 9.25, a.numel(), dtype=a.dtype),
     "zeros_like": lambda a, b: torch.zeros_like(a),
@@ -104,6 +113,12 @@ def interpolate_linear(x: Tensor, **options: object) -> Tensor:
     if not x.isfinite().all() and any(old == new for old, new in zip(x.shape[2:], y.shape[2:], strict=True)):
         raise ValueError("Norma leaves an axis alone that keeps its size, where PyTorch makes NaN of 0 * inf")
     return y
+
+
+def interpolate_cubic(x: Tensor, **options: object) -> Tensor:
+    if not x.is_floating_point() or not x.isfinite().all():
+        raise TypeError("Norma needs floats, and leaves an axis alone that keeps its size")
+    return F.interpolate(x, mode="bicubic", **options)
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

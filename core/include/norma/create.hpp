@@ -56,6 +56,9 @@ template <class T>
 /// A tensor filled with `value`, converted to the dtype.
 [[nodiscard]] NORMA_API Tensor full(const Shape& shape, double value, const TensorOptions& options = {});
 
+/// A scalar, as in `tensor(0.07)`.
+[[nodiscard]] inline Tensor tensor(double value, const TensorOptions& options = {}) { return full({}, value, options); }
+
 /// The values 0, 1, ..., count − 1. The default dtype is f32 here too, so ask for i64 to make indices.
 [[nodiscard]] NORMA_API Tensor arange(std::int64_t count, const TensorOptions& options = {});
 

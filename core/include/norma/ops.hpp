@@ -40,6 +40,30 @@ namespace norma {
 [[nodiscard]] NORMA_API Tensor operator/(const Tensor& a, double b);
 [[nodiscard]] NORMA_API Tensor operator/(double a, const Tensor& b);
 
+namespace detail {
+/// Returns x, unless it is a parameter, whose other handles `op` would leave as they were.
+NORMA_API Tensor& assignable(const char* op, Tensor& x);
+}  // namespace detail
+
+/// `x += y` is `x = x + y`, and the others are alike. They are differentiable, and other handles keep the old values.
+/// That would lose an update of a parameter, so they throw Error for one, and for a leaf that has a `grad()`.
+template <class Other>
+Tensor& operator+=(Tensor& x, const Other& y) {
+  return x = detail::assignable("+", x) + y;
+}
+template <class Other>
+Tensor& operator-=(Tensor& x, const Other& y) {
+  return x = detail::assignable("-", x) - y;
+}
+template <class Other>
+Tensor& operator*=(Tensor& x, const Other& y) {
+  return x = detail::assignable("*", x) * y;
+}
+template <class Other>
+Tensor& operator/=(Tensor& x, const Other& y) {
+  return x = detail::assignable("/", x) / y;
+}
+
 /// The negative of each element. Throws Error for a boolean tensor.
 [[nodiscard]] NORMA_API Tensor operator-(const Tensor& x);
 
@@ -110,6 +134,7 @@ namespace norma {
 /// Takes a where the boolean `condition` is true, and b elsewhere. All three broadcast.
 [[nodiscard]] NORMA_API Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b);
 [[nodiscard]] NORMA_API Tensor where(const Tensor& condition, const Tensor& a, double b);
+[[nodiscard]] NORMA_API Tensor where(const Tensor& condition, double a, const Tensor& b);
 
 /// Picks the slices of x at `indices` along `axis`. The shape of `indices` takes the place of that axis. x may have any
 /// dtype. The indices are i64, i32 or u8, and each is at least 0 and below the size of the axis.

@@ -22,9 +22,23 @@ class Module;
 
 namespace optim {
 
-/// Parameters that share a learning rate and a weight decay.
+/// Parameters by name. Those of a list are named "0", "1", ...
+struct NamedParameters : StateDict {
+  using StateDict::StateDict;
+  /// Takes the result of `named_parameters`.
+  NamedParameters(StateDict named) : StateDict(std::move(named)) {}
+  /// Takes the result of `parameters`.
+  NamedParameters(const std::vector<Tensor>& list) {
+    for (const Tensor& parameter : list) emplace(std::to_string(size()), parameter);
+  }
+  /// Takes a list in braces.
+  NamedParameters(std::initializer_list<Tensor> list) : NamedParameters(std::vector(list)) {}
+};
+
+/// Parameters that share a learning rate and a weight decay. In the optimizer's state, a name that an earlier group has
+/// too gets this group's index in front, as in "1.bias".
 struct ParamGroup {
-  StateDict parameters = {};                ///< By name. No name or tensor may be in two groups.
+  NamedParameters parameters = {};          ///< No tensor may be in two groups.
   double lr_scale = 1;                      ///< Multiplies the optimizer's learning rate.
   std::optional<double> weight_decay = {};  ///< Replaces the optimizer's weight decay.
 };
@@ -124,7 +138,7 @@ struct NORMA_API SGD : Optimizer {
   /// Optimises the `named_parameters()` of `model`.
   explicit SGD(nn::Module& model, const SGDConfig& config = {});
   /// Optimises `parameters`, which are named "0", "1", ... in the state.
-  explicit SGD(std::vector<Tensor> parameters, const SGDConfig& config = {});
+  explicit SGD(const std::vector<Tensor>& parameters, const SGDConfig& config = {});
   /// Optimises groups that each have their own learning rate and weight decay.
   explicit SGD(std::vector<ParamGroup> groups, const SGDConfig& config = {});
   /// With d = grad + weight_decay·p and m = momentum·m + d, it subtracts lr·m from each parameter p. With `nesterov`,
@@ -149,7 +163,7 @@ struct NORMA_API AdamW : Optimizer {
   /// Optimises the `named_parameters()` of `model`.
   explicit AdamW(nn::Module& model, const AdamWConfig& config = {});
   /// Optimises `parameters`, which are named "0", "1", ... in the state.
-  explicit AdamW(std::vector<Tensor> parameters, const AdamWConfig& config = {});
+  explicit AdamW(const std::vector<Tensor>& parameters, const AdamWConfig& config = {});
   /// Optimises groups that each have their own learning rate and weight decay.
   explicit AdamW(std::vector<ParamGroup> groups, const AdamWConfig& config = {});
   /// Subtracts lr·(weight_decay·p + m / (sqrt(v) + eps)) from each parameter p, where m and v are the bias-corrected

@@ -86,6 +86,8 @@ class NORMA_API Tensor {
   [[nodiscard]] Tensor to(DType dtype) const;
   /// A copy on another device, or this tensor if it is there already.
   [[nodiscard]] Tensor to(Device device) const;
+  /// Both of those, as in `x.to(y.options())`.
+  [[nodiscard]] Tensor to(const TensorOptions& options) const { return to(options.device).to(options.dtype); }
   /// The same elements in another shape, of which one size may be -1 and is then inferred. The result is a view if this
   /// tensor is contiguous, and otherwise a copy.
   [[nodiscard]] Tensor reshape(const Shape& shape) const;

@@ -42,4 +42,5 @@
 #include <norma/nn/pool.hpp>
 #include <norma/nn/rms_norm.hpp>
 #include <norma/nn/sequential.hpp>
+#include <norma/nn/training_file.hpp>
 #include <norma/nn/weight_norm.hpp>

@@ -46,6 +46,9 @@ namespace norma::ops {
 /// smaller than `indices` on any axis. The order of the additions is the same in each run.
 [[nodiscard]] NORMA_API Tensor scatter_add(const Tensor& x, int axis, const Tensor& indices, const Tensor& source);
 
+/// An i64 tensor with a new last axis of size `classes`, which is 1 at each of `indices` and 0 elsewhere.
+[[nodiscard]] NORMA_API Tensor one_hot(const Tensor& indices, std::int64_t classes);
+
 /// A copy of x with the order of its elements reversed along each of `axes`.
 [[nodiscard]] NORMA_API Tensor flip(const Tensor& x, const Axes& axes);
 

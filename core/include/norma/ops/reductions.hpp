@@ -19,6 +19,11 @@ namespace norma::ops {
 [[nodiscard]] NORMA_API Tensor var(const Tensor& x);
 [[nodiscard]] NORMA_API Tensor var(const Tensor& x, const Axes& axes, double correction = 1, bool keepdim = false);
 
+/// sqrt(Σx²) of all elements of a floating-point x, or that over `axes`, which stay with size 1 if `keepdim` is set.
+/// Its gradient at zero is 0, and the squares neither overflow nor underflow.
+[[nodiscard]] NORMA_API Tensor vector_norm(const Tensor& x);
+[[nodiscard]] NORMA_API Tensor vector_norm(const Tensor& x, const Axes& axes, bool keepdim = false);
+
 /// log(Σexp(x)) over `axes`, which stay with size 1 if `keepdim` is set. Large values do not overflow, an empty axis
 /// gives −∞, and integers give f32.
 [[nodiscard]] NORMA_API Tensor logsumexp(const Tensor& x, const Axes& axes, bool keepdim = false);

@@ -25,6 +25,7 @@ enum class PadMode {
 enum class InterpolateMode {
   nearest,  ///< Output i is input ⌊i / scale⌋, as in PyTorch's "nearest". It takes any dtype.
   linear,   ///< Linear along each axis, which is PyTorch's "linear", "bilinear" or "trilinear".
+  cubic,    ///< Cubic along each axis, which is PyTorch's "bicubic". It may overshoot the input's range.
 };
 
 /// The options of `interpolate`, which needs either `size` or `scale_factor`.
@@ -32,7 +33,7 @@ struct InterpolateOptions {
   std::vector<std::int64_t> size = {};      ///< The new size of each axis after the channels, or one for all of them.
   std::optional<double> scale_factor = {};  ///< Multiplies the size of each of those axes, which is then rounded down.
   InterpolateMode mode = InterpolateMode::nearest;  ///< How the values are found.
-  /// For `linear`: the centres of the first and last elements stay in place, and not their outer edges.
+  /// Not for `nearest`: the centres of the first and last elements stay in place, and not their outer edges.
   bool align_corners = false;
 };
 

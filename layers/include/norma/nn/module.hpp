@@ -6,6 +6,7 @@
 #include <memory>
 #include <norma/export.hpp>
 #include <norma/tensor.hpp>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -13,8 +14,13 @@ namespace norma::nn {
 
 class Module;
 
-/// A module shows its parts to a Visitor, by the names that they have in a state dict. Norma's own visitors skip an
-/// undefined tensor.
+/// Chooses tensors by name. Each pattern is the name of a tensor or of a child, in which `*` stands for any text. One
+/// that starts with `!` leaves out what it names, and the last that fits decides. So `{"head", "*.lora_*"}` is the head
+/// and the adapters, and `{"!*.bias"}` is all but the biases.
+using Names = std::vector<std::string>;
+
+/// A module shows its parts to a Visitor, by the names that they have in a state dict, which may have dots. Norma's
+/// own visitors skip an undefined tensor.
 class NORMA_API Visitor {
  public:
   virtual ~Visitor() = default;
@@ -27,6 +33,8 @@ class NORMA_API Visitor {
   virtual void module(std::string_view name, Module& child) = 0;
   /// Says that load_state_dict may find the tensor `name` under `other_name`.
   virtual void alias(std::string_view /*name*/, std::string_view /*other_name*/) {}
+  /// Says that a state dict may lack the tensor `name`, which then keeps its values.
+  virtual void optional(std::string_view /*name*/) {}
   /// Receives a persistent buffer that changes in small steps, such as a running mean. It stays f32 in a 16-bit module.
   virtual void statistic(std::string_view name, Tensor& tensor) { buffer(name, tensor); }
 };
@@ -37,13 +45,21 @@ struct LoadOptions {
   /// Whether a tensor takes its entry's buffer instead of a copy, if the entry is contiguous and has its dtype and
   /// device. Training then changes that entry too, and a Graph that has captured the module must be made anew.
   bool share = false;
+  std::string prefix = {};  ///< Is stripped from the keys that start with it, of which there must be one.
+  Names skip = {};          ///< Keys that are passed over, and tensors of the module that keep their values.
+};
+
+/// What a load that is not strict has passed over.
+struct LoadResult {
+  std::vector<std::string> missing;     ///< The module's tensors that the state lacks.
+  std::vector<std::string> unexpected;  ///< The state's keys that the module lacks, without the prefix.
 };
 
 /// The options of `build_module`.
 struct BuildOptions {
   DType dtype = DType::f32;  ///< The dtype of the floating-point parameters and buffers.
   Device device = {};        ///< The device of all parameters and buffers.
-  bool initialize = true;    ///< If false, the parameters that would be random hold anything until they are loaded.
+  bool initialize = true;    ///< If false, random parameters get no values, and throw Error if read before a load.
 };
 
 /// A layer or a model. A subclass holds its children as plain members, lists them in `visit`, and defines `operator()`
@@ -64,14 +80,22 @@ class NORMA_API Module {
 
   /// All parameters, in the order in which they are visited. A tied weight comes once.
   [[nodiscard]] std::vector<Tensor> parameters();
-  /// All parameters by name. A tied weight comes once, under its first name.
-  [[nodiscard]] StateDict named_parameters();
+  /// The chosen parameters by name. A tied weight is chosen by any of its names, and comes once, under the first.
+  /// Throws Error if a pattern other than "*" fits no parameter.
+  [[nodiscard]] StateDict named_parameters(const Names& names = {"*"});
+  /// Makes the chosen parameters constants, with no gradient. BatchNorm's statistics stop only under `train(false)`.
+  void freeze(const Names& names = {"*"});
+  /// Makes the chosen parameters require a gradient.
+  void unfreeze(const Names& names = {"*"});
+  /// The leaves that `loss`, a result of the live tape, depends on and that `visit` does not list, so that they would
+  /// be neither trained nor saved. Call it before `backward`.
+  [[nodiscard]] std::vector<Tensor> unlisted_leaves(const Tensor& loss);
   /// All parameters and persistent buffers by name, as handles and not copies.
   [[nodiscard]] StateDict state_dict();
   /// Copies the values of `state` into the module's tensors, which keep their dtype and device. If a key or a shape
   /// does not match, it throws Error and changes nothing. A tied weight needs only one of its names. It also throws if
   /// the names of a tied weight have different values, or if a load that is not strict matches no key.
-  void load_state_dict(const StateDict& state, const LoadOptions& options = {});
+  LoadResult load_state_dict(const StateDict& state, const LoadOptions& options = {});
   /// Moves all tensors to `device` in place. Handles stay valid, and gradients and optimizer state follow.
   void to(Device device);
   /// Converts the floating-point tensors to `dtype` in place, but running statistics to f32 at least. Throws
@@ -98,9 +122,12 @@ class NORMA_API BuildScope {
   ~BuildScope();
   BuildScope(const BuildScope&) = delete;
   BuildScope& operator=(const BuildScope&) = delete;
+  /// Converts and moves the model's other tensors.
+  static void finish(nn::Module& model);
 
  private:
   nn::BuildOptions outer_;
+  bool outer_reads_unloaded_;
 };
 }  // namespace norma::detail
 
@@ -114,9 +141,7 @@ template <class Make>
 [[nodiscard]] auto build_module(const nn::BuildOptions& options, Make make) {
   const detail::BuildScope scope(options);
   auto model = make();
-  nn::Module& base = model;
-  base.to(options.dtype);
-  base.to(options.device);
+  detail::BuildScope::finish(model);
   return model;
 }
 
