@@ -59,7 +59,6 @@ class Backend {
   // These go to the device's library, and note its name as the path. They return false, having written nothing, if
   // there is no library or it has no kernel for the job.
   virtual bool convolve(const Convolution& job) = 0;
-  virtual bool pool(const Windows& job) = 0;
   virtual bool attend(const Attention& /*job*/) { return false; }
   /// Whether `attend` is known to be right for all the passes of such a call.
   virtual bool fuses(const AttentionKind& /*kind*/) { return false; }
@@ -93,8 +92,3 @@ NORMA_INTERNAL_API Backend& cuda_backend(int index);
 inline Backend& backend_of(Device device) { return device.is_cuda() ? cuda_backend(device.index()) : cpu_backend(); }
 
 }  // namespace norma::backend
-
-namespace norma::gpu {
-/// What `allow_tf32` has set.
-bool is_tf32_allowed();
-}  // namespace norma::gpu

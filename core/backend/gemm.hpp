@@ -31,3 +31,8 @@ struct Gemm : GemmSizes {
 inline Reduce row_sums_of(const Gemm& job) { return {ReduceOp::sum, {1, job.k, job.m}, job.a.values, job.row_sums}; }
 
 }  // namespace norma::backend
+
+namespace norma::gpu {
+/// What `allow_tf32` has set.
+bool is_tf32_allowed();
+}  // namespace norma::gpu

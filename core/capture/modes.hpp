@@ -10,10 +10,3 @@ namespace norma::detail {
 void note_mode(const std::shared_ptr<bool>& mode);
 
 }  // namespace norma::detail
-
-namespace norma::gpu {
-
-/// What `allow_tf32` has set.
-bool is_tf32_allowed();
-
-}  // namespace norma::gpu

@@ -46,7 +46,6 @@ class CpuBackend final : public Backend {
   void softmax(const Softmax& job) override { kernels().softmax(job); }
   void window_op(const Windows& job) override { kernels().window_op(job); }
   bool convolve(const Convolution& job) override { return cpu::convolve(job); }
-  bool pool(const Windows& job) override { return cpu::pool(job); }
   void gemm(std::span<const Gemm> jobs) override {
     for (const Gemm& job : jobs) cpu::gemm(job);
   }

@@ -1,9 +1,6 @@
 // Convolutions through oneDNN, by its C interface, which compiles much faster than its C++ one.
 #include "core/cpu/kernels.hpp"
 
-// Norma's own pooling moves no more memory than oneDNN's, in whose max pooling a NaN does not win.
-bool norma::cpu::pool(const Windows& /*job*/) { return false; }
-
 #ifndef NORMA_HAS_DNNL
 
 bool norma::cpu::convolve(const Convolution& /*job*/) { return false; }

@@ -28,7 +28,6 @@ const Kernels& kernels();
 
 void gemm(const Gemm& job);
 bool convolve(const Convolution& job);
-bool pool(const Windows& job);
 void scan(const Scan& job);
 void sort(const Sort& job);
 void clip(const Clip& job);

@@ -93,7 +93,6 @@ void Sliding::run(backend::WindowOp op, const Tensor& image, const Tensor& windo
                           x,  array_of(image), array_of(windows), array_of(chosen).as<std::int32_t>()};
   if (job.pools()) {
     job.channels_last = layout == Layout::channels_last;
-    if (backend_of(image).pool(job)) return;
     note_path("windows");
   }
   backend_of(image).window_op(job);

@@ -6,6 +6,5 @@ namespace norma::gpu::cudnn {
 int version() { return 0; }
 bool attend(Queue& /*queue*/, const Attention& /*job*/) { return false; }
 bool convolve(Queue& /*queue*/, const Convolution& /*job*/) { return false; }
-bool pool(Queue& /*queue*/, const Windows& /*job*/) { return false; }
 
 }  // namespace norma::gpu::cudnn

@@ -14,6 +14,5 @@ inline bool is_available() { return version() > 0; }
 
 bool attend(Queue& queue, const Attention& job);
 bool convolve(Queue& queue, const Convolution& job);
-bool pool(Queue& queue, const Windows& job);
 
 }  // namespace norma::gpu::cudnn

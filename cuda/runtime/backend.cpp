@@ -56,7 +56,6 @@ class CudaBackend final : public Backend {
   void softmax(const Softmax& job) override { run(gpu::softmax, job); }
   void window_op(const Windows& job) override { run(gpu::window_op, job); }
   bool convolve(const Convolution& job) override { return run(cudnn::convolve, job); }
-  bool pool(const Windows& job) override { return run(cudnn::pool, job); }
   bool attend(const Attention& job) override { return run(cudnn::attend, job); }
   bool fuses(const AttentionKind& kind) override {
     return cudnn::takes_attention(kind, context().properties().compute_capability, cudnn::version());

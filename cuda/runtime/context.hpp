@@ -8,6 +8,7 @@
 
 #include "core/backend/allocator.hpp"
 #include "core/backend/fault.hpp"
+#include "core/backend/gemm.hpp"
 #include "core/backend/workspace.hpp"
 #include "cuda/runtime/device_properties.hpp"
 
@@ -94,8 +95,6 @@ class Queue {
   std::size_t workspace_used_ = 0;
   std::vector<CachingAllocator::Handle> scratch_;
 };
-
-bool is_tf32_allowed();
 
 /// The architecture of the code that runs on the current device, as 10·major + minor.
 cudaError_t probe_code_version(int& version);
