@@ -46,7 +46,7 @@ ColumnTiling cut_columns(const Norm& norm, int tile_bytes, int threads) {
   const int most = room - (tiling.unaligned ? pack : 0);
   if (is_cut) {
     const int step = std::min(wanted, most) >= 2 * kLineBytes / element ? kLineBytes / element : pack;
-    tiling.columns = even_part(norm.channels, std::min(wanted, most) / step * step, step);
+    tiling.columns = even_part(norm.channels, int64_t{std::min(wanted, most) / step} * step, step);
   } else {
     const int step = tiling.unaligned ? 1 : (takes_sectors ? for_sectors : for_packs);
     const int unit = step * static_cast<int>(norm.channels);

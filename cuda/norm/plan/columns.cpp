@@ -42,7 +42,7 @@ class Rules {
     if (tuning.slice_bytes != 0) {
       Slicing slicing = at_width(kLineBytes);
       slicing.bands = ceil_div(slicing.tile_bytes, tuning.slice_bytes);
-      slicing.two_pass = tuning.two_pass || slicing.partials() > 2 * policy.max_partials;
+      slicing.two_pass = tuning.two_pass || slicing.partials() > int64_t{2} * policy.max_partials;
       return slicing;
     }
     std::optional<Slicing> slicing;
@@ -100,7 +100,7 @@ class Rules {
   std::optional<Slicing> several_waves() const {
     const double slice_bytes = device_.shared_per_sm * policy.slice_share;
     Slicing slicing = at_width(kLineBytes);
-    if (norm_.channels * element_bytes(norm_) >= 4 * slicing.width) {
+    if (norm_.channels * element_bytes(norm_) >= int64_t{4} * slicing.width) {
       // Wider chunks of a group are fewer.
       const double width = slice_bytes / double(norm_.positions);
       slicing = at_width(pow2_floor(int64_t(std::clamp<double>(width, kLineBytes, policy.max_tile_bytes))));
@@ -161,7 +161,8 @@ ColumnPlan plan_slices(const Problem& problem, const Rules& rules, Slicing slici
   const auto& [norm, pass, device, tuning] = problem;
   ColumnPlan plan = cut_positions(problem, cut_columns(norm, slicing.width, threads), slicing.bands);
   const bool is_sliced = plan.slices > 1;
-  const bool exchanges = is_sliced && !slicing.two_pass && plan.slices * plan.tiling.groups <= 2 * policy.max_partials;
+  const bool exchanges =
+      is_sliced && !slicing.two_pass && plan.slices * plan.tiling.groups <= int64_t{2} * policy.max_partials;
   const bool suits_cluster = plan.slices == 2 || (rules.suits_clusters() && plan.threads <= policy.cluster_threads);
   plan.exchange.in_cluster = exchanges && suits_cluster && fits_cluster(problem, plan.slices);
   const int blocks = rules.blocks_per_sm(slicing), partials = exchanges ? static_cast<int>(plan.slices) : 0;

@@ -18,7 +18,10 @@ int register_packs(const Rows& rows, bool keeps) {
 int choose_packs(const Rows& rows, int threads, int most) {
   if (rows.pass.step == Step::rotary) return 2;
   const int kept = rows.segments.unaligned ? 0 : register_packs(rows, true);
-  const auto rows_per_pack = [&](int packs) { return 1.0 * (threads / threads_to_hold(rows, packs)) / packs; };
+  const auto rows_per_pack = [&](int packs) {
+    const int rows_in_block = threads / threads_to_hold(rows, packs);
+    return static_cast<double>(rows_in_block) / packs;
+  };
   int packs = kept > 0 ? kept : most;
   for (int more = packs + 1; more <= most; ++more) {
     const bool has_time =
@@ -28,6 +31,14 @@ int choose_packs(const Rows& rows, int threads, int most) {
   packs = static_cast<int>(std::clamp<int64_t>(rows.packs_to_fill(policy.threads_to_fill_sm), 1, packs));
   const int64_t for_one_block = ceil_div(rows.packs_per_segment, threads);
   return std::min(most, tuned_or(rows.tuning.packs, std::clamp<int64_t>(for_one_block, packs, kMaxPersistentPacks)));
+}
+
+/// A row that would leave half of its third warp idle is faster in two, if the call is long.
+bool fits_two_warps(const Rows& rows, int packs, int most) {
+  return packs == 2 && most >= 3 && rows.pass.step == Step::none && rows.pass.run_length == 0 &&
+         !rows.segments.unaligned && rows.tuning.packs == 0 && rows.tuning.threads == 0 &&
+         rows.packs_per_segment > int64_t{4} * kWarpSize && rows.packs_per_segment <= int64_t{5} * kWarpSize &&
+         rows.packs_to_fill(kMaxThreads) >= int64_t{policy.min_steps} * 3;
 }
 
 /// Whether fewer threads keep up with memory, since the rows cost few instructions for each byte or are few.
@@ -45,10 +56,13 @@ RowPlan choose_threads(const Rows& rows) {
   const int tensors = rows.pass.input_count + (rows.segments.unaligned ? 1 : 0);
   const int most = std::min(register_packs(rows, false), packs_that_fit(rows, tensors, threads, 1));
   int packs = choose_packs(rows, threads, most), threads_per_row = threads_to_hold(rows, packs);
+  if (fits_two_warps(rows, packs, most)) packs = 3, threads_per_row = 2 * kWarpSize, threads = policy.two_warp_threads;
   int64_t slices = 1;
   if (threads_per_row > threads) {
     const auto slices_of = [&](int size) { return ceil_div(rows.packs_per_segment, int64_t{size} * packs); };
-    const auto resident_rows = [&](int size) { return rows.device.sm_count * (kMaxThreads / size) / slices_of(size); };
+    const auto resident_rows = [&](int size) {
+      return int64_t{rows.device.sm_count} * (kMaxThreads / size) / slices_of(size);
+    };
     int best = kMaxThreads;
     for (int size = best / 2; size >= policy.slice_threads; size /= 2) {
       if (resident_rows(size) > resident_rows(best)) best = size;
@@ -97,9 +111,9 @@ RowPlan with_ring(const Rows& rows, RowPlan plan, int stages, bool exchanges) {
 RowPlan with_stages(const Rows& rows, const RowPlan& plan, bool exchanges) {
   const auto with = [&](int stages) { return with_ring(rows, plan, stages, exchanges); };
   const int blocks = kMaxThreads / plan.threads;
-  const auto step_bytes =
-      static_cast<int>(std::min<int64_t>(rows.packs_per_segment, plan.tiling.threads_per_row * plan.packs_per_thread)) *
-      kPackBytes * plan.tiling.rows_per_block * rows.pass.input_count * blocks;
+  const auto step_bytes = static_cast<int>(std::min<int64_t>(
+                              rows.packs_per_segment, int64_t{plan.tiling.threads_per_row} * plan.packs_per_thread)) *
+                          kPackBytes * plan.tiling.rows_per_block * rows.pass.input_count * blocks;
   const int loading = ceil_div(bytes_in_flight(rows.device), step_bytes);
   const int lag = exchanges ? tuned_or(rows.tuning.lag, policy.lag) : 0;
   const int wanted = std::max(2, loading + (plan.persistent.keeps ? 0 : 1) + lag);

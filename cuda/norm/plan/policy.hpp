@@ -106,6 +106,8 @@ struct PersistentPolicy {
   int slice_threads = 128;
   /// Rows that cost few instructions need only this many threads, beside which the next kernel can start.
   int light_threads = 384;
+  /// The threads of a block whose rows take two warps in place of three.
+  int two_warp_threads = 256;
   /// A thread takes more packs than it can keep if a block then has this many times as much work, for so many steps.
   double min_gain = 1.25;
   int min_steps = 8;

@@ -98,7 +98,7 @@ RowTiling with_threads(RowTiling tiling, int threads_per_row, int threads) {
 }
 
 int threads_to_hold(const Rows& rows, int packs) {
-  const int64_t threads = std::min<int64_t>(ceil_div(rows.packs_per_row(), packs), 2 * kMaxBlockThreads);
+  const int64_t threads = std::min<int64_t>(ceil_div(rows.packs_per_row(), packs), int64_t{2} * kMaxBlockThreads);
   if (threads > kWarpSize) return round_up(static_cast<int>(threads), kWarpSize);
   const int fewest = rows.pass.step == Step::rotary ? 1 : tuned_or(rows.tuning.lanes_per_chunk, fewest_lanes(rows));
   return pow2_ceil(std::clamp<int64_t>(fewest, threads, kWarpSize));

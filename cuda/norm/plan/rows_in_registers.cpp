@@ -18,9 +18,9 @@ int usual_packs(const Rows& rows) {
   if (rows.pass.step != Step::none) return usual_packs_with(rows.pass.step);
   if (rows.tuning.packs != 0) return std::clamp(pow2_floor(rows.tuning.packs), 1, kMostPacks);
   // Twice the lanes pay only if all are busy, or if a pack has few elements.
-  const auto packs = static_cast<std::uint64_t>(rows.packs_per_row());
-  if (element_bytes(rows.norm) == 4 ? packs <= 2 * policy.short_row_packs
-                                    : packs <= policy.short_row_packs && std::has_single_bit(packs))
+  const int64_t packs = rows.packs_per_row();
+  if (element_bytes(rows.norm) == 4 ? packs <= int64_t{2} * policy.short_row_packs
+                                    : packs <= policy.short_row_packs && packs == pow2_floor(packs))
     return 2;
   const int threads = threads_to_hold(rows, kUsualPacks);
   const bool takes_one_warp = threads > kWarpSize && rows.packs_per_row() <= policy.one_warp_packs;
@@ -35,6 +35,14 @@ int packs_in_call(const Rows& rows, int usual, int usual_threads) {
   if (row_packs <= policy.one_pack_threads && packs_per_sm <= policy.spread_threads_per_sm) return 1;
   const bool is_small = packs_per_sm <= int64_t{policy.spread_threads_per_sm} * (usual == kMostPacks ? 6 : 2);
   return is_small && row_packs <= 2 * kMaxBlockThreads ? 2 : usual;
+}
+
+/// The kernel for the most packs asks for its parameters later, which suits any row of one warp, and it gives such a
+/// row the same sums. With wide parameters it is short of registers.
+bool may_load_parameters_late(const Rows& rows) {
+  const auto is_narrow = [&](backend::Array parameter) { return !parameter || parameter.dtype == rows.norm.x_dtype; };
+  return element_bytes(rows.norm) == 2 && rows.parameters.per_element && is_narrow(rows.norm.weight) &&
+         is_narrow(rows.norm.bias) && rows.pass.step == Step::none && rows.tuning.packs == 0;
 }
 
 /// `sets` counts the sets of parameters.
@@ -105,7 +113,9 @@ std::optional<RowPlan> plan_rows_in_registers(const Rows& rows) {
   if (has_channels && rows.norm.rows() > rows.device.sm_count) most = policy.channel_row_threads;
   if (usual_threads > std::min(most, tuned_or(rows.tuning.threads, most))) return {};
 
-  const int packs = packs_in_call(rows, usual, usual_threads), threads_per_row = usual_threads * usual / packs;
+  int packs = packs_in_call(rows, usual, usual_threads);
+  const int spread = usual / packs, threads_per_row = usual_threads * spread;
+  if (spread == 1 && threads_per_row == kWarpSize && may_load_parameters_late(rows)) packs = kMostPacks;
   // Rows of several warps would wait for each other at the block's barrier.
   const int threads =
       threads_per_row > kWarpSize ? threads_per_row : std::min(kMaxThreads, block_threads(rows, policy.threads));
@@ -117,7 +127,7 @@ std::optional<RowPlan> plan_rows_in_registers(const Rows& rows) {
   const bool has_few_waves = plan.blocks <= wave * policy.waves_with_lookahead && wave > rows.device.sm_count;
   const bool looks_ahead = has_few_waves || (rows.norm.centred && packs < kMostPacks);
   const int quarters = std::max(0, tuned_or(rows.tuning.lookahead, looks_ahead ? policy.lookahead_quarters : 0));
-  plan.in_registers.spread = std::countr_zero(static_cast<unsigned>(usual / packs));
+  plan.in_registers.spread = std::countr_zero(static_cast<unsigned>(spread));
   plan.in_registers.lookahead = static_cast<int>(wave * quarters / 4);
   return plan;
 }

@@ -40,12 +40,11 @@ class RowForward : public RowWorker<Config, NormForward> {
     if constexpr (!kPerElement) {
       this->load_channel();
     } else if constexpr (Config::kAligned) {
-      if (!this->is(Phase::reduce)) {
-        each_element<kAhead>([&](int i) {
-          ahead_[i] = parameters_;
-          request_parameters(ahead_[i], first_pack() + i * pack_stride());
-        });
-      }
+      const int first = this->is(Phase::reduce) ? chunk.end : first_pack();  // a first pass needs none
+      each_element<kAhead>([&](int i) {
+        ahead_[i] = parameters_;
+        request_parameters(ahead_[i], first + i * pack_stride());
+      });
     }
     if (this->is(Phase::apply)) coefficients.all_stats = saved.get(job);
   }

@@ -144,7 +144,10 @@ class RowInRegisters {
     return pack * (Packs == kMostPacks ? kWarpSize * V : plan_.tiling.pack_stride);
   }
   NORMA_DEVICE bool has(int pack) const { return distance_to(pack) < left_; }
-  NORMA_DEVICE std::size_t offset() const { return std::size_t{row_} * width() + first_; }
+  /// With the most packs, there is no register to keep the first column in.
+  NORMA_DEVICE std::size_t offset() const {
+    return std::size_t{row_} * width() + (Packs == kMostPacks ? width() - left_ : first_);
+  }
   NORMA_DEVICE Values input(int pack) const { return widen<Acc, Held, V>(anew<Held, V>(held_[pack])); }
 
   /// Calls body(pack, at) until a pack is missing. `at` counts elements from the thread's first.
