@@ -209,7 +209,7 @@ DEVICE_TEST("ops::checkpoint: running statistics are updated once, and a cache o
   CHECK(total.item<int>() == 20);
 
   const auto reads_what_it_writes = [&](const Tensor& h) {
-    const Tensor y = h * (total + 1);
+    Tensor y = h * (total + 1);
     total.fill(0);
     return y;
   };

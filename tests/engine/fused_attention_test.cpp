@@ -154,9 +154,8 @@ DEVICE_TEST("attention: the scale applies to the f32 scores, and is not rounded 
     const auto attend = [&](DType of_q, DType of_k) {
       // A mask that needs a gradient rules cuDNN out.
       const Tape tape;
-      const Tensor y =
-          scaled_dot_product_attention(q.to(of_q).to(device), k.to(of_k).to(device), v.to(dtype).to(device),
-                                       {.scale = 0.1, .mask = zeros(2, {.device = device}).set_requires_grad()});
+      Tensor y = scaled_dot_product_attention(q.to(of_q).to(device), k.to(of_k).to(device), v.to(dtype).to(device),
+                                              {.scale = 0.1, .mask = zeros(2, {.device = device}).set_requires_grad()});
       CHECK(ops::last_path() == "blocks");
       return y;
     };
@@ -169,7 +168,8 @@ DEVICE_TEST("attention: the scale applies to the f32 scores, and is not rounded 
 
 DEVICE_TEST("attention: scores near -128 have gradients, with one query and with parts of a tile") {
   for (const auto& [queries, keys] : {std::pair(1, 128), {1, 50}, {16, 16}, {32, 128}, {64, 64}, {150, 150}}) {
-    INFO(queries, " queries and ", keys, " keys");
+    const std::string name = fmt::format("{} queries and {} keys", queries, keys);
+    INFO(name);
     // Softmax ignores this shift of all scores, which 32 columns share so that dq stays as exact as without it.
     const auto shifted = [](int64_t length, double value) {
       return cat({randn({1, 2, length, 32}), full({1, 2, length, 32}, value)}, 3);
@@ -182,7 +182,8 @@ DEVICE_TEST("attention: scores near -128 have gradients, with one query and with
 DEVICE_TEST("attention: more than 65,535 samples or heads have gradients") {
   const int64_t length = device.is_cuda() ? 16 : 2;
   for (const auto& [samples, heads, key_heads] : {std::tuple(65537, 1, 1), {1, 65536, 65536}, {2, 65538, 32769}}) {
-    INFO(samples, " samples and ", heads, " heads");
+    const std::string name = fmt::format("{} samples and {} heads", samples, heads);
+    INFO(name);
     const auto draw = [&, samples = samples](int64_t count) {
       return randn({samples, count, length, length}, {.device = device});
     };
@@ -267,7 +268,8 @@ DEVICE_TEST("attention: dropout drops its share, and trains with wide heads and 
   const TensorOptions on = {DType::bf16, device};
   for (const auto& [queries, width, value_width] :
        {std::tuple(1, 64, 64), {64, 192, 128}, {64, 64, 136}, {64, 256, 256}}) {
-    INFO(queries, " queries of width ", width, " and values of ", value_width);
+    const std::string name = fmt::format("{} queries of width {} and values of {}", queries, width, value_width);
+    INFO(name);
     const int64_t samples = 1024 / queries;
     const Tensor k = zeros({samples, 1, 64, width}, on),
                  v = ones({samples, 1, 64, value_width}, on).set_requires_grad();

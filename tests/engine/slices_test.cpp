@@ -96,7 +96,7 @@ DEVICE_TEST("slices: each row of a leaf costs no gradient of the whole size, in 
   reset_peak_memory(device);
   const int64_t before = memory_stats(device).in_use;
   const Tensor slope = tape.gradients(loss, {x}, {.record = true})[0];
-  CHECK(memory_stats(device).peak - before < 3 * 4 * x.numel());
+  CHECK(memory_stats(device).peak - before < x.numel() * 4 * 3);
   tape.backward(sum(slope));
   CHECK(distance(slope, x * 2) < 1e-6);
   CHECK(values(x.grad()) == Values(x.numel(), 2));

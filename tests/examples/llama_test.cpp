@@ -69,7 +69,7 @@ CPU_TEST("llama: reads each way to write a checkpoint as Transformers does") {
 }
 
 CPU_TEST("llama: names a setting that it does not know or cannot follow") {
-  for (const auto& [variant, cause] : std::map<std::string, std::string>{
+  for (const auto& refused : std::map<std::string, std::string>{
            {R"({"config": {"sliding_window": 4}})", R"("sliding_window", which is unknown)"},
            {R"({"config": {"mlp_bias": true}})", "mlp_bias is true, but needs to be false"},
            {R"({"config": {"hidden_size": null}})", "needs the setting hidden_size"},
@@ -78,7 +78,7 @@ CPU_TEST("llama: names a setting that it does not know or cannot follow") {
            {R"({"config": {"rope_parameters": {"beta_fast": 1}}})", R"(rope_parameters has the setting "beta_fast")"},
            {R"({"generation": {"repetition_penalty": 1.1}})", "repetition_penalty is 1.1"}}) {
     const Workspace folder;
-    write_llama_variant(folder / "model", nlohmann::json::parse(variant));
-    CHECK_REFUSES(folder.run(llama_on(Device::cpu(), "generate", "model") + "1"), cause);
+    write_llama_variant(folder / "model", nlohmann::json::parse(refused.first));
+    CHECK_REFUSES(folder.run(llama_on(Device::cpu(), "generate", "model") + "1"), refused.second);
   }
 }

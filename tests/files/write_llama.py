@@ -36,10 +36,14 @@ def generated(variant: dict[str, Any], ids: torch.Tensor) -> list[int]:
         if "generation" in variant:
             (folder / "generation_config.json").write_text(json.dumps(variant["generation"]))
         tensors = load_file(FOLDER / "model.safetensors")
-        more = {key: tensors["model.embed_tokens.weight"] * factor for key, factor in variant.get("tensors", {}).items()}
+        more = {
+            key: tensors["model.embed_tokens.weight"] * factor for key, factor in variant.get("tensors", {}).items()
+        }
         save_file(tensors | more, folder / "model.safetensors")
         model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        text = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False, pad_token_id=0)
+        text = model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False, pad_token_id=0
+        )
         return text[0, ids.size(1) :].tolist()
 
 

@@ -51,7 +51,8 @@ class ShortRows {
     for (int64_t row = 0; row < rows_; ++row) {
       const A residue = sums[row] * share, excess = residue * sums[row];
       const Moments<A> moments{count, centres[row], residue, squares[row] - excess};
-      is_hard[row] = ((sums[row] != 0) & (2 * excess >= squares[row])) | (scale_needed(moments, norm) != 1);
+      // A branch would keep the loop from becoming vectors.
+      is_hard[row] = (int{sums[row] != 0} & int{2 * excess >= squares[row]}) | int{scale_needed(moments, norm) != 1};
       Stats<A, Centred>::of(moments, norm).save(stats, first_ + row, norm);
     }
     for (int64_t row = 0; row < rows_; ++row) {
