@@ -155,7 +155,8 @@ struct Llama : nn::Module {
         embedding(c.tokens, c.width),
         blocks(c.layers, c),
         norm(c.width, {.eps = c.eps}),
-        head(c.width, c.tokens, {.bias = false}) {
+        head(c.width, c.tokens, {.bias = false}),
+        turns(c.rope.turns(c.head_width, embedding.weight.device())) {
     if (c.is_tied) head.weight = embedding.weight;
   }
   void visit(nn::Visitor& visitor) override {
@@ -165,8 +166,7 @@ struct Llama : nn::Module {
 
   /// The logits of the tokens that follow `ids` [batch, length], which stand at `places` [length].
   Tensor operator()(const Tensor& ids, const Tensor& places, Cache* cache = nullptr) const {
-    const Tensor angles = ops::unsqueeze(places, 1) * c.rope.turns(c.head_width, ids.device());
-    const Tensor cosines = cos(angles), sines = sin(angles);
+    const Tensor angles = ops::unsqueeze(places, 1) * turns, cosines = cos(angles), sines = sin(angles);
 
     Tensor branch = embedding(ids), stream = ops::zeros_like(branch);
     const auto join = [&](const nn::RMSNorm& layer) {
@@ -199,6 +199,7 @@ struct Llama : nn::Module {
   nn::ModuleList<Block> blocks;
   nn::RMSNorm norm;
   nn::Linear head;
+  Tensor turns;  // no buffer, since it has to stay f32 in a 16-bit model
 };
 
 /// The model's tensors under the published names. Those keep apart the projections that one product does here, so each
