@@ -35,6 +35,7 @@ CachingAllocator::CachingAllocator(System system)
     : system_(std::move(system)), caching_(std::getenv("NORMA_NO_CACHE") == nullptr) {}
 
 CachingAllocator::Handle CachingAllocator::allocate(std::size_t bytes) {
+  if (lender_) return lender_(bytes);
   const std::shared_ptr<Timeline> timeline = system_.current_timeline ? system_.current_timeline() : nullptr;
   std::unique_lock lock(mutex_);
   const Inspector* inspector = inspector_;
@@ -145,6 +146,11 @@ void CachingAllocator::free_cached() {
 void CachingAllocator::empty_cache() {
   const std::lock_guard lock(mutex_);
   free_cached();
+}
+
+void CachingAllocator::borrow_from(std::function<Handle(std::size_t)> lender) {
+  lender_ = std::move(lender);
+  system_.current_timeline = {};
 }
 
 MemoryStats CachingAllocator::stats() const {

@@ -60,6 +60,8 @@ class NORMA_INTERNAL_API CachingAllocator {
   /// Orders the calling thread's next work after the work that other timelines have queued on the block.
   void follow_users(const Block& block);
   void empty_cache();
+  /// Takes each later block from another library's allocator, which then answers for caching and for streams.
+  void borrow_from(std::function<Handle(std::size_t)> lender);
 
   MemoryStats stats() const;
   void reset_peak();
@@ -73,6 +75,7 @@ class NORMA_INTERNAL_API CachingAllocator {
   void free_cached();
 
   System system_;
+  std::function<Handle(std::size_t)> lender_;
   bool caching_;
   std::mutex own_mutex_;
   std::mutex& mutex_ = system_.mutex != nullptr ? *system_.mutex : own_mutex_;

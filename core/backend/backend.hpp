@@ -14,14 +14,12 @@
 #include "core/backend/generate.hpp"
 #include "core/backend/index.hpp"
 #include "core/backend/map.hpp"
-#include "core/backend/moments.hpp"
-#include "core/backend/norm.hpp"
+#include "core/backend/norm_job.hpp"
 #include "core/backend/pairs.hpp"
 #include "core/backend/reduce.hpp"
 #include "core/backend/scan.hpp"
 #include "core/backend/softmax.hpp"
 #include "core/backend/sort.hpp"
-#include "core/backend/steps.hpp"
 #include "core/backend/update.hpp"
 #include "core/backend/window.hpp"
 #include "core/backend/workspace.hpp"
@@ -74,14 +72,11 @@ class Backend {
   virtual void dropout(const Dropout& job) = 0;
   virtual void clip(const Clip& job) = 0;
   virtual void update(const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets) = 0;
-  virtual void norm_forward(const NormForward& job, Workspace workspace) = 0;
-  virtual void norm_backward(const NormBackward& job, Workspace workspace) = 0;
-  /// False, with nothing done, if the device does not fuse these steps. It fuses both passes or neither.
-  virtual bool row_steps(const RowSteps& job) = 0;
-  virtual void norm_moments(const NormMoments& job) = 0;
-  // The bytes that a job's Workspace needs. Its pointers are not followed.
-  virtual int64_t workspace_bytes(const NormForward& job) = 0;
-  virtual int64_t workspace_bytes(const NormBackward& job) = 0;
+  /// False, with nothing done, if the device does not fuse the job's steps. One that fuses a forward pass also fuses
+  /// its backward pass.
+  virtual bool norm(const NormJob& job, Workspace workspace) = 0;
+  /// The bytes that the job's Workspace needs. Its pointers are not followed.
+  virtual int64_t workspace_bytes(const NormJob& /*job*/) { return 0; }
 };
 
 // Back ends live until the process ends, so that static tensors can be destroyed in any order.

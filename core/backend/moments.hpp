@@ -28,9 +28,4 @@ struct MomentTargets {
   }
 };
 
-/// With an x, this is a whole forward pass. Without one, it reads the statistics that a forward pass has saved.
-struct NormMoments : NormForward {
-  MomentTargets targets = {};
-};
-
 }  // namespace norma::backend

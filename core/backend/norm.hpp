@@ -17,6 +17,7 @@ enum class Divisor {
 
 /// The most values that a group saves for the backward pass: r, the two parts of the mean, and under a mask the count.
 inline constexpr int kMaxStatFields = 4;
+constexpr int stat_fields_of(bool centred, bool masked) { return centred ? (masked ? kMaxStatFields : 3) : 1; }
 
 /// Powers of two that bring a group back into range, and the limits that call for the larger one.
 template <class A>
@@ -89,7 +90,7 @@ struct Norm {
   Constants<double> as_double = {};
 
   void derive() {
-    stat_fields = centred ? (padding != nullptr ? kMaxStatFields : 3) : 1;
+    stat_fields = stat_fields_of(centred, padding != nullptr);
     const double floor = divisor == Divisor::clamped_length ? eps * eps : eps;
     as_double = Constants<double>::of(eps, floor, static_cast<double>(width()));
     const auto bounded = [](double x) { return static_cast<float>(x < 0x1p127 ? x : 0x1p127); };
@@ -103,7 +104,8 @@ struct Norm {
   }
 };
 
-// Tensors of x's size are contiguous, aligned to 16 bytes and not empty.
+// What the kernels get of a NormJob. Without steps, tensors of x's size are contiguous, aligned to 16 bytes and not
+// empty.
 struct NormForward : Norm {
   const void* x = nullptr;
   void* y = nullptr;

@@ -52,25 +52,21 @@ class CpuBackend final : public Backend {
   bool rounds_operands(const GemmSizes& /*sizes*/) const override { return false; }
 
   // The CPU's scratch depends on the thread count, and comes from the allocator.
-  void norm_forward(const NormForward& job, Workspace /*workspace*/) override {
-    (job.channels_last ? kernels().forward_columns : kernels().forward_rows)(job);
-  }
-  void norm_backward(const NormBackward& job, Workspace /*workspace*/) override {
-    (job.channels_last ? kernels().backward_columns : kernels().backward_rows)(job);
-  }
-  bool row_steps(const RowSteps& job) override {
-    kernels().row_steps(job);
-    return true;
-  }
-  void norm_moments(const NormMoments& job) override {
-    if (job.x != nullptr) norm_forward(job, {});
+  bool norm(const NormJob& job, Workspace /*workspace*/) override {
+    if (job.steps != nullptr) {
+      kernels().row_steps(job);
+    } else if (job.is_backward()) {
+      (job.channels_last ? kernels().backward_columns : kernels().backward_rows)(job.backward());
+    } else if (job.has(JobRole::sum)) {
+      (job.channels_last ? kernels().forward_columns : kernels().forward_rows)(job.forward());
+    }
+    if (!job.moments.mean) return true;
     with_wide_float_type(job.x_dtype, [&]<class A>(A /*type*/) {
       for (int64_t row = 0; row < job.rows(); ++row)
-        job.targets.write(Stats<A, true>::load(job.stats, row, job), row, job);
+        job.moments.write(Stats<A, true>::load(job.stats, row, job), row, job);
     });
+    return true;
   }
-  int64_t workspace_bytes(const NormForward& /*job*/) override { return 0; }
-  int64_t workspace_bytes(const NormBackward& /*job*/) override { return 0; }
 
   void gather(const Indexed& job) override {
     Fault fault;

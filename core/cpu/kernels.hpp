@@ -18,7 +18,7 @@ struct Kernels {
   void (*update)(const UpdateRule& rule, double lr, const UpdateTarget& target);
   void (*forward_rows)(const NormForward& job);
   void (*backward_rows)(const NormBackward& job);
-  void (*row_steps)(const RowSteps& job);
+  void (*row_steps)(const NormJob& job);
   void (*forward_columns)(const NormForward& job);
   void (*backward_columns)(const NormBackward& job);
 };

@@ -3,10 +3,13 @@
 
 #include <forward_list>
 
-#include "core/norm/buffers.hpp"
+#include "core/norm/call.hpp"
 #include "core/tensor/tensor_impl.hpp"
 
 namespace norma::kernels {
+
+/// How the tensors of x's shape may lie in memory, in a plain norm. Other calls take any view of any tensor.
+enum class Rows { contiguous, strided };
 
 /// Checks the tensors of one call, each on its own and against those before it, so the results come after the inputs.
 /// They all have to outlive it.
@@ -42,8 +45,7 @@ class Arguments {
   const Tensor& x_;
   Rows rows_;
   bool is_plain_;
-  std::array<Known, std::size_t{2} * detail::Role::kCount>
-      known_;  // the inputs, and no more results and buffers than those
+  std::array<Known, std::size_t{2} * detail::Role::kCount> known_;  // the inputs, and no more results than those
   std::size_t count_ = 0;
   std::forward_list<std::pair<Tensor, Tensor>> temporaries_;  // each with its place
 };

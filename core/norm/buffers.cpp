@@ -1,14 +1,9 @@
 // norma::kernels, as passes that write to the caller's memory.
-#include "core/norm/buffers.hpp"
-
 #include <algorithm>
-#include <norma/create.hpp>
+#include <norma/kernels.hpp>
 
-#include "core/autograd/tape.hpp"
-#include "core/base/trace.hpp"
 #include "core/norm/arguments.hpp"
 #include "core/norm/describe.hpp"
-#include "core/ops/broadcast.hpp"
 
 // NOLINTBEGIN(performance-unnecessary-value-param): the API takes the tensors that it writes to by value.
 namespace norma::kernels {
@@ -17,14 +12,13 @@ using namespace detail;
 using backend::Array;
 using backend::Centre;
 using backend::Divisor;
-using backend::NormBackward;
-using backend::NormForward;
+using backend::JobRole;
 
 namespace {
 
-bool is_same_handle(const Tensor& a, const Tensor& b) {
-  return a.defined() ? b.defined() && &a.impl() == &b.impl() : !b.defined();
-}
+/// Which weights and residuals the workspace has to allow for.
+enum class Weight { never, optional, always };
+enum class Residual { never, optional };
 
 /// A plain norm converts nothing.
 void require_dtypes_of_job(const NormCall& call) {
@@ -37,128 +31,54 @@ void require_dtypes_of_job(const NormCall& call) {
   }
 }
 
-int64_t stats_bytes(const NormCall& call) {
-  const Tensor& x = call.in[Role::x];
-  if (x.numel() == 0 || call.uses_running_statistics) return 0;
-  static constexpr std::uint8_t kAnyMask = 0;
-  backend::Norm norm = call.norm;
-  norm.padding = call.in[Role::padding_mask].defined() ? &kAnyMask : nullptr;
-  norm.derive();
-  return norm.rows() * norm.stat_fields * size_of(backend::wide_dtype(promote(x.dtype(), call.out_dtype)));
-}
-
 /// Inference keeps its statistics at the start of the workspace.
 int64_t room_for_stats(int64_t stats) { return backend::round_up(stats, 256); }
 
-void run_plain(NormCall& call, NormPass& pass, DType x_dtype) {
-  const backend::Trace trace(call.name);
-  const bool has_job = restate(call);
-  if (call.memory_efficient) call.norm.x_dtype = x_dtype;
-  if (!has_job || !run_norm(call, pass)) fail("{}: the device has refused strided rows", call.name);
-}
-
-/// The backward pass of a call whose parameters may be folded, or which may be composed. A tape of its own takes the
-/// gradients through those operations. The job writes all others in place.
-void backward_with_tape(NormCall& call, NormPass& pass) {
-  const backend::Trace trace(call.name);
-  const auto buffers = pass.grads;
-  std::vector<Tensor> leaves;
-  for (int role = 0; role < Role::kDifferentiable; ++role) {
-    if (buffers[role].defined()) leaves.push_back(call.in[role] = call.in[role].detach().set_requires_grad());
-  }
-  Tape tape(leaves);
-  std::vector<Tensor> ends, grads_of_ends;
-  NormCall job = call;
-  const bool has_job = restate(job);
-  for (int role = 0; role < Role::kDifferentiable; ++role) {
-    const Tensor& folded = job.in[role];
-    if (is_same_handle(folded, call.in[role])) continue;
-    pass.grads[role] = recording_tape()->needs_grad(folded) ? empty(folded.shape(), folded.options()) : Tensor();
-    ends.push_back(folded), grads_of_ends.push_back(pass.grads[role]);
-  }
-  if (!has_job || !run_norm(job, pass)) {
-    const AddNormResult results = composed_norm(call, {}, pass.source);
-    ends = {results.out, results.sum}, grads_of_ends = {pass.dy, pass.dsum}, pass.grads = {};
-  }
-  std::vector<Tensor> unwritten;
-  leaves.clear();
-  for (int role = 0; role < Role::kDifferentiable; ++role) {
-    if (!buffers[role].defined() || is_same_handle(buffers[role], pass.grads[role])) continue;
-    leaves.push_back(call.in[role]), unwritten.push_back(buffers[role]);
-  }
-  if (leaves.empty()) return;
-  const Tensor root = record("results", zeros({}), ends, [&](const Tensor& /*one*/) { return grads_of_ends; });
-  const std::vector<Tensor> found = tape.gradients(root, leaves, {.loss_scale = 1});  // whatever the Autocast
-  for (std::size_t i = 0; i < found.size(); ++i) unwritten[i].copy_from(found[i]);
-}
-
 /// The largest workspace of the forward pass and of each backward pass, for one choice of parameters. `added` stands
-/// for the residual, the sum and its gradient, or is null.
-int64_t largest_workspace(NormCall call, Array weight, Array bias, void* added, void* somewhere) {
+/// for the residual and the sum's gradient, or is null.
+int64_t largest_workspace(NormCall call, Array weight, Array bias, Array added, Array somewhere) {
   // plan_norm asks only whether they are there.
   call.in[Role::weight] = weight ? call.in[Role::x] : Tensor();
   call.in[Role::bias] = bias ? call.in[Role::x] : Tensor();
-  backend::Norm norm = plan_norm(call, call.in[Role::x].dtype());
-  norm.weight = weight;
-  norm.bias = bias;
-  norm.padding = call.in[Role::padding_mask].defined() ? static_cast<std::uint8_t*>(somewhere) : nullptr;
-  norm.derive();
+  backend::NormJob job(plan_norm(call, call.in[Role::x].dtype()));
+  job.weight = weight, job.bias = bias, job.stats = somewhere.data;
+  job.padding = call.in[Role::padding_mask].defined() ? somewhere.as<std::uint8_t>() : nullptr;
+  job.derive();
+  auto& tensors = job.tensors;
+  tensors[JobRole::x] = tensors[JobRole::residual] = added, tensors[JobRole::sum] = tensors[JobRole::y] = somewhere;
 
   backend::Backend& device = backend_of(call.in[Role::x]);
-  int64_t largest = room_for_stats(stats_bytes(call)) +
-                    device.workspace_bytes(NormForward{norm, somewhere, somewhere, somewhere, added, added});
+  int64_t largest = room_for_stats(stats_bytes(call)) + device.workspace_bytes(job);
+  const DType x_dtype = job.x_dtype;
+  job.from_output = call.memory_efficient;
   enum Wanted { dx = 1, dweight = 2, dbias = 4 };
   for (int wanted = 1; wanted <= (dx | dweight | dbias); ++wanted) {
     if (((wanted & dweight) != 0 && !weight) || ((wanted & dbias) != 0 && !bias)) continue;
-    NormBackward job{norm, somewhere, call.memory_efficient, somewhere, somewhere};
-    if ((wanted & dx) != 0) job.dx = somewhere, job.dsum = added;
-    if ((wanted & dweight) != 0) job.dweight = weight;
-    if ((wanted & dbias) != 0) job.dbias = bias;
-    if (job.from_output && job.dx == nullptr) job.x_dtype = job.y_dtype;
+    tensors = {}, tensors[JobRole::sum] = tensors[JobRole::dy] = somewhere;
+    if ((wanted & dx) != 0) tensors[JobRole::dx] = somewhere, tensors[JobRole::dsum] = added;
+    if ((wanted & dweight) != 0) tensors[JobRole::dweight] = weight;
+    if ((wanted & dbias) != 0) tensors[JobRole::dbias] = bias;
+    job.x_dtype = job.from_output && (wanted & dx) == 0 ? job.y_dtype : x_dtype;
     largest = std::max(largest, device.workspace_bytes(job));
   }
   return largest;
 }
 
-BufferSizes row_sizes(std::string_view op, Centre centre, const Tensor& x, const Shape& normalized_shape,
-                      const RowNormOptions& options) {
-  const Tensor residual = options.branch_scale.defined() ? x : Tensor();
-  return sizes_of(describe_row_norm(op, centre, {.x = x, .residual = residual}, normalized_shape, options),
-                  Weight::optional, Residual::optional);
-}
-
-void row_forward(std::string_view op, Centre centre, const NormInputs& inputs, const Shape& normalized_shape,
-                 const AddNormResult& results, const Tensor& stats, const Tensor& workspace,
-                 const RowNormOptions& options) {
-  forward(describe_row_norm(op, centre, inputs, normalized_shape, options), Rows::strided, results, stats, workspace);
-}
-
-/// With neither a dsum nor a step, it makes no difference that x is a sum.
-void row_backward(std::string_view op, Centre centre, const NormInputs& inputs, const Shape& normalized_shape,
-                  const AddNormResult& given, const Tensor& stats, const RowNormGrads& grads, const Tensor& workspace,
-                  const RowNormOptions& options) {
-  const Tensor residual = given.sum.defined() || has_steps(options) ? inputs.residual : Tensor();
-  backward(describe_row_norm(op, centre, {inputs.x, inputs.weight, inputs.bias, residual}, normalized_shape, options),
-           Rows::strided, given, stats, grads, workspace);
-}
-
-}  // namespace
-
-BufferSizes sizes_of(const NormCall& call, Weight takes_weight, Residual takes_residual) {
+BufferSizes sizes_of(const NormCall& call, Weight takes_weight, Residual takes_residual = Residual::never) {
   require_dtypes_of_job(call);
   BufferSizes result{stats_bytes(call), 0};
   if (!call.is_plain || result.stats == 0) return result;
   alignas(256) static std::array<std::uint8_t, 16> never_read;
-  void* somewhere = never_read.data();
+  const Array somewhere{never_read.data()};
   const auto consider = [&](Array weight, Array bias) {
-    result.workspace = std::max(result.workspace, largest_workspace(call, weight, bias, nullptr, somewhere));
+    result.workspace = std::max(result.workspace, largest_workspace(call, weight, bias, {}, somewhere));
     if (takes_residual == Residual::never) return;
     result.workspace = std::max(result.workspace, largest_workspace(call, weight, bias, somewhere, somewhere));
   };
   if (takes_weight != Weight::always) consider({}, {});
   if (takes_weight == Weight::never) return result;
   for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
-    const Array aligned{somewhere, dtype};
+    const Array aligned{somewhere.data, dtype};
     for (const Array parameter : {aligned, aligned + 1}) {
       consider(parameter, {});
       if (call.norm.centred) consider(parameter, parameter), consider({}, parameter);
@@ -170,28 +90,22 @@ BufferSizes sizes_of(const NormCall& call, Weight takes_weight, Residual takes_r
 void forward(NormCall&& call, Rows rows, const AddNormResult& results, const Tensor& stats, const Tensor& workspace) {
   require_dtypes_of_job(call);
   Arguments arguments(call, rows);
-  Tensor y = arguments.result_like_x("y", results.out, call.out_dtype), sum;
-  if (call.in[Role::residual].defined()) sum = arguments.result_like_x("sum", results.sum, call.in[Role::x].dtype());
-  const int64_t stats_size = stats_bytes(call), reserved = stats.defined() ? 0 : room_for_stats(stats_size);
   NormPass pass;
-  pass.y = y, pass.sum = sum;
+  pass.y = arguments.result_like_x("y", results.out, call.out_dtype);
+  if (call.in[Role::residual].defined())
+    pass.sum = arguments.result_like_x("sum", results.sum, call.in[Role::x].dtype());
+  const int64_t stats_size = stats_bytes(call), reserved = stats.defined() ? 0 : room_for_stats(stats_size);
   if (stats.defined() && stats_size > 0) arguments.bytes("stats", pass.stats = stats, stats_size, true);
   const auto checked_workspace = [&](int64_t bytes) {
     return arguments.bytes("workspace", workspace, reserved + bytes, true).subspan(reserved);
   };
-  if (call.is_plain) {
-    pass.workspace = std::cref(checked_workspace);
-    if (!stats.defined()) pass.stats = workspace;
-    run_plain(call, pass, call.in[Role::x].dtype());
-  } else {
-    const NoGrad constant;
-    const AddNormResult found = record_norm(std::move(call), std::move(pass));
-    if (!is_same_handle(found.out, y)) y.copy_from(found.out);
-    if (!is_same_handle(found.sum, sum)) sum.copy_from(found.sum);
-  }
+  if (call.is_plain) pass.workspace = std::cref(checked_workspace);
+  if (call.is_plain && !stats.defined()) pass.stats = workspace;
+  run_unrecorded(std::move(call), std::move(pass));
   arguments.finish();
 }
 
+/// The call's x is the pass's source, and stands in for any residual too. `given` has the gradients of the results.
 void backward(NormCall&& call, Rows rows, const AddNormResult& given, const Tensor& stats, const RowNormGrads& grads,
               const Tensor& workspace) {
   require_dtypes_of_job(call);
@@ -228,33 +142,36 @@ void backward(NormCall&& call, Rows rows, const AddNormResult& given, const Tens
   if (std::ranges::none_of(pass.grads, &Tensor::defined)) return;
   if (const int64_t needed = stats_bytes(call); needed > 0) arguments.bytes("stats", stats, needed, false);
 
-  if (call.is_plain) {
+  if (call.is_plain)
     pass.workspace = [&](int64_t bytes) { return arguments.bytes("workspace", workspace, bytes, true); };
-    run_plain(call, pass, x_dtype);
-  } else {
-    backward_with_tape(call, pass);
-  }
+  if (widens) call.in[Role::x] = grads.dx;  // for its dtype alone
+  run_unrecorded(std::move(call), std::move(pass));
   arguments.finish();
 }
 
-void write_moments(const NormCall& call, const Tensor& stats, const Tensor& mean, const Tensor& variance) {
-  const Tensor& x = call.in[Role::x];
-  if (!call.is_plain) fail("{}: got a scale, a shift or ReLU, but needs options with no step", call.name);
-  backend::NormMoments job{{plan_norm(call, x.dtype())}};
-  Arguments arguments(call, Rows::contiguous);
-  const auto moment = [&](std::string_view name, const Tensor& tensor) {
-    require_floating(call.name, name, tensor);
-    return array_of(arguments.result(name, tensor, {call.norm.samples, call.norm.groups}, tensor.dtype()));
-  };
-  job.targets.mean = moment("mean", mean);
-  job.targets.variance = moment("variance", variance);
-  if (x.numel() == 0) return;
-  job.padding = array_of(call.in[Role::padding_mask]).as<std::uint8_t>();
-  job.derive();
-  job.stats = arguments.bytes("stats", stats, stats_bytes(call), false).data();
-  backend_of(x).norm_moments(job);
-  arguments.finish();
+BufferSizes row_sizes(std::string_view op, Centre centre, const Tensor& x, const Shape& normalized_shape,
+                      const RowNormOptions& options) {
+  const Tensor residual = options.branch_scale.defined() ? x : Tensor();
+  return sizes_of(describe_row_norm(op, centre, {.x = x, .residual = residual}, normalized_shape, options),
+                  Weight::optional, Residual::optional);
 }
+
+void row_forward(std::string_view op, Centre centre, const NormInputs& inputs, const Shape& normalized_shape,
+                 const AddNormResult& results, const Tensor& stats, const Tensor& workspace,
+                 const RowNormOptions& options) {
+  forward(describe_row_norm(op, centre, inputs, normalized_shape, options), Rows::strided, results, stats, workspace);
+}
+
+/// With neither a dsum nor a step, it makes no difference that x is a sum.
+void row_backward(std::string_view op, Centre centre, const NormInputs& inputs, const Shape& normalized_shape,
+                  const AddNormResult& given, const Tensor& stats, const RowNormGrads& grads, const Tensor& workspace,
+                  const RowNormOptions& options) {
+  const Tensor residual = given.sum.defined() || has_steps(options) ? inputs.residual : Tensor();
+  backward(describe_row_norm(op, centre, {inputs.x, inputs.weight, inputs.bias, residual}, normalized_shape, options),
+           Rows::strided, given, stats, grads, workspace);
+}
+
+}  // namespace
 
 BufferSizes layer_norm_sizes(const Tensor& x, const Shape& normalized_shape, const RowNormOptions& options) {
   return row_sizes("layer_norm_sizes", Centre::mean, x, normalized_shape, options);
@@ -381,7 +298,21 @@ void group_norm_backward(const Tensor& dy, const Tensor& x, int64_t groups, cons
 
 void group_norm_moments(const Tensor& x, int64_t groups, const Tensor& stats, Tensor mean, Tensor variance,
                         const GroupNormOptions& options) {
-  write_moments(describe_group_norm("group_norm_moments", {x}, groups, options), stats, mean, variance);
+  const NormCall call = describe_group_norm("group_norm_moments", {x}, groups, options);
+  if (!call.is_plain) fail("{}: got a scale, a shift or ReLU, but needs options with no step", call.name);
+  backend::NormJob job(plan_norm(call, x.dtype()));
+  Arguments arguments(call, Rows::contiguous);
+  const auto moment = [&](std::string_view name, const Tensor& tensor) {
+    require_floating(call.name, name, tensor);
+    return array_of(arguments.result(name, tensor, {call.norm.samples, call.norm.groups}, tensor.dtype()));
+  };
+  job.moments = {moment("mean", mean), moment("variance", variance)};
+  if (x.numel() == 0) return;
+  job.padding = array_of(call.in[Role::padding_mask]).as<std::uint8_t>();
+  job.derive();
+  job.stats = arguments.bytes("stats", stats, stats_bytes(call), false).data();
+  backend_of(x).norm(job, {});
+  arguments.finish();
 }
 
 BufferSizes batch_norm_sizes(const Tensor& x, const BatchNormOptions& options) {

@@ -28,11 +28,9 @@ struct Steps {
   DType wide;  // that the steps work in
   bool gate_first = false, round_before_weight = false;
   Activation activation = Activation::none;
-  double scale_offset = 1;  // is added to the scale
-  int64_t run = 1;          // of rows that share each row of the scale, the shift and the branch's scale
-
-  /// Whether there is a step that no kernel has.
-  bool is_composed() const { return round_before_weight; }
+  double scale_offset = 1;   // is added to the scale
+  int64_t run = 1;           // of rows that share each row of the scale, the shift and the branch's scale
+  bool is_composed = false;  // it has a step that no kernel has
 };
 
 /// A call without its tensors.
@@ -79,6 +77,10 @@ NORMA_INTERNAL_API backend::Norm plan_norm(const NormCall& call, DType in);
 /// The forward pass of any call, with its gradient. It returns the pass's y and sum, or new ones if the call is
 /// composed.
 [[nodiscard]] AddNormResult record_norm(NormCall&& call, NormPass&& pass = {});
+/// Either pass of any call, into the tensors that `pass` has. A backward pass reads the call's x only beside a
+/// branch_scale, and never its residual, so any tensors of their shape and dtypes will do.
+NORMA_INTERNAL_API void run_unrecorded(NormCall&& call, NormPass&& pass);
+NORMA_INTERNAL_API int64_t stats_bytes(const NormCall& call);
 
 /// A call that no job takes, as differentiable operations around a plain norm, which writes `stats` if it is defined.
 /// `known_sum` gives the sum its values, for a caller that has lost x and the residual and wants their gradients.

@@ -18,12 +18,6 @@ double checked_eps(std::string_view op, double eps) {
   return eps;
 }
 
-DType checked_out_dtype(std::string_view op, std::optional<DType> out_dtype, const Tensor& x) {
-  const DType dtype = out_dtype.value_or(x.dtype());
-  if (!is_floating(dtype)) fail("{}: out_dtype is {}, but needs f64, f32, f16 or bf16", op, dtype);
-  return dtype;
-}
-
 void check_padding_mask(std::string_view op, const Tensor& x, int channel_axis, const Tensor& mask) {
   if (!mask.defined()) return;
   require_same_device(op, "padding_mask", mask, x);
@@ -84,9 +78,12 @@ void add_steps(NormCall& call, const RowNormOptions& options) {
   if (options.branch_scale.defined() && !in[Role::residual].defined()) {
     fail("{}: got branch_scale, but that needs a residual, as add_{} has", op, op);
   }
-  call.steps->gate_first = options.gate_first;
-  call.steps->round_before_weight = options.round_before_weight;
-  call.steps->activation = options.activation;
+  Steps& steps = *call.steps;
+  steps.gate_first = options.gate_first;
+  steps.round_before_weight = options.round_before_weight && x.dtype() != steps.wide;
+  steps.activation = options.activation;
+  steps.is_composed = options.memory_efficient || call.norm.channels != x.size(steps.axis) ||
+                      (options.cos.defined() && steps.axis != x.rank() - 1);
 }
 
 /// Whether x is strided, and a GPU's job for steps reads it with no copy.
@@ -104,6 +101,12 @@ double default_eps(backend::Centre centre, DType dtype) {
 }
 
 }  // namespace
+
+DType checked_out_dtype(std::string_view op, std::optional<DType> out_dtype, const Tensor& x) {
+  const DType dtype = out_dtype.value_or(x.dtype());
+  if (!is_floating(dtype)) fail("{}: out_dtype is {}, but needs f64, f32, f16 or bf16", op, dtype);
+  return dtype;
+}
 
 bool has_steps(const RowNormOptions& o) {
   return o.scale.defined() || o.shift.defined() || o.gate.defined() || o.gate_first ||

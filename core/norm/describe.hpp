@@ -11,6 +11,8 @@ struct NormInputs {
   const Tensor &weight = {}, &bias = {}, &residual = {};
 };
 
+/// By default x's.
+NORMA_INTERNAL_API DType checked_out_dtype(std::string_view op, std::optional<DType> out_dtype, const Tensor& x);
 bool has_steps(const RowNormOptions& options);
 
 NORMA_INTERNAL_API NormCall describe_row_norm(std::string_view op, backend::Centre centre, const NormInputs& inputs,

@@ -103,7 +103,8 @@ void note_results(const NormCall& call, const NormPass& pass) {
   const backend::Norm& n = call.norm;
   std::uint64_t given = fingerprint(n.samples, n.groups, n.channels, n.channels_last, n.centred, n.divisor, n.eps,
                                     n.weight_offset, n.zero_padding, n.silu, n.relu);
-  if (const auto& s = call.steps) given = fingerprint(given, s->axis, s->gate_first, s->activation, s->scale_offset);
+  if (const auto& s = call.steps)
+    given = fingerprint(given, s->axis, s->gate_first, s->round_before_weight, s->activation, s->scale_offset);
   for (const Tensor& input : std::span(call.in).first<Role::kSaved>()) given = fingerprint(given, input);
   note_work(pass.y.impl(), given);
   if (pass.sum.defined()) note_work(pass.sum.impl(), given);

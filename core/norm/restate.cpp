@@ -49,10 +49,10 @@ void fold_into_one_sample(NormCall& call) {
 void try_columns(NormCall& call) {
   const Tensor& x = call.in[Role::x];
   const Steps& steps = *call.steps;
-  if (!x.device().is_cuda() || !call.norm.centred || call.memory_efficient || call.layout != Layout::row_major) return;
+  if (!x.device().is_cuda() || !call.norm.centred || steps.is_composed || call.layout != Layout::row_major) return;
   const backend::Around sizes = around(x.shape(), steps.axis, steps.axis);
   if (sizes.inner <= 1 || sizes.length <= 1 || x.stride(steps.axis) == 1) return;
-  if (steps.is_composed() || steps.activation != Activation::none) return;
+  if (steps.round_before_weight || steps.activation != Activation::none) return;
   for (int role = Role::residual; role < Role::kCount; ++role) {
     if (role != Role::weight && role != Role::bias && call.in[role].defined()) return;
   }
@@ -109,9 +109,7 @@ void fold_into_factors(NormCall& call) {
 bool restate_steps(NormCall& call) {
   Steps& steps = *call.steps;
   const Tensor& x = call.in[Role::x];
-  const bool is_rare = steps.is_composed() || call.memory_efficient || call.norm.channels != x.size(steps.axis) ||
-                       (call.in[Role::cos].defined() && steps.axis != x.rank() - 1);
-  steps.run = is_rare || x.numel() == 0 ? 0 : common_run(call);
+  steps.run = steps.is_composed || x.numel() == 0 ? 0 : common_run(call);
   if (steps.run == 0) return false;
   call.norm.x_dtype = call.norm.y_dtype = steps.wide;
   x.device().is_cuda() ? fold_into_factors(call) : widen_factors(call);

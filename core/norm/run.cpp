@@ -11,6 +11,8 @@
 namespace norma::detail {
 namespace {
 
+using backend::JobRole;
+using backend::NormJob;
 using backend::RowSteps;
 
 /// What a job needs of a tensor's memory.
@@ -63,83 +65,70 @@ class Staging {
   std::forward_list<std::pair<Tensor, Tensor>> temporaries_;
 };
 
-template <class Job>
-backend::Workspace workspace_for(const Job& job, const NormPass& pass) {
-  return pass.workspace ? backend::Workspace(pass.workspace(backend_of(pass.stats).workspace_bytes(job)))
-                        : std::nullopt;
-}
-
-void run_forward(const backend::Norm& norm, const NormCall& call, const NormPass& pass, Staging& staging) {
+void point_forward(NormJob& job, const NormCall& call, const NormPass& pass, Staging& staging) {
   const Tensor &x = call.in[Role::x], &residual = call.in[Role::residual];
   // The kernels add an x and a residual of their own dtype. Any other sum is made first, and normalised as it is.
-  const bool adds_first = residual.defined() && (x.dtype() != norm.x_dtype || residual.dtype() != norm.x_dtype);
-  backend::NormForward job{norm};
+  const bool adds_first = residual.defined() && (x.dtype() != job.x_dtype || residual.dtype() != job.x_dtype);
   if (adds_first) {
-    const bool is_exact = norm.x_dtype == DType::f32 && residual.dtype() == DType::f32;  // f32 then rounds only once
+    const bool is_exact = job.x_dtype == DType::f32 && residual.dtype() == DType::f32;  // f32 then rounds only once
     map_into(pass.sum.impl(), MapOp::add, is_exact ? DType::f32 : DType::f64, {x, residual});
-  } else {
-    job.residual = array_of(staging.read(residual, Need::aligned)).data;
-    job.sum = array_of(staging.write(pass.sum, Need::aligned)).data;
+  } else if (residual.defined()) {
+    job.tensors[JobRole::residual] = array_of(staging.read(residual, Need::aligned));
+    job.tensors[JobRole::sum] = array_of(staging.write(pass.sum, Need::aligned));
   }
-  job.x = array_of(staging.read(adds_first ? pass.sum : x, Need::aligned, norm.x_dtype)).data;
-  job.y = array_of(staging.write(pass.y, Need::aligned, norm.y_dtype)).data;
-  job.stats = array_of(pass.stats).data;
-  if (!updates_state(call, call.in[Role::running_mean]))
-    return backend_of(x).norm_forward(job, workspace_for(job, pass));
-
-  const auto updated = [&](int role) { return array_of(staging.update(call.in[role], Need::contiguous)); };
-  backend_of(x).norm_moments({job,
-                              {updated(Role::running_mean), updated(Role::running_var), true, call.momentum,
-                               updated(Role::counter).as<int64_t>()}});
-  for (const Tensor& state : std::span(call.in).subspan(Role::running_mean)) {
-    if (state.defined()) ++state.impl().storage->version;
-  }
+  job.tensors[job.input()] = array_of(staging.read(adds_first ? pass.sum : x, Need::aligned, job.x_dtype));
+  job.tensors[JobRole::y] = array_of(staging.write(pass.y, Need::aligned, job.y_dtype));
+  if (!updates_state(call, call.in[Role::running_mean])) return;
+  const auto updated = [&](int role) {
+    if (call.in[role].defined()) ++call.in[role].impl().storage->version;
+    return array_of(staging.update(call.in[role], Need::contiguous));
+  };
+  job.moments = {updated(Role::running_mean), updated(Role::running_var), true, call.momentum,
+                 updated(Role::counter).as<int64_t>()};
 }
 
-void run_backward(const backend::Norm& norm, const NormCall& call, const NormPass& pass, Staging& staging) {
-  const auto parameter_grad = [&](int role) { return array_of(staging.write(pass.grads[role], Need::contiguous)); };
+void point_backward(NormJob& job, const NormCall& call, const NormPass& pass, Staging& staging) {
   const Tensor& dx = pass.grads[pass.grads[Role::residual].defined() ? Role::residual : Role::x];
-  backend::NormBackward job{norm};
   job.from_output = call.memory_efficient;
-  job.x = array_of(staging.read(pass.source, Need::aligned, job.from_output ? norm.y_dtype : norm.x_dtype)).data;
-  job.dy = array_of(staging.read(pass.dy, Need::aligned, norm.y_dtype)).data;
-  job.dsum = array_of(staging.read(pass.dsum, Need::aligned, norm.x_dtype)).data;
-  job.stats = array_of(pass.stats).data;
-  job.dx = array_of(staging.write(dx, Need::aligned, norm.x_dtype)).data;
-  job.dweight = parameter_grad(Role::weight), job.dbias = parameter_grad(Role::bias);
-  job.dsample_scale = parameter_grad(Role::scale), job.dsample_shift = parameter_grad(Role::shift);
-  backend_of(pass.source).norm_backward(job, workspace_for(job, pass));
+  auto& tensors = job.tensors;
+  tensors[JobRole::sum] =
+      array_of(staging.read(pass.source, Need::aligned, job.from_output ? job.y_dtype : job.x_dtype));
+  tensors[JobRole::dy] = array_of(staging.read(pass.dy, Need::aligned, job.y_dtype));
+  tensors[JobRole::dsum] = array_of(staging.read(pass.dsum, Need::aligned, job.x_dtype));
+  tensors[JobRole::dx] = array_of(staging.write(dx, Need::aligned, job.x_dtype));
+  tensors[JobRole::dscale] = array_of(staging.write(pass.grads[Role::scale], Need::contiguous));
+  tensors[JobRole::dshift] = array_of(staging.write(pass.grads[Role::shift], Need::contiguous));
 }
 
 /// Points the job to tensors that broadcast to the sum's shape, and joins the axes of rows that all of them walk as
 /// one.
-void point_to_rows(RowSteps& job, const std::array<const Tensor*, RowSteps::roles>& tensors) {
-  const Shape shape = tensors[RowSteps::sum]->shape();
+void point_to_rows(NormJob& job, RowSteps& steps, const std::array<const Tensor*, JobRole::kWithRows>& tensors) {
+  const Shape shape = tensors[JobRole::sum]->shape();
   const int last = shape.rank() - 1;
-  std::array<Strides, RowSteps::roles> strides = {};
-  for (int role = 0; role < RowSteps::roles; ++role) {
+  std::array<Strides, JobRole::kWithRows> strides = {};
+  for (int role = 0; role < JobRole::kWithRows; ++role) {
     if (tensors[role] == nullptr || !tensors[role]->defined()) continue;
-    const bool is_half = role == RowSteps::cos || role == RowSteps::sin;
+    const bool is_half = role == JobRole::cos || role == JobRole::sin;
     strides[role] = broadcast_view("norm", *tensors[role], is_half ? shape.with(-1, shape[-1] / 2) : shape).strides;
-    job.tensors[role] = {array_of(*tensors[role]), {strides[role][last]}};
+    job.tensors[role] = array_of(*tensors[role]), steps.strides[role][0] = strides[role][last];
   }
-  job.sizes = {shape[last], 1};
-  job.rank = 1;
+  int rank = 1;
+  auto& sizes = steps.sizes = {shape[last], 1};
   for (int axis = last - 1; axis >= 0; --axis) {
     if (shape[axis] == 1) continue;
-    bool joins = job.rank > 1;
-    for (int role = 0; role < RowSteps::roles; ++role) {
-      auto& found = job.tensors[role].strides;
-      found[job.rank] = strides[role][axis];
-      joins = joins && found[job.rank] == found[job.rank - 1] * job.sizes[job.rank - 1];
+    bool joins = rank > 1;
+    for (int role = 0; role < JobRole::kWithRows; ++role) {
+      auto& found = steps.strides[role];
+      found[rank] = strides[role][axis];
+      joins = joins && found[rank] == found[rank - 1] * sizes[rank - 1];
     }
-    joins ? job.sizes[job.rank - 1] *= shape[axis] : job.sizes[job.rank++] = shape[axis];
+    joins ? sizes[rank - 1] *= shape[axis] : sizes[rank++] = shape[axis];
   }
-  job.rank = std::max(job.rank, 2);
+  steps.rank = std::max(rank, 2);
 }
 
 /// The job sees each tensor with the norm's axis last. The CPU's takes any strides and dtypes.
-bool run_steps(const backend::Norm& norm, const NormCall& call, const NormPass& pass, Staging& staging) {
+RowSteps point_to_steps(NormJob& job, const NormCall& call, const NormPass& pass, Staging& staging) {
   const Steps& steps = *call.steps;
   const auto& in = call.in;
   const bool is_backward = pass.dy.defined(), adds = !is_backward && in[Role::residual].defined();
@@ -161,36 +150,32 @@ bool run_steps(const backend::Norm& norm, const NormCall& call, const NormPass& 
     return read(in[role], aligned, is_narrow ? sum.dtype() : backend::wide_dtype(sum.dtype()));
   };
 
-  std::array<const Tensor*, RowSteps::roles> tensors = {};
-  if (adds || scales) tensors[RowSteps::x] = &read(in[Role::x], rows);
-  if (adds) tensors[RowSteps::residual] = &read(in[Role::residual], rows);
-  tensors[RowSteps::sum] = adds ? &write(sum, aligned) : &read(sum, rows);
-  tensors[RowSteps::gate] = &read(in[Role::gate], rows);
-  tensors[RowSteps::branch_scale] = &factor(Role::branch_scale);
-  tensors[RowSteps::scale] = &factor(Role::scale), tensors[RowSteps::shift] = &factor(Role::shift);
-  tensors[RowSteps::cos] = &staging.read(in[Role::cos], aligned);
-  tensors[RowSteps::sin] = &staging.read(in[Role::sin], aligned);
-  tensors[RowSteps::y] = &write(pass.y, aligned);
-  tensors[RowSteps::dy] = &read(pass.dy, rows, call.out_dtype);
-  tensors[RowSteps::dsum] = &read(pass.dsum, rows, sum.dtype());
-  tensors[RowSteps::dx] = &write(pass.grads[Role::x], scales || pass.dsum.defined() ? aligned : rows);
-  tensors[RowSteps::dresidual] = &write(pass.grads[Role::residual], aligned);
-  tensors[RowSteps::dgate] = &write(pass.grads[Role::gate], rows);
+  std::array<const Tensor*, JobRole::kWithRows> tensors = {};
+  if (adds || scales) tensors[JobRole::x] = &read(in[Role::x], rows);
+  if (adds) tensors[JobRole::residual] = &read(in[Role::residual], rows);
+  tensors[JobRole::sum] = adds ? &write(sum, aligned) : &read(sum, rows);
+  tensors[JobRole::gate] = &read(in[Role::gate], rows);
+  tensors[JobRole::branch_scale] = &factor(Role::branch_scale);
+  tensors[JobRole::scale] = &factor(Role::scale), tensors[JobRole::shift] = &factor(Role::shift);
+  tensors[JobRole::cos] = &staging.read(in[Role::cos], aligned);
+  tensors[JobRole::sin] = &staging.read(in[Role::sin], aligned);
+  tensors[JobRole::y] = &write(pass.y, aligned);
+  tensors[JobRole::dy] = &read(pass.dy, rows, call.out_dtype);
+  tensors[JobRole::dsum] = &read(pass.dsum, rows, sum.dtype());
+  tensors[JobRole::dx] = &write(pass.grads[Role::x], scales || pass.dsum.defined() ? aligned : rows);
+  tensors[JobRole::dresidual] = &write(pass.grads[Role::residual], aligned);
+  tensors[JobRole::dgate] = &write(pass.grads[Role::gate], rows);
+  job.tensors[JobRole::dscale] = array_of(write(pass.grads[Role::scale], Need::aligned));
+  job.tensors[JobRole::dshift] = array_of(write(pass.grads[Role::shift], Need::aligned));
+  job.tensors[JobRole::dbranch_scale] = array_of(write(pass.grads[Role::branch_scale], Need::aligned));
 
-  RowSteps job{norm};
-  point_to_rows(job, tensors);
-  job.stats = array_of(pass.stats).data;
-  job.scale_offset = steps.scale_offset;
-  job.gate_first = steps.gate_first;
-  job.activation = steps.activation;
-  job.run = steps.run;
-  job.dweight = array_of(staging.write(pass.grads[Role::weight], Need::contiguous));
-  job.dbias = array_of(staging.write(pass.grads[Role::bias], Need::contiguous));
-  job.dscale = array_of(write(pass.grads[Role::scale], Need::aligned));
-  job.dshift = array_of(write(pass.grads[Role::shift], Need::aligned));
-  job.dbranch_scale = array_of(write(pass.grads[Role::branch_scale], Need::aligned));
-  if (pass.workspace) pass.workspace(0);  // this job takes its scratch from the allocator
-  return backend_of(sum).row_steps(job);
+  RowSteps result{.scale_offset = steps.scale_offset,
+                  .gate_first = steps.gate_first,
+                  .activation = steps.activation,
+                  .run = steps.run};
+  if (steps.round_before_weight && !is_backward) result.rounded = in[Role::x].dtype();
+  point_to_rows(job, result, tensors);
+  return result;
 }
 
 }  // namespace
@@ -212,18 +197,26 @@ bool run_norm(const NormCall& call, NormPass& pass) {
 
   Staging staging(call.job_layout);
   const auto parameter = [&](int role) { return array_of(staging.read(in[role], Need::contiguous)); };
-  backend::Norm norm = call.norm;
-  norm.weight = parameter(Role::weight), norm.bias = parameter(Role::bias);
-  norm.padding = parameter(Role::padding_mask).as<std::uint8_t>();
-  if (!call.steps) norm.sample_scale = parameter(Role::scale), norm.sample_shift = parameter(Role::shift);
-  norm.derive();
+  NormJob job(call.norm);
+  job.weight = parameter(Role::weight), job.bias = parameter(Role::bias);
+  job.padding = parameter(Role::padding_mask).as<std::uint8_t>();
+  if (!call.steps) job.sample_scale = parameter(Role::scale), job.sample_shift = parameter(Role::shift);
+  job.derive();
   if (!pass.stats.defined()) {
-    pass.stats = empty({norm.rows(), norm.stat_fields}, {backend::wide_dtype(norm.x_dtype), x.device()});
+    pass.stats = empty({job.rows(), job.stat_fields}, {backend::wide_dtype(job.x_dtype), x.device()});
   }
-  if (!call.steps) {
-    (is_backward ? run_backward : run_forward)(norm, call, pass, staging);
-  } else if (!run_steps(norm, call, pass, staging)) {
-    return false;
+  job.stats = array_of(pass.stats).data;
+  job.tensors[JobRole::dweight] = array_of(staging.write(pass.grads[Role::weight], Need::contiguous));
+  job.tensors[JobRole::dbias] = array_of(staging.write(pass.grads[Role::bias], Need::contiguous));
+  backend::Backend& device = backend_of(x);
+  if (call.steps) {
+    const RowSteps steps = point_to_steps(job, call, pass, staging);
+    job.steps = &steps;
+    if (pass.workspace) pass.workspace(0);  // this job takes its scratch from the allocator
+    if (!device.norm(job, {})) return false;
+  } else {
+    (is_backward ? point_backward : point_forward)(job, call, pass, staging);
+    device.norm(job, pass.workspace ? backend::Workspace(pass.workspace(device.workspace_bytes(job))) : std::nullopt);
   }
   staging.deliver();
   return true;

@@ -128,6 +128,7 @@ NORMA_DEVICE Pack<Acc, V> normalised(const Pack<Acc, V>& x, const Coefficients& 
 template <class Config, class Acc, int V, class Coefficients>
 NORMA_DEVICE Pack<Acc, V> output_of(const Pack<Acc, V>& x, const Coefficients& c, unsigned padded, const Norm& norm) {
   Pack<Acc, V> y = normalised<Config>(x, c, padded, norm);
+  if constexpr (Config::kStep == Step::round) y = widen<Acc, typename Config::In, V>(narrow<typename Config::In>(y));
   each_element<V>([&](int e) { y[e] = Config::kCentred ? fma(y[e], c.weight(e), c.bias(e)) : y[e] * c.weight(e); });
   if constexpr (Config::kMaskOrSilu) {
     if (norm.silu) each_element<V>([&](int e) { y[e] *= quick_sigmoid(y[e]); });

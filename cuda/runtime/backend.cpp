@@ -77,18 +77,20 @@ class CudaBackend final : public Backend {
   }
   bool rounds_operands(const GemmSizes& sizes) const override { return is_small_gemm(DType::bf16, sizes); }
 
-  void norm_forward(const NormForward& job, Workspace workspace) override {
+  bool norm(const NormJob& job, Workspace workspace) override {
     Queue queue(context(), workspace);
-    gpu::norm_forward(queue, job);
+    return gpu::norm(queue, job);
   }
-  void norm_backward(const NormBackward& job, Workspace workspace) override {
-    Queue queue(context(), workspace);
-    gpu::norm_backward(queue, job);
+  int64_t workspace_bytes(const NormJob& job) override {
+    // The workspace has to serve on any stream.
+    std::size_t most = 0;
+    for (const bool allows_cooperative : {true, false}) {
+      Queue queue = Queue::dry_run(context(), allows_cooperative);
+      gpu::norm(queue, job);
+      most = std::max(most, queue.workspace_used());
+    }
+    return static_cast<int64_t>(most);
   }
-  bool row_steps(const RowSteps& job) override { return run(gpu::row_steps, job); }
-  void norm_moments(const NormMoments& job) override { run(gpu::norm_moments, job); }
-  int64_t workspace_bytes(const NormForward& job) override { return dry_run_bytes(gpu::norm_forward, job); }
-  int64_t workspace_bytes(const NormBackward& job) override { return dry_run_bytes(gpu::norm_backward, job); }
 
  private:
   Context& context() const { return Context::of(device_); }
@@ -97,18 +99,6 @@ class CudaBackend final : public Backend {
   std::invoke_result_t<Function, Queue&, const Arguments&...> run(Function function, const Arguments&... arguments) {
     Queue queue(context());
     return function(queue, arguments...);
-  }
-
-  template <class Job>
-  int64_t dry_run_bytes(void (*function)(Queue&, const Job&), const Job& job) {
-    // The workspace has to serve on any stream.
-    std::size_t most = 0;
-    for (const bool allows_cooperative : {true, false}) {
-      Queue queue = Queue::dry_run(context(), allows_cooperative);
-      function(queue, job);
-      most = std::max(most, queue.workspace_used());
-    }
-    return static_cast<int64_t>(most);
   }
 
   static void refuse_in_capture(const Queue& queue, const char* what) {

@@ -15,12 +15,9 @@ struct GemmSizes;
 struct Generate;
 struct Indexed;
 struct Map;
-struct NormBackward;
-struct NormForward;
-struct NormMoments;
+struct NormJob;
 struct Pairs;
 struct Reduce;
-struct RowSteps;
 struct Scan;
 struct Softmax;
 struct Sort;
@@ -49,9 +46,6 @@ void generate(Queue& queue, const Generate& job);
 void dropout(Queue& queue, const Dropout& job);
 void clip(Queue& queue, const Clip& job);
 void update(Queue& queue, const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets);
-void norm_forward(Queue& queue, const NormForward& job);
-void norm_backward(Queue& queue, const NormBackward& job);
-bool row_steps(Queue& queue, const RowSteps& job);
-void norm_moments(Queue& queue, const NormMoments& job);
+bool norm(Queue& queue, const NormJob& job);
 
 }  // namespace norma::gpu

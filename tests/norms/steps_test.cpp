@@ -272,8 +272,12 @@ CPU_TEST("steps: hard rows keep their accuracy, and a NaN does not reach the row
 CPU_TEST("steps: the layers pass their options and inputs on") {
   const Tensors t = drawn({{2, 3, 6}, {2, 3, 6}, {2, 1, 6}, 3}, {});
   const nn::RMSNorm gated(6, {.gate_first = true, .activation = Activation::silu, .round_before_weight = true});
-  CHECK(identical(gated.with_inputs(t[0], {.gate = t[1], .cos = t[3], .sin = t[3]}),
-                  ops::rotary(silu(rms_norm(t[0] * silu(t[1]), 6)), t[3], t[3])));
+  const Tensor x = t[0].to(DType::bf16);
+  RowNormOptions all = {.gate = t[1], .gate_first = true, .activation = Activation::silu, .cos = t[3], .sin = t[3]};
+  const Tensor y = gated.with_inputs(x, {.gate = t[1], .cos = t[3], .sin = t[3]});
+  CHECK_FALSE(identical(y, rms_norm(x, 6, ones(6), all)));
+  all.round_before_weight = true;
+  CHECK(identical(y, rms_norm(x, 6, ones(6), all)));
   const nn::LayerNorm layer(6);
   CHECK(identical(layer.with_inputs(t[0], t[1], {.scale = t[2], .shift = t[1], .branch_scale = t[2]}).out,
                   layer(t[1] + t[0] * t[2]) * (1 + t[2]) + t[1]));

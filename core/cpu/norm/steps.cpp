@@ -8,7 +8,7 @@ HWY_BEFORE_NAMESPACE();
 namespace norma::cpu::HWY_NAMESPACE {
 namespace {
 
-using Role = RowSteps::Role;
+using Role = JobRole;
 enum Summed { dweight, dbias, dscale, dshift, dbranch_scale, summed };
 constexpr int64_t kLongestChain = 256, kBatchElements = 4096;
 
@@ -16,40 +16,40 @@ constexpr int64_t kLongestChain = 256, kBatchElements = 4096;
 /// holds whole runs or a piece of one.
 template <class A>
 struct StepCuts {
-  const RowSteps& job;
-  int64_t width = job.width(), runs = job.rows() / job.run, factors = runs * width;
+  const NormJob& job;
+  int64_t width = job.width(), run = job.steps->run, runs = job.rows() / run, factors = runs * width;
   int64_t chunk =
       std::clamp<int64_t>(std::bit_ceil<std::uint64_t>(std::max(job.rows() / 32, 32768 / width)), 4, kLongestChain);
-  int64_t span = std::max(job.run, chunk / job.run * job.run);  // whole runs
+  int64_t span = std::max(run, chunk / run * run);  // whole runs
   int64_t pieces = ceil_div(span, chunk), chunks = ceil_div(job.rows(), span) * pieces;
-  std::array<PartialGradient<A>, summed> partials = {{{job.dweight, chunks, width, 1},
-                                                      {job.dbias, chunks, width, 1},
-                                                      {job.dscale, pieces, factors, 1},
-                                                      {job.dshift, pieces, factors, 1},
-                                                      {job.dbranch_scale, pieces, factors, 1}}};
+  std::array<PartialGradient<A>, summed> partials = {{{job.tensors[Role::dweight], chunks, width, 1},
+                                                      {job.tensors[Role::dbias], chunks, width, 1},
+                                                      {job.tensors[Role::dscale], pieces, factors, 1},
+                                                      {job.tensors[Role::dshift], pieces, factors, 1},
+                                                      {job.tensors[Role::dbranch_scale], pieces, factors, 1}}};
 };
 
 /// One thread's buffers, and the batch of rows that it works on. Where a batch ends changes no bit.
 template <class A>
 class StepBatch {
  public:
-  StepBatch(const RowSteps& job, const StepCuts<A>& cuts, const WideParameters<A>& parameters)
-      : job_(job), cuts_(cuts), width_(job.width()), pitch_(round_up(width_, kLanes)) {
+  StepBatch(const NormJob& job, const StepCuts<A>& cuts, const WideParameters<A>& parameters)
+      : job_(job), steps_(*job.steps), cuts_(cuts), width_(job.width()), pitch_(round_up(width_, kLanes)) {
     // A transposed tensor is copied in whole cache lines.
-    const int64_t least = job.tensors[Role::sum].strides[0] == 1 ? 1 : kCacheLine / 2;
-    most_rows_ = std::min({round_up(ceil_div(kBatchElements, pitch_), least), cuts.chunk, job.sizes[1]});
+    const int64_t least = steps_.strides[Role::sum][0] == 1 ? 1 : kCacheLine / 2;
+    most_rows_ = std::min({round_up(ceil_div(kBatchElements, pitch_), least), cuts.chunk, steps_.sizes[1]});
     const auto buffer = [&](bool is_needed, int64_t rows) {
       A* values = is_needed ? memory_.emplace_back(rows * pitch_ + kLanes).data() : nullptr;
       if (is_needed) std::fill_n(values, rows * pitch_ + kLanes, 0);
       return values;
     };
-    for (int role = 0; role < Role::roles; ++role) {
-      const auto& [array, strides, value] = job.tensors[role];
-      const bool has_vectors = (job.has(Role::cos) ? width_ / 2 : width_) % kLanes == 0 && strides[0] == 1;
+    for (int role = 0; role < Role::kWithRows; ++role) {
+      const Array& array = job.tensors[role];
+      const bool has_vectors = (job.has(Role::cos) ? width_ / 2 : width_) % kLanes == 0 && steps_.strides[role][0] == 1;
       copies_[role] = buffer(array && !(has_vectors && Rows<A>::takes(array.dtype)), most_rows_);
     }
     for (int k = 0; k < summed; ++k) totals_[k] = buffer(cuts.partials[k].at(0) != nullptr, 1);
-    x_ = buffer(true, most_rows_), grad_ = buffer(job.has(Role::dy), most_rows_);
+    x_ = buffer(true, most_rows_), grad_ = buffer(job.is_backward() || steps_.rounded, most_rows_);
     if (job.weight) std::copy_n(parameters.weight(), width_, weight_ = buffer(true, 1));
     if (job.bias) std::copy_n(parameters.bias(), width_, bias_ = buffer(true, 1));
   }
@@ -61,12 +61,12 @@ class StepBatch {
     end_ = std::min({first_ + cuts_.chunk, span_start + cuts_.span, job_.rows()});
     for (; first_ < end_; first_ += rows_) {
       // A tensor's rows are evenly spaced only along its axis 1.
-      rows_ = std::min({most_rows_, end_ - first_, job_.sizes[1] - first_ % job_.sizes[1]});
-      for (int role = 0; role < Role::roles; ++role) {
-        if (job_.has(Role(role))) locate(role);
+      rows_ = std::min({most_rows_, end_ - first_, steps_.sizes[1] - first_ % steps_.sizes[1]});
+      for (int role = 0; role < Role::kWithRows; ++role) {
+        if (job_.has(role)) locate(role);
       }
       has(Role::dy) ? backward() : forward();
-      for (const Role role : {Role::y, Role::dx, Role::dresidual, Role::dgate}) copy(role, false);
+      for (const int role : {Role::y, Role::dx, Role::dresidual, Role::dgate}) copy(role, false);
     }
     hand_over(dweight, chunk), hand_over(dbias, chunk);
   }
@@ -86,9 +86,9 @@ class StepBatch {
     for (int64_t row = 0; row < rows_; ++row) job_.centred ? save_stats<true>(row) : save_stats<false>(row);
     const Rows<A> result = has(Role::cos) ? as_rows(x_) : at_[Role::y];
     for (int64_t row = 0; row < rows_; ++row) {
-      along<A>(0, width_, [&, n = normaliser(row)](auto p, int64_t i) NORMA_IN_LOOP {
+      along<A>(0, width_, [&, n = steps_.rounded ? round(row) : normaliser(row)](auto p, int64_t i) NORMA_IN_LOOP {
         auto y = activated(affine(normalised(p.load(x_ + row * pitch_ + i), n), i), row, i).value;
-        if (has(Role::gate) && !job_.gate_first) y = y * silu(at_[Role::gate].load(p, row, i)).value;
+        if (has(Role::gate) && !steps_.gate_first) y = y * silu(at_[Role::gate].load(p, row, i)).value;
         result.store(y, row, i);
       });
     }
@@ -98,17 +98,17 @@ class StepBatch {
   HWY_NOINLINE HWY_FLATTEN void backward() {
     const Rows<A> dy = has(Role::cos) ? as_rows(grad_) : at_[Role::dy];
     if (has(Role::cos)) rotate(at_[Role::dy], dy, -1);
-    const bool gates_result = has(Role::gate) && !job_.gate_first;
+    const bool gates_result = has(Role::gate) && !steps_.gate_first;
     for (int64_t row = 0; row < rows_; ++row) {
       sums_[row] = sum_along<A>(width_, [&, n = normaliser(row)](auto p, int64_t i) NORMA_IN_LOOP {
         const auto x_hat = normalised(input(p, row, i), n);
         x_hat.store(x_ + row * pitch_ + i);
         auto g = dy.load(p, row, i);
         const auto z = affine(x_hat, i);
-        if (gates_result || job_.activation != Activation::none) {
+        if (gates_result || steps_.activation != Activation::none) {
           const auto [u, slope] = activated(z, row, i);
           if (gates_result) g = through_gate(g, u, row, i);
-          g = job_.activation == Activation::relu ? zero_unless_positive(u, g) : g * slope;
+          g = steps_.activation == Activation::relu ? zero_unless_positive(u, g) : g * slope;
         }
         add(dshift, g, p.all(1), i), add(dscale, g, z, i);
         if (has(Role::scale)) g = g * at_[Role::scale].load(p, row, i);
@@ -126,7 +126,7 @@ class StepBatch {
       along<A>(0, width_, [&, n = normaliser(row), terms](auto p, int64_t i) NORMA_IN_LOOP {
         auto g = p.load(grad_ + row * pitch_ + i) - p.all(terms.offset);
         g = mul_add(p.load(x_ + row * pitch_ + i), p.all(-terms.slope), g) * p.all(n.r) * p.all(n.scale);
-        if (job_.gate_first) g = through_gate(g, at_[Role::sum].load(p, row, i), row, i);
+        if (steps_.gate_first) g = through_gate(g, at_[Role::sum].load(p, row, i), row, i);
         if (has(Role::dsum)) g = g + at_[Role::dsum].load(p, row, i);
         if (has(Role::dresidual)) at_[Role::dresidual].store(g, row, i);
         if (has(Role::branch_scale)) {
@@ -137,6 +137,16 @@ class StepBatch {
       });
       end_row(dbranch_scale, row);
     }
+  }
+
+  /// Puts the rounded x̂ in the row's place, and returns a normaliser that leaves it alone.
+  HWY_NOINLINE HWY_FLATTEN Normaliser<A> round(int64_t row) const {
+    A* const x = x_ + row * pitch_;
+    along<A>(0, width_,
+             [&, n = normaliser(row)](auto p, int64_t i) NORMA_IN_LOOP { normalised(p.load(x + i), n).store(x + i); });
+    narrow(x, width_, {grad_, *steps_.rounded});
+    widen({grad_, *steps_.rounded}, width_, x);
+    return {1, -A{0}, 1, -A{0}};
   }
 
   /// The norm reads the sum back, so that it sees it rounded.
@@ -193,7 +203,7 @@ class StepBatch {
 
   HWY_INLINE auto input(auto p, int64_t row, int64_t i) const {
     const auto sum = at_[Role::sum].load(p, row, i);
-    return job_.gate_first ? sum * silu(at_[Role::gate].load(p, row, i)).value : sum;
+    return steps_.gate_first ? sum * silu(at_[Role::gate].load(p, row, i)).value : sum;
   }
   HWY_INLINE static auto normalised(auto x, const Normaliser<A>& n) {
     return mul_add(mul_add(x, x.all(n.scale), x.all(n.minus_centre)), x.all(n.r), x.all(n.shift));
@@ -206,8 +216,8 @@ class StepBatch {
   HWY_INLINE Activated<P> activated(P u, int64_t row, int64_t i) const {
     if (has(Role::scale)) u = u * at_[Role::scale].load(u, row, i);
     if (has(Role::shift)) u = u + at_[Role::shift].load(u, row, i);
-    if (job_.activation == Activation::silu) return silu(u);
-    return {job_.activation == Activation::relu ? zero_unless_positive(u, u) : u, P::all(1)};
+    if (steps_.activation == Activation::silu) return silu(u);
+    return {steps_.activation == Activation::relu ? zero_unless_positive(u, u) : u, P::all(1)};
   }
   /// Takes `g` from factor·silu(gate) to the factor, and writes the gate's gradient.
   HWY_INLINE auto through_gate(auto g, auto factor, int64_t row, int64_t i) const {
@@ -220,8 +230,8 @@ class StepBatch {
     if (A* total = totals_[which]) mul_add(g, factor, g.load(total + i)).store(total + i);
   }
   HWY_INLINE void end_row(Summed which, int64_t row) const {
-    if (totals_[which] == nullptr || ((first_ + row + 1) % job_.run != 0 && first_ + row + 1 != end_)) return;
-    hand_over(which, piece_ * cuts_.runs + (first_ + row) / job_.run);
+    if (totals_[which] == nullptr || ((first_ + row + 1) % steps_.run != 0 && first_ + row + 1 != end_)) return;
+    hand_over(which, piece_ * cuts_.runs + (first_ + row) / steps_.run);
   }
   HWY_NOINLINE void hand_over(Summed which, int64_t place) const {
     if (totals_[which] == nullptr) return;
@@ -229,16 +239,17 @@ class StepBatch {
     std::fill_n(totals_[which], pitch_, 0);
   }
 
-  bool has(Role role) const { return static_cast<bool>(at_[role].array); }
+  bool has(int role) const { return static_cast<bool>(at_[role].array); }
   Rows<A> as_rows(A* buffer) const { return {{buffer, dtype_of<A>()}, pitch_}; }
 
   /// The batch's rows in a tensor.
   Rows<A> in_tensor(int role) const {
-    const auto& [array, strides, value] = job_.tensors[role];
+    const Array& array = job_.tensors[role];
+    const auto& strides = steps_.strides[role];
     int64_t at = 0, next = 0;
-    for (int64_t axis = 1, inner = 1; axis < job_.rank; inner *= job_.sizes[axis++]) {
-      at += first_ / inner % job_.sizes[axis] * strides[axis];
-      next += (first_ + rows_) / inner % job_.sizes[axis] * strides[axis];
+    for (int64_t axis = 1, inner = 1; axis < steps_.rank; inner *= steps_.sizes[axis++]) {
+      at += first_ / inner % steps_.sizes[axis] * strides[axis];
+      next += (first_ + rows_) / inner % steps_.sizes[axis] * strides[axis];
     }
     return {array + at, strides[1], (next - at) * size_of(array.dtype)};
   }
@@ -253,7 +264,7 @@ class StepBatch {
   HWY_NOINLINE void copy(int role, bool inwards) const {
     if (copies_[role] == nullptr) return;
     const Rows<A> tensor = in_tensor(role), buffer = at_[role];
-    const int64_t stride = job_.tensors[role].strides[0], width = columns(role), rows = tensor.step == 0 ? 1 : rows_;
+    const int64_t stride = steps_.strides[role][0], width = columns(role), rows = tensor.step == 0 ? 1 : rows_;
     if (tensor.step == 1 && Rows<A>::takes(tensor.array.dtype) && std::min(width, rows) >= kLanes) {
       const Rows<A> across{tensor.array, stride, tensor.ahead};
       return inwards ? transpose(across, buffer, width, rows) : transpose(buffer, across, rows, width);
@@ -265,21 +276,22 @@ class StepBatch {
     kernels().map(map);
   }
 
-  const RowSteps job_;
+  const NormJob job_;
+  const RowSteps steps_;
   const StepCuts<A>& cuts_;
   int64_t width_, pitch_, most_rows_;
   int64_t piece_ = 0, end_ = 0, first_ = 0, rows_ = 0;  // of the chunk, and of the batch
-  std::array<Rows<A>, Role::roles> at_ = {};
+  std::array<Rows<A>, Role::kWithRows> at_ = {};
   std::array<std::array<A, 2>, kLongestChain> sums_;  // of each row
   std::vector<Scratch<A>> memory_;
-  std::array<A*, Role::roles> copies_;
+  std::array<A*, Role::kWithRows> copies_;
   std::array<A*, summed> totals_;
   A *x_, *grad_, *weight_ = nullptr, *bias_ = nullptr;  // x_ has the norm's input, or x̂ in the backward pass
 };
 
 }  // namespace
 
-void row_steps(const RowSteps& job) {
+void row_steps(const NormJob& job) {
   with_wide_float_type(job.x_dtype, [&]<class A>(A /*type*/) {
     const StepCuts<A> cuts{job};
     const WideParameters<A> parameters(job, job.width(), 1);

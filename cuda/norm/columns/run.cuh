@@ -9,7 +9,7 @@ namespace norma::gpu {
 
 class Queue;
 
-void run_columns(Queue& queue, const NormForward& job, const MomentTargets& moments = {});
+void run_columns(Queue& queue, const NormForward& job, const MomentTargets& moments);
 void run_columns(Queue& queue, const NormBackward& job);
 
 template <class Job>

@@ -22,9 +22,9 @@ enum class Extras { none, mask_or_silu };
 /// The tensor that the backward pass reads beside dy.
 enum class Saves { input, output };
 
-/// What a row kernel may do around the norm; see backend::RowSteps. The last is compiled for LayerNorm, and
-/// the others for RMSNorm, all in the form `plain`.
-enum class Step { none, silu, gate, gate_first, rotary, scaled_add };
+/// What a row kernel may do around the norm; see backend::RowSteps. `scaled_add` is compiled for LayerNorm, and
+/// the others for RMSNorm, all in the form `plain`. Only a forward pass of a 16-bit type rounds.
+enum class Step { none, silu, gate, gate_first, rotary, scaled_add, round };
 
 /// A rotation pairs one pack in each half of the row.
 constexpr int usual_packs_with(Step step) { return step == Step::rotary ? 2 : kUsualPacks; }

@@ -66,6 +66,10 @@ NormKernel<Job, RowPlan> RowKernels<In, Job, Out>::find(const Job& job, const Ro
     if constexpr (!std::is_same_v<In, double>) {
       if constexpr (!kIsBackward<Job>) {
         const auto with_variant = [&](auto variant) { return kernel_in_registers<decltype(variant), true>(job, plan); };
+        if constexpr (sizeof(In) == 2) {
+          using Rounding = Variant<In, In, Centre::zero, Extras::none, Saves::input, Form::plain, Step::round>;
+          if (plan.step == Step::round) return with_variant(Rounding{});
+        }
         if (plan.step != Step::none) return with_step<In>(plan.step, with_variant);
         if (job.silu && plan.form == Form::plain)
           return row_kernel<Job, In, In, Centre::mean, Extras::mask_or_silu, Form::plain>(job, plan);

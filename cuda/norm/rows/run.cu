@@ -85,8 +85,10 @@ void run_launches(Queue& queue, RowParams<Job>& params, Array dbranch_scale) {
   }
 }
 
+}  // namespace
+
 template <class Job>
-void run_plan(Queue& queue, const Job& job, const RowExtras& extras) {
+void run_rows(Queue& queue, const Job& job, const RowExtras& extras) {
   Problem problem = problem_of(queue, job);
   problem.pass = extras.pass;
   const auto is_there = [](const RowTensor& tensor) { return tensor.data != nullptr; };
@@ -98,21 +100,7 @@ void run_plan(Queue& queue, const Job& job, const RowExtras& extras) {
                        [&]<class Acc>(Acc /*type*/) { run_launches<Acc>(queue, params, extras.dbranch_scale); });
 }
 
-RowTensor contiguous(const Norm& norm, const void* data) {
-  return {.data = const_cast<void*>(data), .jumps = {norm.width()}};
-}
-
-}  // namespace
-
-void run_rows(Queue& queue, const NormForward& job) {
-  const auto rows = [&](const void* data) { return contiguous(job, data); };
-  run_plan(queue, job, {Pass::of(job), {{rows(job.x), rows(job.residual)}, {rows(job.y), rows(job.sum)}}});
-}
-void run_rows(Queue& queue, const NormBackward& job) {
-  const auto rows = [&](const void* data) { return contiguous(job, data); };
-  run_plan(queue, job, {Pass::of(job), {{rows(job.x), rows(job.dy), rows(job.dsum)}, {rows(job.dx)}}});
-}
-void run_rows(Queue& queue, const NormForward& job, const RowExtras& extras) { run_plan(queue, job, extras); }
-void run_rows(Queue& queue, const NormBackward& job, const RowExtras& extras) { run_plan(queue, job, extras); }
+template void run_rows(Queue& queue, const NormForward& job, const RowExtras& extras);
+template void run_rows(Queue& queue, const NormBackward& job, const RowExtras& extras);
 
 }  // namespace norma::gpu

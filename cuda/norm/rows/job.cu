@@ -1,0 +1,117 @@
+// A job of rows in the kernels' terms. A scale and a shift are parameters that change from run to run.
+#include <optional>
+#include <utility>
+
+#include "cuda/norm/rows/run.cuh"
+
+namespace norma::gpu {
+namespace {
+
+using Role = JobRole;
+
+/// Clears `fits` if the kernels cannot walk the tensor's rows.
+RowTensor rows_of(const NormJob& job, int role, bool& fits) {
+  if (!job.has(role)) return {};
+  if (job.steps == nullptr) return {.data = job.tensors[role].data, .jumps = {job.width()}};
+  const auto& sizes = job.steps->sizes;
+  const auto& strides = job.steps->strides[role];
+  RowTensor tensor{job.tensors[role].data};
+  int axes = 0;
+  int64_t rows = 1, next = 0;  // within the axes so far, and the stride of one that would go on as they do
+  for (int axis = 1; axis < job.steps->rank; rows *= sizes[axis++]) {
+    if (axis == 1 || strides[axis] != next) {
+      if (axes == RowTensor::kAxes) return fits = false, tensor;
+      if (axes > 0) tensor.rows_within[axes - 1] = FastDivisor(rows);
+      tensor.jumps[axes++] = strides[axis] - next;
+    }
+    next = strides[axis] * sizes[axis];
+  }
+  const bool is_table = role == Role::cos || role == Role::sin;
+  tensor.strided = is_table || (rows > 1 && (axes > 1 || tensor.jumps[0] != job.width()));
+  if (tensor.strided && (strides[0] != 1 || rows > std::numeric_limits<int>::max())) fits = false;
+  return tensor;
+}
+
+/// Nothing, unless the kernels know the job's combination of steps and dtypes.
+std::optional<Step> step_of(const NormJob& job) {
+  const RowSteps& steps = *job.steps;
+  Step step = Step::none;
+  for (const auto& [has, one] :
+       {std::pair(steps.activation == Activation::silu, Step::silu),
+        std::pair(job.has(Role::gate), steps.gate_first ? Step::gate_first : Step::gate),
+        std::pair(job.has(Role::cos), Step::rotary), std::pair(job.has(Role::branch_scale), Step::scaled_add),
+        std::pair(steps.rounded.has_value(), Step::round)}) {
+    if (has && std::exchange(step, one) != Step::none) return {};
+  }
+  if (steps.activation == Activation::relu || (job.has(Role::shift) && !job.centred)) return {};
+  const bool adds = job.has(Role::residual) || job.has(Role::dsum);
+  if (adds && step != Step::none && step != Step::scaled_add) return {};
+  for (const int role : {Role::x, Role::gate}) {
+    if (job.has(role) && job.tensors[role].dtype != job.x_dtype) return {};
+  }
+  if (step == Step::round && size_of(job.x_dtype) > 2) return {};
+  if (job.y_dtype != job.x_dtype && (step != Step::none || job.x_dtype != DType::f32 || size_of(job.y_dtype) > 2))
+    return {};
+  return step;
+}
+
+bool has_runs(const NormJob& job) {
+  return job.has(Role::scale) || job.has(Role::shift) || job.has(Role::branch_scale);
+}
+
+/// The kernels work in the tensors' own dtypes, and take the factors of a run as its weight and its bias.
+NormJob with_steps_as_options(NormJob job) {
+  auto& tensors = job.tensors;
+  job.x_dtype = tensors[Role::sum].dtype;
+  job.y_dtype = tensors[job.is_backward() ? Role::dy : Role::y].dtype;
+  job.silu = job.steps->activation == Activation::silu;
+  if (!has_runs(job)) return job;
+  job.weight = tensors[Role::scale], job.bias = tensors[Role::shift], job.weight_offset = job.steps->scale_offset;
+  tensors[Role::dweight] = std::exchange(tensors[Role::dscale], {});
+  tensors[Role::dbias] = std::exchange(tensors[Role::dshift], {});
+  return job;
+}
+
+Pass pass_of(const NormJob& job, Step step, bool backward) {
+  const bool has_second = job.has(Role::gate) || job.has(backward ? Role::dsum : Role::residual);
+  return {.backward = backward,
+          .saves = job.from_output ? Saves::output : Saves::input,
+          .has_parameters = job.weight || job.bias,
+          .input_count = backward && step == Step::scaled_add ? kMaxInputs : (backward ? 2 : 1) + (has_second ? 1 : 0),
+          .step = backward && step == Step::round ? Step::none : step,
+          .run_length = has_runs(job) ? job.steps->run : 0};
+}
+
+bool run_with(Queue& queue, const NormJob& job, Step step) {
+  bool fits = true;
+  const auto rows = [&](int role) { return rows_of(job, role, fits); };
+  const bool adds = job.has(Role::residual);
+  const Array dbranch_scale = job.tensors[Role::dbranch_scale];
+  RowTensors tensors =
+      job.is_backward()
+          ? RowTensors{{rows(Role::sum), rows(Role::dy), rows(job.has(Role::gate) ? Role::gate : Role::dsum),
+                        dbranch_scale ? rows(Role::x) : RowTensor()},
+                       {rows(job.input_grad()), rows(step == Step::scaled_add ? Role::dx : Role::dgate)}}
+          : RowTensors{{rows(job.input()), rows(adds ? Role::residual : Role::gate)},
+                       {rows(Role::y), adds ? rows(Role::sum) : RowTensor()}};
+  tensors.cos = rows(Role::cos), tensors.sin = rows(Role::sin), tensors.branch_scale = job.tensors[Role::branch_scale];
+  if (!fits) return false;
+  const RowExtras extras{pass_of(job, step, job.is_backward()), tensors, dbranch_scale};
+  job.is_backward() ? run_rows(queue, job.backward(), extras) : run_rows(queue, job.forward(), extras);
+  return true;
+}
+
+}  // namespace
+
+bool run_rows(Queue& queue, const NormJob& given) {
+  if (given.steps == nullptr) return run_with(queue, given, Step::none);
+  const NormJob job = with_steps_as_options(given);
+  const std::optional<Step> step = step_of(job);
+  const auto fuses = [&](bool backward) {
+    return can_fuse_step({job, pass_of(job, *step, backward), queue.properties(), tuning()});
+  };
+  // On users' buffers, a backward pass also comes after a forward pass that was refused.
+  return step && fuses(true) && (job.is_backward() || fuses(false)) && run_with(queue, job, *step);
+}
+
+}  // namespace norma::gpu
