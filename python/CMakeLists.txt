@@ -1,23 +1,28 @@
 # The binaries of the package norma_torch. pip builds them, through the pyproject.toml at the root.
-find_package(Python REQUIRED COMPONENTS Interpreter)
-execute_process(OUTPUT_VARIABLE torch_folder COMMAND ${Python_EXECUTABLE} -c
-  "import importlib.util as u; s = u.find_spec('torch'); print(s.submodule_search_locations[0] if s else '', end='')")
-find_path(torch_include torch/csrc/stable/c/shim.h HINTS ${torch_folder}/include NO_CACHE)
-find_library(torch_library torch_cpu HINTS ${torch_folder}/lib NO_CACHE)
-if(NOT torch_include OR NOT torch_library)
-  message(FATAL_ERROR "norma_torch: ${Python_EXECUTABLE} has no PyTorch with a stable ABI, but needs 2.10 or later")
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+# The module works only with the PyTorch that it is built with, so the environment's comes before the one that pip has
+# fetched for an isolated build.
+execute_process(OUTPUT_VARIABLE torch COMMAND ${Python_EXECUTABLE} -c "
+import importlib.metadata as m, sys, sysconfig
+torch = next(iter(m.distributions(name='torch', path=[sysconfig.get_path('platlib'), *sys.path])))
+print(torch.locate_file('torch'), torch.version.split('+')[0], sep=';', end='')" COMMAND_ERROR_IS_FATAL ANY)
+list(POP_FRONT torch torch_folder torch_version)
+if(torch_version VERSION_LESS 2.10)
+  message(FATAL_ERROR "norma_torch: ${Python_EXECUTABLE} has PyTorch ${torch_version}, but needs 2.10 or later")
 endif()
+file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/torch_version.txt ${torch_version})
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/torch_version.txt DESTINATION norma_torch COMPONENT python)
 
-add_library(norma_torch MODULE operators.cpp tensors.cpp)
+Python_add_library(norma_torch MODULE WITH_SOABI gradient.cpp module.cpp passes.cpp tensors.cpp)
+set_target_properties(norma_torch PROPERTIES OUTPUT_NAME _C)
 norma_set_options(norma_torch)
 norma_hide_symbols(norma_torch)
 norma_join_sources(norma_torch)
-target_include_directories(norma_torch SYSTEM PRIVATE ${torch_include})
-target_compile_definitions(norma_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000
-  NORMA_HAS_CUDA=$<BOOL:${NORMA_HAS_CUDA}>)
+target_include_directories(norma_torch SYSTEM PRIVATE ${torch_folder}/include ${torch_folder}/include/torch/csrc/api/include)
+target_compile_definitions(norma_torch PRIVATE NORMA_HAS_CUDA=$<BOOL:${NORMA_HAS_CUDA}>)
 # As flags, so that CMake does not weigh PyTorch's libgomp against the compiler's.
-cmake_path(GET torch_library PARENT_PATH torch_libraries)
-target_link_libraries(norma_torch PRIVATE norma "-L${torch_libraries}" -ltorch_cpu OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+target_link_libraries(norma_torch PRIVATE norma "-L${torch_folder}/lib" -ltorch_python -ltorch_cpu -lc10 OpenMP::OpenMP_CXX
+  ${CMAKE_DL_LIBS})
 
 # The libraries that Norma needs lie beside it. PyTorch has loaded its own, OpenMP's among them, before the import.
 # This libnorma has no matrix products, so it has another name.

@@ -1,49 +1,34 @@
-// PyTorch's tensors, streams and threads, as Norma takes them.
+// PyTorch's tensors, memory, streams and threads, as Norma takes them.
 #pragma once
 
-#include <torch/csrc/stable/tensor.h>
+#include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
 
-#include <memory>
 #include <norma/device.hpp>
 #include <norma/tensor.hpp>
 #include <optional>
+#include <vector>
 
 namespace norma::pytorch {
 
-using TorchTensor = torch::stable::Tensor;
-using torch::headeronly::ScalarType;
+/// Throws Refusal for a dtype that Norma lacks.
+DType dtype_of(at::ScalarType dtype);
+/// PyTorch's elements may lie at any address, as in a file that is mapped into memory, but Norma's may not.
+bool is_element_aligned(const at::Tensor& tensor);
 
-/// The order of a tensor's axes in memory. PyTorch's shape is [N, C, ...] for both.
-enum class Layout { row_major, channels_last };
-
-/// Throws Error for a dtype that Norma lacks.
-DType dtype_of(ScalarType dtype);
-Device device_of(const TorchTensor& tensor);
-/// The sizes in the order that `layout` gives them in memory.
-Shape shape_of(const TorchTensor& tensor, Layout layout = Layout::row_major);
-
-/// New memory from PyTorch's allocator, on the device of `like`.
-TorchTensor allocate(const TorchTensor& like, torch::headeronly::IntHeaderOnlyArrayRef sizes, ScalarType dtype,
-                     Layout layout = Layout::row_major);
-
-/// `tensor` itself if it is dense in that layout and starts at a multiple of `alignment` bytes, else such a copy.
-TorchTensor packed(const TorchTensor& tensor, Layout layout, int alignment);
-
-/// Norma's view of a packed tensor's memory, which has as many elements as `shape`.
-Tensor borrow(const TorchTensor& tensor, const Shape& shape);
-
-using Scratch = std::unique_ptr<void, AOTITorchError (*)(void*)>;
-/// Memory from PyTorch's allocator, for work in the current stream of the current GPU.
-Scratch gpu_scratch(int64_t bytes);
-
-/// While it lives, Norma works as PyTorch would on that device: in its current stream, or with its count of threads.
+/// While it lives, Norma works as PyTorch would on x's device: in its current stream or with its count of threads, and
+/// with memory from its allocator.
 class DeviceScope {
  public:
-  explicit DeviceScope(Device device);
+  explicit DeviceScope(const at::Tensor& x);
+
+  /// Norma's view of the tensor, or of an aligned copy that lives as long as the scope. Undefined stays so.
+  Tensor borrow(const at::Tensor& tensor);
 
  private:
-  std::optional<torch::stable::accelerator::DeviceGuard> device_;
+  c10::OptionalDeviceGuard device_;
   std::optional<gpu::StreamGuard> stream_;
+  std::vector<at::Tensor> copies_;
 };
 
 }  // namespace norma::pytorch

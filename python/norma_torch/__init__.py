@@ -13,7 +13,7 @@ from ._modules import (
     RMSNorm,
     Sequential,
 )
-from ._swap import swap
+from ._swap import swap, unswap
 
 __all__ = [
     "BatchNorm1d",
@@ -29,4 +29,5 @@ __all__ = [
     "compat",
     "functional",
     "swap",
+    "unswap",
 ]

@@ -1,17 +1,19 @@
-"""Subclasses of torch.nn's modules. `swap` gives them to modules that exist, so their options have class defaults."""
+"""Subclasses of torch.nn's modules, with Norma's options. These have class defaults, for pickles that lack them."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import batchnorm, instancenorm, module
+from torch.nn.modules import batchnorm, instancenorm
 from torch.nn.utils import parametrizations
 from typing_extensions import Unpack
 
-from . import functional
+from . import _fusion, functional
+from ._activated import Activated
+from ._formulas import Activation
 from ._operator import has_kernels
-from ._rows import Activation, RowOptions, row_norm
+from .functional import RowOptions
 
 
 class _RowOptions:
@@ -22,23 +24,13 @@ class _RowOptions:
         self.memory_efficient = memory_efficient
 
 
-class _WithActivation:
-    activation: Activation = None
-
-    def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.activation = activation
-
-
 class LayerNorm(_RowOptions, nn.LayerNorm):
     """`nn.LayerNorm`, with the keyword `memory_efficient`. A call takes the keywords of `functional.layer_norm`."""
 
     def forward(self, input: Tensor, **options: Unpack[RowOptions]) -> Tensor:
         if self.memory_efficient:
             options.setdefault("memory_efficient", True)
-        return row_norm("layer_norm", input, None, self.normalized_shape, self.weight, self.bias, self.eps, **options)[
-            0
-        ]
+        return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps, **options)
 
 
 class RMSNorm(_RowOptions, nn.RMSNorm):
@@ -47,15 +39,30 @@ class RMSNorm(_RowOptions, nn.RMSNorm):
     def forward(self, x: Tensor, **options: Unpack[RowOptions]) -> Tensor:
         if self.memory_efficient:
             options.setdefault("memory_efficient", True)
-        return row_norm("rms_norm", x, None, self.normalized_shape, self.weight, None, self.eps, **options)[0]
+        return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps, **options)
 
 
-class GroupNorm(_WithActivation, nn.GroupNorm):
+class GroupNorm(nn.GroupNorm):
     """`nn.GroupNorm`, with the keyword `activation`. A call takes the keywords of `functional.group_norm`."""
+
+    activation: Activation = None
+
+    def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.activation = activation
 
     def forward(self, input: Tensor, **options: Any) -> Tensor:
         options.setdefault("activation", self.activation)
         return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps, **options)
+
+    def _start(self, input: Tensor, **options: Any) -> Any:
+        return self.forward(input, **options) if options or self.activation else _fusion.Deferred(self._finish, input)
+
+    def _finish(self, input: Tensor, use: _fusion.Use) -> Tensor:
+        return self.forward(input, activation=use.activation)
+
+
+_fusion.STARTS[GroupNorm.forward] = GroupNorm._start
 
 
 class _RunningStatistics(batchnorm._NormBase):
@@ -81,25 +88,41 @@ class _RunningStatistics(batchnorm._NormBase):
         return y
 
 
-class _BatchNorm(_WithActivation, _RunningStatistics, batchnorm._BatchNorm):
+class _BatchNorm(_RunningStatistics, batchnorm._BatchNorm):
+    activation: Activation = None
+
+    def __new__(cls, *args: Any, activation: Activation = None, **kwargs: Any) -> Any:
+        return super().__new__(cls) if activation is None else Activated(cls(*args, **kwargs), activation)
+
+    def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
     def forward(self, input: Tensor) -> Tensor:
+        return self._finish(input, _fusion.Use())
+
+    def _start(self, input: Tensor) -> Any:
+        return self.forward(input) if self.activation else _fusion.Deferred(self._finish, input)
+
+    def _finish(self, input: Tensor, use: _fusion.Use) -> Tensor:
         self._check_input_dim(input)
         tracks = self.training and self.track_running_stats
-        momentum = self.momentum or 0.0
-        if tracks and self.num_batches_tracked is not None:
-            self.num_batches_tracked.add_(1)
-            if self.momentum is None:
-                momentum = 1 / float(self.num_batches_tracked)
+        momentum, counter = self.momentum or 0.0, self.num_batches_tracked if tracks else None
+        if self.momentum is None and counter is not None:
+            momentum = 1 / (float(counter) + 1)
 
         def normalise(mean: Tensor | None, variance: Tensor | None) -> Tensor:
             measures = self.training or (mean is None and variance is None)
-            return functional.batch_norm(
-                input, mean, variance, self.weight, self.bias, measures, momentum, self.eps, activation=self.activation
+            activation = self.activation or use.activation
+            return functional._batch_norm(
+                input, mean, variance, self.weight, self.bias, measures, momentum, self.eps, activation, counter
             )
 
         if tracks:
             return self._tracking(input, normalise)
         return normalise(None, None) if self.training else normalise(self.running_mean, self.running_var)
+
+
+_fusion.STARTS[_BatchNorm.forward] = _BatchNorm._start
 
 
 class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
@@ -138,45 +161,13 @@ class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
 
 
 class _WeightNorm(parametrizations._WeightNorm):
-    """The parametrization that `torch.nn.utils.parametrizations.weight_norm` registers."""
+    """Pickles of swapped models from version 0.1 name this class."""
 
     def forward(self, weight_g: Tensor, weight_v: Tensor) -> Tensor:
         return functional.weight_norm(weight_v, weight_g, self.dim)
 
 
 class Sequential(nn.Sequential):
-    """`nn.Sequential`, which runs a `GroupNorm` and the SiLU after it as one kernel while neither has a hook."""
+    """`nn.Sequential`, which runs a GroupNorm or BatchNorm and its activation as one kernel while neither has a hook."""
 
-    def forward(self, input: Any) -> Any:
-        layers, index = list(self), 0
-        while index < len(layers):
-            pair = layers[index : index + 2]
-            if len(pair) == 2 and can_fuse(*pair) and not _has_hooks(pair[0]) and not _has_hooks(pair[1]):
-                input, index = pair[0](input, activation="silu"), index + 2
-            else:
-                input, index = pair[0](input), index + 1
-        return input
-
-
-def can_fuse(norm: nn.Module, activation: nn.Module) -> bool:
-    """Whether these are a plain GroupNorm of Norma's and a plain SiLU."""
-    return (
-        type(norm).forward is GroupNorm.forward
-        and norm.activation is None
-        and type(activation).forward is nn.SiLU.forward
-        and "forward" not in norm.__dict__
-        and "forward" not in activation.__dict__
-    )
-
-
-def _has_hooks(layer: nn.Module) -> bool:
-    return bool(
-        layer._forward_hooks
-        or layer._forward_pre_hooks
-        or layer._backward_hooks
-        or layer._backward_pre_hooks
-        or module._global_forward_hooks
-        or module._global_forward_pre_hooks
-        or module._global_backward_hooks
-        or module._global_backward_pre_hooks
-    )
+    forward = _fusion.sequential

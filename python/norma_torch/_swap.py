@@ -1,82 +1,146 @@
 """Replaces a model's norms. A module keeps its identity and all its state: only its class changes, to a subclass."""
 
-import functools
 import itertools
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
+from torch.nn.utils.weight_norm import WeightNorm
 
-from . import _modules
-from ._transformers import forward_for
-
-_SUBCLASSES: dict[type, type] = {
-    ours.__bases__[-1]: ours
-    for ours in (
-        _modules.LayerNorm,
-        _modules.RMSNorm,
-        _modules.GroupNorm,
-        _modules.BatchNorm1d,
-        _modules.BatchNorm2d,
-        _modules.BatchNorm3d,
-        _modules.InstanceNorm1d,
-        _modules.InstanceNorm2d,
-        _modules.InstanceNorm3d,
-        _modules._WeightNorm,
-        _modules.Sequential,
-    )
-}
+from . import _classes, _fusion
+from ._classes import is_swapped, reaches_new_method, subclass_of
+from ._rewrite import readers_in, rewritten
+from ._traced import traced
 
 
-def swap(model: nn.Module) -> list[str]:
+class Swapped(list[str]):
+    """The names of the modules that now run on Norma's kernels. `left` has the reason for each norm that does not."""
+
+    left: dict[str, str]
+
+
+def swap(model: nn.Module) -> Swapped:
     """Makes the norms of `model` run on Norma's kernels, in place, and returns the names of the modules that changed.
 
-    A SiLU is named if it can now run inside the GroupNorm before it. Parameters, buffers, hooks and state-dict keys
-    stay as they are. A norm whose class or instance has a `forward` of its own is left alone.
+    An activation is named if it can now run inside the norm before it. Parameters, buffers, hooks and state-dict keys
+    stay as they are, and so do the results' dtypes and strides.
     """
+    modules = _modules_of("swap", model)
+    changed: set[nn.Module] = set()
+    reasons: dict[nn.Module, str] = {}
+    for module in reversed(modules.values()):  # a module's children come before it
+        if (reason := _why_untouchable(module) or _swap_module(module, changed)) is not None:
+            reasons[module] = reason
+        for hook in _weight_norm_hooks(module):
+            if not is_swapped(type(hook)) and (subclass := subclass_of(type(hook))) is not None:
+                hook.__class__ = subclass
+                changed.add(module)
+    result = Swapped(name for name, module in modules.items() if module in changed)
+    result.left = {name: reasons[m] for name, m in modules.items() if m in reasons and _is_named_as_norm(m)}
+    return result
+
+
+def unswap(model: nn.Module) -> None:
+    """Undoes `swap`. Modules that the program has made from `norma_torch`'s classes stay as they are."""
+    for module in _modules_of("unswap", model).values():
+        for owner in (module, *_weight_norm_hooks(module)):
+            _classes.restore(owner)
+
+
+def _modules_of(operation: str, model: nn.Module) -> dict[str, nn.Module]:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"swap: got {type(model).__name__}, but needs a torch.nn.Module")
-    changed = {module for module in model.modules() if not isinstance(module, nn.Sequential) and _change_class(module)}
-    for module in model.modules():
-        if isinstance(module, nn.Sequential):
-            fused = [second for first, second in itertools.pairwise(module) if _modules.can_fuse(first, second)]
-            if fused and _change_class(module):
-                changed.update(fused)
-    return [name for name, module in model.named_modules() if module in changed]
+        raise TypeError(f"{operation}: got {type(model).__name__}, but needs a torch.nn.Module")
+    return dict(model.named_modules())
 
 
-def _change_class(module: nn.Module) -> bool:
-    subclass = _subclass_of(parametrize.type_before_parametrizations(module))
-    if subclass is None or "forward" in module.__dict__:
-        return False
-    if parametrize.is_parametrized(module):
-        # Its class was made for it alone, and gives way to the first base when the parametrization is removed.
-        type(module).__bases__ = (subclass,)
-    else:
-        module.__class__ = subclass
-    return True
+def _weight_norm_hooks(module: nn.Module) -> list[Any]:
+    return [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, WeightNorm)]
 
 
-@functools.cache
-def _subclass_of(cls: Any) -> Any:
-    if cls in _SUBCLASSES:
-        return _SUBCLASSES[cls]
-    members = {"__module__": cls.__module__, "__reduce_ex__": _reduce}
+def _is_named_as_norm(module: nn.Module) -> bool:
+    has_name = any("norm" in cls.__name__.lower() for cls in type(module).__mro__)
+    return has_name and not any(True for child in module.children() for _ in child.parameters())
+
+
+def _why_untouchable(module: nn.Module) -> str | None:
+    if "forward" in vars(module):
+        return "its forward is patched on the instance"
+    if isinstance(module, LazyModuleMixin):
+        return "it is lazy, and needs its first call"
+    if isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule)):
+        return "its code is a graph"
+    if type(module).__reduce__ is not object.__reduce__:
+        return "its class pickles itself"
+    return "it exchanges statistics between processes" if isinstance(module, nn.SyncBatchNorm) else None
+
+
+def _swap_module(module: nn.Module, changed: set[nn.Module]) -> str | None:
+    """Returns the reason if it has found no norm in the module's own code."""
+    cls = parametrize.type_before_parametrizations(module)
+    if is_swapped(cls) or cls.forward.__module__.startswith("norma_torch"):
+        return None
+    reason: str | None = "calls layers of its own"
+    if not cls.forward.__module__.startswith("torch.") and next(module.children(), None) is None or _has_only_activations(module):
+        reason = traced(cls).why_not(module)
+    subclass, has_norm = subclass_of(cls, is_traced=reason is None), True
+    if subclass is None or not reaches_new_method(subclass):
+        has_norm = False
+    norms, fused = _deferred_children(module, cls) if reason is not None else (frozenset[str](), set[nn.Module]())
+    if norms:
+        subclass = subclass_of(cls, norms)
+    if subclass is not None and reaches_new_method(subclass):
+        is_parametrized = parametrize.is_parametrized(module)
+        # A parametrization's class gives way to its first base when the parametrization is removed.
+        module.__class__ = _classes.with_bases(type(module), (subclass,)) if is_parametrized else subclass
+        changed.update(fused, [module] * has_norm)
+    return None if has_norm else f"its forward {reason}"
+
+
+def _has_only_activations(module: nn.Module) -> bool:
+    children = [*module.children()]
+    return bool(children) and not isinstance(module, nn.Sequential) and all(type(c) in (nn.Identity, nn.SiLU) for c in children)
+
+
+def _deferred_children(module: nn.Module, cls: Any) -> tuple[frozenset[str], set[nn.Module]]:
+    """The norms that may gain from knowing the next layers, and the activations that they can apply."""
+    children = {name: child for name, child in module._modules.items() if child is not None}
+    norms = frozenset(name for name, child in children.items() if type(child).forward in _fusion.STARTS)
+    if not norms:
+        return norms, set()
+    links: set[tuple[str, Any]] = {*itertools.pairwise(children)} if isinstance(module, nn.Sequential) else set()
     for base in cls.__mro__:
-        if base in _SUBCLASSES.values() or vars(base).get("__reduce_ex__") is _reduce:
-            return None
-        # A subclass of Sequential keeps its own forward, and gets the fusion where that calls super().
-        if base in _SUBCLASSES and (base is nn.Sequential or cls.forward is base.forward):
-            return type(cls.__name__, (cls, _SUBCLASSES[base]), members)
-        if (forward := forward_for(base)) is not None and cls.forward is vars(base).get("forward"):
-            return type(cls.__name__, (cls,), {**members, "forward": forward})
-    return None
+        for method in _classes.methods_of(base).values():
+            links.update(found.links if (found := rewritten(method, norms)) else ())
+    gaining, fused = set(), set()
+    for name, after in links:
+        layer = children.get(after) if isinstance(after, str) else after
+        if name not in norms or layer is None:
+            continue
+        forward = type(layer).forward if isinstance(layer, nn.Module) else layer
+        activation = _fusion.ACTIVATIONS.get(forward)
+        if activation is not None and isinstance(children[name], (nn.GroupNorm, _BatchNorm)):
+            fused.update([layer] if isinstance(layer, nn.Module) else [])
+        elif activation is None and not _fusion.passes_on(layer, forward) and not _note_readers(layer):
+            continue
+        gaining.add(name)
+    return frozenset(gaining), fused
 
 
-def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-    """A class that `_subclass_of` has made cannot be imported, so a pickle names the one that it was made from."""
-    return _new_swapped, (type(module).__bases__[0],), module.__getstate__()
+def _note_readers(layer: nn.Module) -> bool:
+    """Returns whether one product is the only reader of the layer's input."""
+    if isinstance(layer, nn.Sequential):
+        inner = [*layer][:1]
+    else:
+        names = _fusion.READERS[type(layer).forward] = readers_in(_classes.original_of(type(layer)).forward)
+        inner = [child for name in names if isinstance(child := layer._modules.get(name), nn.Module)]
+    for child in inner:
+        _note_readers(child)
+    return _fusion.only_product(layer) is not None
 
 
-def _new_swapped(cls: Any) -> Any:
-    return object.__new__(_subclass_of(cls))
+def _new_swapped(cls: Any, norms: tuple[str, ...] = (), is_traced: bool = False) -> Any:
+    """Pickles name this function."""
+    return object.__new__(subclass_of(cls, frozenset(norms), is_traced) or cls)

@@ -11,7 +11,9 @@ from .functional import weight_norm
 
 __all__ = [
     "FusedLayerNorm",
+    "FusedLayerNormAffineFunction",
     "FusedRMSNorm",
+    "GroupNorm",
     "MixedFusedLayerNorm",
     "MixedFusedRMSNorm",
     "fast_layernorm",
@@ -95,6 +97,16 @@ def mixed_dtype_fused_rms_norm_affine(
     return functional.rms_norm(input, normalized_shape, weight, eps, out_dtype=dtype, memory_efficient=memory_efficient)
 
 
+class FusedLayerNormAffineFunction:
+    """Apex's autograd function of that name, of which programs call only `apply`. It takes no notice of autocast."""
+
+    @staticmethod
+    def apply(
+        input: Tensor, weight: Tensor, bias: Tensor, normalized_shape: _Shape, eps: float, memory_efficient: bool = False
+    ) -> Tensor:
+        return functional.layer_norm(input, normalized_shape, weight, bias, eps, memory_efficient=memory_efficient)
+
+
 class FusedLayerNorm(nn.LayerNorm):
     """Apex's module of that name."""
 
@@ -154,6 +166,29 @@ class MixedFusedRMSNorm(_Mixed, FusedRMSNorm):
     def forward(self, input: Tensor) -> Tensor:
         shape, saves_output = self.normalized_shape, self.memory_efficient
         return mixed_dtype_fused_rms_norm_affine(input, self.weight, shape, self.eps, saves_output)
+
+
+class GroupNorm(nn.GroupNorm):
+    """The module of `apex.contrib.group_norm`. `act` is "", "silu" or "swish", in any letter case."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        act: str = "",
+    ) -> None:
+        if act.lower() not in ("", "silu", "swish"):
+            raise ValueError(f"GroupNorm: act is {act!r}, but needs to be '', 'silu' or 'swish'")
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype)
+        self.act = act.lower()
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        return functional.group_norm(input, self.num_groups, weight, bias, self.eps, activation="silu" if self.act else None)
 
 
 def fast_layernorm(layernorm: Any, x: Tensor) -> Tensor:

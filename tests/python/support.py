@@ -1,8 +1,10 @@
 """The table of forms that the tests share, and the comparison of results with their gradients."""
 
+import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
+import norma_torch
 import norma_torch.functional as N
 import torch
 import torch.nn.functional as F
@@ -182,6 +184,33 @@ def assert_near(got, expected, tolerance):
     for ours, theirs in zip(got, expected, strict=True):
         size = max(1.0, theirs.detach().abs().max().item()) if theirs.numel() > 0 else 1.0
         torch.testing.assert_close(ours.double().cpu(), theirs.double().cpu(), rtol=0, atol=tolerance * size)
+
+
+def operations(call):
+    """The names of the outermost operators that the call runs. A dispatch mode would change its path."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call()
+
+    def is_operator(event):
+        return event is not None and event.name.startswith(("aten::", "norma::norm_"))
+
+    return [event.name for event in profile.events() if is_operator(event) and not is_operator(event.cpu_parent)]
+
+
+def randomised(model, device, dtype=torch.float64):
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, 0.5, 0.3)
+    return model.to(device, dtype)
+
+
+def trained(model, *inputs):
+    return with_gradients(model, inputs, model.parameters()) + list(model.buffers())
+
+
+def swapped_copy(model):
+    ours = copy.deepcopy(model)
+    assert norma_torch.swap(ours)
+    return ours
 
 
 class Kernels(TorchDispatchMode):

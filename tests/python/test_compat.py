@@ -26,6 +26,14 @@ def test_apex_modules(memory_efficient, device):
         compat.MixedFusedRMSNorm(8, elementwise_affine=False)
 
 
+@pytest.mark.parametrize("act", ["", "silu", "Swish"])
+def test_apex_group_norm(act, device):
+    x, norm = torch.randn(3, 4, 2, 5, device=device), compat.GroupNorm(2, 4, device=device, act=act)
+    assert_near([norm(x)], [F.silu(F.group_norm(x, 2)) if act else F.group_norm(x, 2)], 1e-5)
+    with pytest.raises(ValueError, match="act is 'gelu'"):
+        compat.GroupNorm(2, 4, act="gelu")
+
+
 def test_functions(device):
     x, w, b = torch.randn(3, 4, 5, device=device) / 300, torch.randn(5, device=device), torch.randn(5, device=device)
     layer, rms = F.layer_norm(x, [5], eps=1e-6), F.rms_norm(x, [5], eps=1e-6)
@@ -33,6 +41,7 @@ def test_functions(device):
         (compat.fused_layer_norm(x, [5]), layer),
         (compat.fused_layer_norm_affine(x, w, b, [5]), layer * w + b),
         (compat.mixed_dtype_fused_layer_norm_affine(x, w.double(), b.double(), [5]), (layer * w + b).double()),
+        (compat.FusedLayerNormAffineFunction.apply(x, w, b, torch.Size([5]), 1e-6, False), layer * w + b),
         (compat.fused_rms_norm(x, [5]), rms),
         (compat.fused_rms_norm_affine(x, w, [5]), rms * w),
         (compat.mixed_dtype_fused_rms_norm_affine(x, w.double(), [5]), (rms * w).double()),

@@ -1,8 +1,9 @@
+import norma_torch
 import norma_torch.functional as N
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ALL_FORMS, FLOATS, FORMS, TOLERANCE, Kernels, assert_near, draw, last, with_gradients
+from support import ALL_FORMS, FLOATS, FORMS, TOLERANCE, Kernels, assert_near, draw, last, operations, with_gradients
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -62,6 +63,51 @@ def test_a_weight_that_is_used_twice_has_the_right_second_derivative(device):
         return with_gradients(call, tensors)
 
     assert_near(penalty(N.rms_norm), penalty(F.rms_norm), 1e-11)
+
+
+@pytest.mark.parametrize("name", ["layer", "rms", "group", "instance", "batch"])
+def test_the_third_derivative(name, device):
+    form = FORMS[name]
+    x, *parameters = draw(form, torch.float64, device)
+
+    def slope(x):
+        return torch.autograd.grad(form.ours(x, *parameters).sin().sum(), x, create_graph=True)[0]
+
+    assert torch.autograd.gradgradcheck(slope, [x], fast_mode=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_running_statistics_are_updated_in_a_wide_dtype(dtype, device):
+    x = torch.tensor([[300.0], [-300.0]], dtype=dtype, device=device).repeat(2, 3)
+    mean, variance = torch.zeros(3, dtype=dtype, device=device), torch.ones(3, dtype=dtype, device=device)
+    N.batch_norm(x, mean, variance, training=True)
+    assert_near([mean, variance], [torch.zeros(3), torch.full([3], 12000.9, dtype=torch.float64)], TOLERANCE[dtype])
+
+
+def test_relu_keeps_a_nan(device):
+    x = last(torch.randn(2, 4, 3, 5, device=device))
+    x[0, 0, 0, 0] = torch.nan
+    assert N.batch_norm(x, None, None, training=True, activation="relu")[:, 0].isnan().all()
+
+
+def test_each_fused_form_is_one_operation_and_saves_one_activation(device):
+    x, w, scale = (torch.randn(s, device=device).bfloat16().requires_grad_() for s in ((2, 64, 64), (64,), (2, 1, 64)))
+    norm = norma_torch.BatchNorm1d(64, device=device, activation="relu")
+    for call in (
+        lambda: N.rms_norm(x, 64, w, round_before_weight=True),
+        lambda: N.layer_norm(x, 64, scale=scale, shift=scale),
+        lambda: norm(x),
+    ):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t) or t, lambda t: t):
+            assert operations(call) == ["norma::norm_forward"]
+        assert [t.data_ptr() for t in saved if t.numel() >= x.numel()] == [x.data_ptr()]
+    assert norm.num_batches_tracked == 1
+
+
+def test_lack_of_memory_is_pytorchs_error(gpu):
+    with pytest.raises(torch.OutOfMemoryError):
+        N.layer_norm(torch.ones(1024, device=gpu).expand(2**28, 1024), 1024)
 
 
 def test_only_what_needs_a_gradient_gets_one(device):
@@ -177,7 +223,7 @@ X, ONES = torch.ones(2, 4, 3), torch.ones(3)
         (lambda: N.layer_norm(X, 3, torch.ones(5)), r"weight has shape \[5\], but normalized_shape is \[3\]"),
         (lambda: N.layer_norm(X, 4), r"normalized_shape is \[4\], but needs to be one or more last axes"),
         (lambda: N.layer_norm(X, 3, eps=-1.0), "eps is -1, but needs to be finite and 0 or more"),
-        (lambda: N.layer_norm(X, 3, ONES.to("meta")), "weight is on meta, but needs to be on cpu"),
+        (lambda: N.layer_norm(X, 3, ONES.to("meta")), "meta is not on the expected device cpu"),
         (lambda: N.rms_norm(X.long(), 3), "x is i64, but needs f64, f32, f16 or bf16"),
         (lambda: N.rms_norm(X.cfloat(), 3), "got a tensor of ComplexFloat"),
         (lambda: N.rms_norm(X, 3, out_dtype=torch.int64), "out_dtype is i64"),
@@ -196,7 +242,7 @@ X, ONES = torch.ones(2, 4, 3), torch.ones(3)
         (lambda: N.group_norm(X, 3), "got 3 groups, but needs a count that divides the 4 channels"),
         (lambda: N.group_norm(X, 2, padding_mask=torch.ones(2, 3)), r"padding_mask is f32 \[2, 3\], but"),
         (lambda: N.group_norm(X, 2, shift=ONES), r"shift has shape \[3\]"),
-        (lambda: N.batch_norm(X, None, None, ONES, training=True), r"weight is \[3\] on cpu, but needs \[4\]"),
+        (lambda: N.batch_norm(X, None, None, ONES, training=True), r"weight has shape \[3\], but the channel count is \[4\]"),
         (lambda: N.batch_norm(X[:1, :, 0], None, None, training=True), "more than one value in a channel"),
         (lambda: N.instance_norm(X, torch.ones(4)), "needs both or neither"),
     ],

@@ -11,7 +11,7 @@ import norma_torch
 import norma_torch.functional as N
 import pytest
 import torch
-from support import ALL_FORMS, Kernels, assert_near, draw, last, with_gradients
+from support import ALL_FORMS, Kernels, assert_near, draw, last, operations, with_gradients
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -59,19 +59,21 @@ class Arguments(Kernels):
         "weight",
         "group, last, silu",
         "group, masked",
-        "moments",
+        "batch, last",
+        "scaled branch",
+        "gate",
+        "rotary",
+        "over channels",
+        "group, modulated",
     ],
 )
 def test_opcheck(name, device):
     with Arguments() as seen:
-        if name == "moments":
-            with_gradients(norma_torch.BatchNorm2d(4, device=device), [torch.randn(3, 4, 2, 5, device=device)])
-        else:
-            with_gradients(ALL_FORMS[name].ours, draw(ALL_FORMS[name], torch.bfloat16, device))
+        with_gradients(ALL_FORMS[name].ours, draw(ALL_FORMS[name], torch.bfloat16, device))
     assert len(seen.calls) == 2
     for (operator, args), is_forward in zip(seen.calls, (True, False), strict=True):
         args = [
-            a.detach().requires_grad_(is_forward and a.is_floating_point()) if torch.is_tensor(a) else a for a in args
+            a.detach().requires_grad_(is_forward and a.requires_grad) if torch.is_tensor(a) else a for a in args
         ]
         torch.library.opcheck(torch.ops.norma.norm.default if is_forward else operator, args)
         if is_forward:
@@ -79,10 +81,7 @@ def test_opcheck(name, device):
 
 
 def backward_passes(call):
-    """`Kernels` would make torch.compile run the call eagerly."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        call()
-    return sum(event.name == "norma::norm_backward" for event in profile.events())
+    return operations(call).count("norma::norm_backward")
 
 
 def test_every_form_compiles_as_one_graph(device):
@@ -109,14 +108,8 @@ def test_a_compiled_model_takes_new_shapes_without_compiling_again(backend, layo
         x = layout(torch.randn(batch, 4, height, 8, device=device))
         with torch.compiler.set_stance("default" if batch == 3 else "fail_on_recompile"):
             assert_near(trained(compiled, ours, x), trained(theirs, theirs, x.contiguous()), 1e-4)
-    assert backward_passes(lambda: trained(compiled, ours, x)) == 6
-
-
-def test_an_exported_model_needs_only_pytorch():
-    (ours, theirs), x = models("cpu"), torch.randn(3, 4, 5, 8)
-    program = torch.export.export(ours.eval(), (x,))
-    assert "ops.norma" not in program.graph_module.code
-    assert_near([program.module()(x)], [theirs.eval()(x)], 1e-5)
+    # Inductor fuses all but the GroupNorm of channels-last images well.
+    assert backward_passes(lambda: trained(compiled, ours, x)) == (layout is last)
 
 
 def test_autocast_keeps_the_inputs_dtype_and_the_f32_weight(device):
