@@ -34,13 +34,16 @@ Tensors run_forward(const Call& call, bool is_direct) {
 
 Tensors run_backward(const Backward& given, Call& call) {
   static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("norma::norm_backward", "");
-  const auto is_plain = [](const c10::IValue& value) { return !value.isTensor() || !at::isTensorSubclassLike(value.toTensor()); };
+  const auto is_plain = [](const c10::IValue& value) {
+    return !value.isTensor() || !at::isTensorSubclassLike(value.toTensor());
+  };
   const Input dsum = given.dsum.defined() ? Input(given.dsum) : Input();
   if (!is_plain(given.dy) || !is_plain(dsum) || !is_plain(given.stats) || !std::ranges::all_of(call.values, is_plain)) {
     c10::impl::GenericList sizes(c10::SymIntType::get());
     for (const c10::IValue& size : call.each_size()) sizes.push_back(size);
     call.values[Call::sizes] = sizes;
-    return call_operator(op, {given.dy, dsum, given.source, given.stats, given.x_dtype, given.sum_dtype, given.needs}, call);
+    return call_operator(op, {given.dy, dsum, given.source, given.stats, given.x_dtype, given.sum_dtype, given.needs},
+                         call);
   }
   RECORD_FUNCTION("norma::norm_backward", std::vector<c10::IValue>());
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -68,7 +71,9 @@ struct Norm : torch::autograd::Function<Norm> {
   static constexpr bool is_traceable = true;  // NOLINT(readability-identifier-naming): PyTorch asks for this name
 
   /// Whether the backward pass reads the input itself.
-  static bool is_saved(const Call& call, int role) { return role == Role::x ? call.has(Role::branch_scale) : role != Role::residual; }
+  static bool is_saved(const Call& call, int role) {
+    return role == Role::x ? call.has(Role::branch_scale) : role != Role::residual;
+  }
 
   template <class... Inputs>
   static Tensors forward(AutogradContext* context, Call& call, bool is_direct, const Inputs&... /*inputs*/) {
@@ -99,7 +104,8 @@ struct Norm : torch::autograd::Function<Norm> {
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
     const Tensors saved = context->get_saved_variables();
     const auto values = context->saved_data["call"].toTupleRef().elements().asArrayRef();
-    Backward given{grads[0], {}, saved[1], saved[0], values[Call::kOfOperator].toScalarType(), values.back().toScalarType(), 0};
+    Backward given{
+        grads[0], {}, saved[1], saved[0], values[Call::kOfOperator].toScalarType(), values.back().toScalarType(), 0};
     Call call;
     std::copy_n(values.begin(), Call::kOfOperator, call.values.begin());
     for (int role = 0, edge = 0, next = 2; role < Role::kSaved; ++role) {
@@ -123,7 +129,9 @@ struct Norm : torch::autograd::Function<Norm> {
                                     given.source.options().dtype(call[Call::out_dtype].toScalarType()));
       const bool needs_formula = at::GradMode::is_enabled() || is_batched(given.dy) || is_batched(given.dsum);
       const Tensors found =
-          needs_formula ? formula_backward(given, call, call[Call::memory_efficient].toBool() ? saved.back() : at::Tensor()) : run_backward(given, call);
+          needs_formula
+              ? formula_backward(given, call, call[Call::memory_efficient].toBool() ? saved.back() : at::Tensor())
+              : run_backward(given, call);
       for (int role = 0, next = 0; role < Role::kDifferentiable; ++role) {
         if ((given.needs >> role & 1) != 0) by_role[role] = found[next++];
       }

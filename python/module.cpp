@@ -61,8 +61,7 @@ std::optional<Call> parse(PyObject* const* values, Py_ssize_t positional, PyObje
     if (values[i] == Py_None && index > Call::first_tensor) continue;
     if (is_tensor && !is_plain_tensor(values[i])) return {};
     try {
-      call->values[index] =
-          is_tensor ? THPVariable_Unpack(values[i]) : converted(values[i], index);
+      call->values[index] = is_tensor ? THPVariable_Unpack(values[i]) : converted(values[i], index);
     } catch (const py::cast_error&) {
       return {};
     }

@@ -52,7 +52,9 @@ def _new_methods(cls: Any, norms: frozenset[str]) -> dict[str, Any]:
         return {"forward": _fusion.sequential} if norms else {}
     found = {name: new for name, method in methods_of(cls).items() if (new := rewritten(method, norms)) is not None}
     if cls is _BatchNorm and "forward" in found:
-        return {"forward": _forward_from(functools.partial(_drop_in.start_batch_norm, found["forward"].start), cls.forward)}
+        return {
+            "forward": _forward_from(functools.partial(_drop_in.start_batch_norm, found["forward"].start), cls.forward)
+        }
     if "forward" in found and found["forward"].has_norm:
         _fusion.STARTS[found["forward"].function] = found["forward"].start
     return {name: new.function for name, new in found.items()}
@@ -88,7 +90,8 @@ def _subclass_of(_: int, cls: Any, norms: frozenset[str], is_traced: bool) -> An
         "_norma_original": cls,
         "_norma_methods": {*methods}.union(*(base._norma_methods for base in bases)),
     }
-    return _metaclass(type(cls))(cls.__name__, (cls, *bases), members)
+    metaclass: Any = type(cls)
+    return _metaclass(metaclass)(cls.__name__, (cls, *bases), members)
 
 
 def _prepare_scriptable(module: nn.Module) -> Any:
@@ -99,7 +102,7 @@ def _prepare_scriptable(module: nn.Module) -> Any:
 
 def reaches_new_method(subclass: Any) -> bool:
     """Whether one of its new methods is not hidden by a class that never calls `super()`."""
-    for name in subclass._norma_methods:
+    for name in () if subclass is None else subclass._norma_methods:
         for cls in subclass.__mro__:
             if name in vars(cls) and original_of(cls) is not cls:
                 return True
@@ -123,7 +126,6 @@ def _restored(cls: Any) -> Any:
     return with_bases(cls, tuple(map(_restored, cls.__bases__)))
 
 
-def restore(owner: Any) -> bool:
-    """Gives an object its original class again, and returns whether it had another."""
-    was_swapped, owner.__class__ = is_swapped(type(owner)), _restored(type(owner))
-    return was_swapped
+def restore(owner: Any) -> None:
+    """Gives an object its original class again."""
+    owner.__class__ = _restored(type(owner))

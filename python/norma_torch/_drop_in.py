@@ -24,7 +24,7 @@ _WIDENED = {
     if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{device}")
 }
 # A function that the program has patched, at any time, is not replaced.
-_GENUINE = {
+_GENUINE: dict[str, Any] = {
     name: function if (function := getattr(F, name)).__code__.co_filename == F.__file__ else None
     for name in ("layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm", "normalize")
 }
@@ -131,7 +131,12 @@ def batch_norm(
     counter: Tensor | None = None,
 ) -> Any:
     """It adds 1 to the counter."""
-    if _is_eager("batch_norm", input) and training and _is_trainable(input) and (running_mean is None or running_mean.itemsize > 2):
+    if (
+        _is_eager("batch_norm", input)
+        and training
+        and _is_trainable(input)
+        and (running_mean is None or running_mean.itemsize > 2)
+    ):
         state = {"running_mean": running_mean, "running_var": running_var, "counter": counter, "momentum": momentum}
         y = _try_norm("batch_norm", (), eps, input, None, weight, bias, activation=use.activation, **state)
         if y is not None:

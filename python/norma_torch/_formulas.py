@@ -167,8 +167,8 @@ def gradients(
         inputs = {role: call[role].view_as(call[role]) for role in others + ["x"] * bool(of_sum)}
         # A result that depends on a batched dy could not be differentiated.
         is_batched = torch._C._functorch.is_legacy_batchedtensor(dy) or torch._C._are_functorch_transforms_active()
-        unfused = {"residual": None, "branch_scale": None, "round_before_weight": False, "out_dtype": dy.dtype}
-        y = formula(**call | inputs | unfused, dy=None if is_batched else dy)
+        call.update(inputs, residual=None, branch_scale=None, round_before_weight=False, out_dtype=dy.dtype)
+        y = formula(**call, dy=None if is_batched else dy)
         found = dict(zip(inputs, torch.autograd.grad(y, [*inputs.values()], dy, create_graph=is_recorded), strict=True))
     if of_sum:
         found["residual"] = found["x"] = total = found["x"] if dsum is None else found["x"] + dsum

@@ -82,7 +82,9 @@ def is_channels_last(x: Tensor) -> bool:
 
 def _named(operator: Any, values: tuple[Any, ...]) -> SimpleNamespace:
     arguments = operator.default._schema.arguments
-    return SimpleNamespace(**{a.name: values[i] if i < len(values) else a.default_value for i, a in enumerate(arguments)})
+    return SimpleNamespace(
+        **{a.name: values[i] if i < len(values) else a.default_value for i, a in enumerate(arguments)}
+    )
 
 
 def _empty_like_x(call: SimpleNamespace, dtype: torch.dtype) -> Tensor:

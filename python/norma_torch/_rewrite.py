@@ -23,7 +23,9 @@ class Rewritten(NamedTuple):
     function: Any
     start: Any  # the same, but it may return a Deferred
     has_norm: bool  # whether it calls one of PyTorch's functions
-    links: frozenset[tuple[str, Any]]  # each child whose result goes straight on, with the next child's name or the function
+    links: frozenset[
+        tuple[str, Any]
+    ]  # each child whose result goes straight on, with the next child's name or the function
 
 
 @functools.cache
@@ -101,7 +103,9 @@ class _Rewriter(ast.NodeTransformer):
         node.body, first = self._block(node.body, pending, may_return_deferred)
         node.orelse, second = self._block(node.orelse, pending, may_return_deferred)
         ends = [end for end in (first, second) if end is not None]
-        if len({end.variable for end in ends}) == 1 and all(self._has_value(ends[0].variable, b, pending) for b in (node.body, node.orelse)):
+        if len({end.variable for end in ends}) == 1 and all(
+            self._has_value(ends[0].variable, b, pending) for b in (node.body, node.orelse)
+        ):
             return _Pending(ends[0].variable, ends[0].sources | ends[-1].sources)
         node.body += self._forced(first, [node])
         node.orelse += self._forced(second, [node])
@@ -144,7 +148,9 @@ class _Rewriter(ast.NodeTransformer):
             return None
         function = resolved(call.func, self.original)
         is_activation = any(function is known for known in _fusion.ACTIVATIONS)
-        return function if is_activation and not isinstance(call.args[0], ast.Starred) else child_called(call, self.tree)
+        return (
+            function if is_activation and not isinstance(call.args[0], ast.Starred) else child_called(call, self.tree)
+        )
 
     def _chain(self, node: ast.expr, pending: _Pending | None) -> tuple[ast.expr, frozenset[str] | None]:
         """The new expression. If it may be deferred, also the children that may have given it."""

@@ -54,7 +54,11 @@ def _instructions(code: types.CodeType) -> list[Any]:
     return [
         (
             step.opname.replace("LOAD_METHOD", "LOAD_ATTR"),
-            None if step.opcode in _JUMPS else _instructions(step.argval) if inspect.iscode(step.argval) else step.argval,
+            None
+            if step.opcode in _JUMPS
+            else _instructions(step.argval)
+            if inspect.iscode(step.argval)
+            else step.argval,
         )
         for step in dis.get_instructions(code)
         if step.opname not in _PADDING

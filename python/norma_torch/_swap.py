@@ -79,29 +79,26 @@ def _why_untouchable(module: nn.Module) -> str | None:
 
 def _swap_module(module: nn.Module, changed: set[nn.Module]) -> str | None:
     """Returns the reason if it has found no norm in the module's own code."""
-    cls = parametrize.type_before_parametrizations(module)
+    cls: Any = parametrize.type_before_parametrizations(module)
     if is_swapped(cls) or cls.forward.__module__.startswith("norma_torch"):
         return None
-    reason: str | None = "calls layers of its own"
-    if not cls.forward.__module__.startswith("torch.") and next(module.children(), None) is None or _has_only_activations(module):
-        reason = traced(cls).why_not(module)
-    subclass, has_norm = subclass_of(cls, is_traced=reason is None), True
-    if subclass is None or not reaches_new_method(subclass):
-        has_norm = False
+    reason = traced(cls).why_not(module) if _may_spell_out_a_norm(module, cls) else "calls layers of its own"
+    subclass = subclass_of(cls, is_traced=reason is None)
+    has_norm = reaches_new_method(subclass)
     norms, fused = _deferred_children(module, cls) if reason is not None else (frozenset[str](), set[nn.Module]())
     if norms:
         subclass = subclass_of(cls, norms)
-    if subclass is not None and reaches_new_method(subclass):
+    if reaches_new_method(subclass):
         is_parametrized = parametrize.is_parametrized(module)
         # A parametrization's class gives way to its first base when the parametrization is removed.
         module.__class__ = _classes.with_bases(type(module), (subclass,)) if is_parametrized else subclass
-        changed.update(fused, [module] * has_norm)
+        changed.update(fused, [module] if has_norm else [])
     return None if has_norm else f"its forward {reason}"
 
 
-def _has_only_activations(module: nn.Module) -> bool:
-    children = [*module.children()]
-    return bool(children) and not isinstance(module, nn.Sequential) and all(type(c) in (nn.Identity, nn.SiLU) for c in children)
+def _may_spell_out_a_norm(module: nn.Module, cls: Any) -> bool:
+    is_own_code = not cls.forward.__module__.startswith("torch.")
+    return is_own_code and all(type(child) in (nn.Identity, nn.SiLU) for child in module.children())
 
 
 def _deferred_children(module: nn.Module, cls: Any) -> tuple[frozenset[str], set[nn.Module]]:

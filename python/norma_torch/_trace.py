@@ -136,7 +136,7 @@ class _Sizes:
         self._value = value
 
     def __len__(self) -> int:
-        return self._value.example.dim()
+        return int(self._value.example.dim())
 
     def __getitem__(self, index: Any) -> Any:
         sizes, axes = self._value.example.shape[index], range(len(self))[index]
@@ -221,11 +221,16 @@ def _operation(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str
             raise Unproven("changes a tensor's layout")
     else:
         match first.expression:
-            case ("parameter", parameter, _) if (example.numel(), example.dtype) == (first.example.numel(), first.example.dtype):
+            case ("parameter", parameter, _) if (example.numel(), example.dtype) == (
+                first.example.numel(),
+                first.example.dtype,
+            ):
                 expression = ("parameter", parameter, tuple(example.shape))
             case _:
                 raise Unproven(f"calls {name} on its input")
-        if name == "getitem" and any(isinstance(i, list) for i in (args[1] if isinstance(args[1], tuple) else args[1:])):
+        if name == "getitem" and any(
+            isinstance(i, list) for i in (args[1] if isinstance(args[1], tuple) else args[1:])
+        ):
             raise Unproven("reorders a parameter")
     first.trace.operations += 1
     return Value(first.trace, expression, example)

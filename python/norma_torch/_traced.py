@@ -46,7 +46,9 @@ class Traced:
         """Tries inputs of the usual shapes, and returns the reason if none gives a norm of several operations."""
         weight = next(module.parameters(), torch.empty(8, device="meta"))
         width, own_shape = weight.numel(), getattr(module, "normalized_shape", None)
-        shapes = [own_shape] if isinstance(own_shape, (tuple, list)) and all(type(size) is int for size in own_shape) else []
+        shapes = (
+            [own_shape] if isinstance(own_shape, (tuple, list)) and all(type(size) is int for size in own_shape) else []
+        )
         shapes += [(width,), (width, 3, 5), (width, 3), (width, 3, 5, 7)]
         parameters = [*inspect.signature(self.cls.forward).parameters.values()][1:]
         count = max(1, sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters))
@@ -67,7 +69,9 @@ class Traced:
         plan = self._plan(module, args, kwargs)
         y = None
         if not isinstance(plan, str) and all(space.get(name) is value for space, name, value in plan.globals):
-            y = _normalise(plan, module, [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)], use)
+            y = _normalise(
+                plan, module, [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)], use
+            )
         return use.activated(self.cls.forward(module, *args, **kwargs) if y is None else y)
 
     def _plan(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Plan | str:
@@ -75,7 +79,10 @@ class Traced:
         device = args[0].device
         key = (
             device,
-            torch._C._is_any_autocast_enabled() and [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")][args[0].is_cuda],
+            torch._C._is_any_autocast_enabled()
+            and [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")][
+                args[0].is_cuda
+            ],
             *kwargs,
             *[(value.dtype, value.dim()) if isinstance(value, Tensor) else _kind_of(value) for value in inputs],
         )
@@ -135,7 +142,13 @@ def _normalise(plan: _Plan, module: nn.Module, tensors: list[Tensor], use: Use) 
         if recipe.is_function:
             return None
         order = _order_in_memory(x)
-        if order is None or len(axes) > 1 and order != sorted(order) or gate is not None and _order_in_memory(gate) != order:
+        if (
+            order is None
+            or len(axes) > 1
+            and order != sorted(order)
+            or gate is not None
+            and _order_in_memory(gate) != order
+        ):
             return None
         x, gate = x.permute(order), None if gate is None else gate.permute(order)
         axes = tuple(map(order.index, axes))

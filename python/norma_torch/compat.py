@@ -102,7 +102,12 @@ class FusedLayerNormAffineFunction:
 
     @staticmethod
     def apply(
-        input: Tensor, weight: Tensor, bias: Tensor, normalized_shape: _Shape, eps: float, memory_efficient: bool = False
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        normalized_shape: _Shape,
+        eps: float,
+        memory_efficient: bool = False,
     ) -> Tensor:
         return functional.layer_norm(input, normalized_shape, weight, bias, eps, memory_efficient=memory_efficient)
 
@@ -188,7 +193,9 @@ class GroupNorm(nn.GroupNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        return functional.group_norm(input, self.num_groups, weight, bias, self.eps, activation="silu" if self.act else None)
+        return functional.group_norm(
+            input, self.num_groups, weight, bias, self.eps, activation="silu" if self.act else None
+        )
 
 
 def fast_layernorm(layernorm: Any, x: Tensor) -> Tensor:

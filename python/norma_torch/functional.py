@@ -189,9 +189,13 @@ def _row_norm(
 ) -> Any:
     if options.get("memory_efficient"):
         # The backward pass of a step needs the norm's input.
-        steps = [value for name, value in options.items() if name not in ("weight_offset", "out_dtype", "memory_efficient")]
+        steps = [
+            value for name, value in options.items() if name not in ("weight_offset", "out_dtype", "memory_efficient")
+        ]
         options["memory_efficient"] = all(value is None or value is False for value in steps)
-    sizes = shape if isinstance(shape, (tuple, list)) else (shape,) if isinstance(shape, (int, torch.SymInt)) else [*shape]
+    sizes = (
+        shape if isinstance(shape, (tuple, list)) else (shape,) if isinstance(shape, (int, torch.SymInt)) else [*shape]
+    )
     return norm(kind, sizes, eps, x, residual, weight, bias, **options)
 
 
@@ -215,18 +219,17 @@ def _batch_norm(
 ) -> Tensor:
     """It adds 1 to the counter."""
     call = ("batch_norm", (), eps, x, None, weight, bias)
-    y: Tensor | None
     if training and not is_compiling() and mean is not None and mean.itemsize > 2 and x.numel() > 0:
-        y = _C.try_norm(*call, activation=activation, running_mean=mean, running_var=variance, counter=counter, momentum=momentum)
-        if y is not None:
-            return y
+        state = {"running_mean": mean, "running_var": variance, "counter": counter, "momentum": momentum}
+        tracked: Tensor | None = _C.try_norm(*call, activation=activation, **state)
+        if tracked is not None:
+            return tracked
     if counter is not None:
         counter.add_(1)
     if not training or not has_kernels(x, weight, bias, mean) or x.numel() == 0:
         return activated(F.batch_norm(x, mean, variance, weight, bias, training, momentum, eps), activation)
     _check_tracking("batch_norm", x, mean, variance, x.shape[:1].numel() * x.shape[2:].numel())
-    y = norm(*call, activation=activation)
-    assert y is not None
+    y: Tensor = norm(*call, activation=activation)
     _track(mean, variance, x, [0, *range(2, x.dim())], momentum)
     return y
 

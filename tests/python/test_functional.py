@@ -242,7 +242,10 @@ X, ONES = torch.ones(2, 4, 3), torch.ones(3)
         (lambda: N.group_norm(X, 3), "got 3 groups, but needs a count that divides the 4 channels"),
         (lambda: N.group_norm(X, 2, padding_mask=torch.ones(2, 3)), r"padding_mask is f32 \[2, 3\], but"),
         (lambda: N.group_norm(X, 2, shift=ONES), r"shift has shape \[3\]"),
-        (lambda: N.batch_norm(X, None, None, ONES, training=True), r"weight has shape \[3\], but the channel count is \[4\]"),
+        (
+            lambda: N.batch_norm(X, None, None, ONES, training=True),
+            r"weight has shape \[3\], but the channel count is \[4\]",
+        ),
         (lambda: N.batch_norm(X[:1, :, 0], None, None, training=True), "more than one value in a channel"),
         (lambda: N.instance_norm(X, torch.ones(4)), "needs both or neither"),
     ],

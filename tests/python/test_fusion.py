@@ -142,7 +142,13 @@ class TwoReaders(nn.Module):
 
 @pytest.mark.parametrize(
     ("reader", "is_rounded"),
-    [(lambda: nn.Linear(8, 8), True), (lambda: timm.layers.Mlp(8), True), (lambda: timm.layers.Attention(8, 2), True), (TwoReaders, False), (nn.Tanh, False)],
+    [
+        (lambda: nn.Linear(8, 8), True),
+        (lambda: timm.layers.Mlp(8), True),
+        (lambda: timm.layers.Attention(8, 2), True),
+        (TwoReaders, False),
+        (nn.Tanh, False),
+    ],
 )
 def test_under_autocast_the_result_is_rounded_only_for_a_reader_that_would_round_it(reader, is_rounded, device):
     theirs, x = nn.Sequential(nn.LayerNorm(8), reader()).to(device), torch.randn(2, 3, 8, device=device)

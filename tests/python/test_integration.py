@@ -72,9 +72,7 @@ def test_opcheck(name, device):
         with_gradients(ALL_FORMS[name].ours, draw(ALL_FORMS[name], torch.bfloat16, device))
     assert len(seen.calls) == 2
     for (operator, args), is_forward in zip(seen.calls, (True, False), strict=True):
-        args = [
-            a.detach().requires_grad_(is_forward and a.requires_grad) if torch.is_tensor(a) else a for a in args
-        ]
+        args = [a.detach().requires_grad_(is_forward and a.requires_grad) if torch.is_tensor(a) else a for a in args]
         torch.library.opcheck(torch.ops.norma.norm.default if is_forward else operator, args)
         if is_forward:
             torch.library.opcheck(operator, [a.detach() if torch.is_tensor(a) else a for a in args])

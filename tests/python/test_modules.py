@@ -42,7 +42,10 @@ def test_the_modules_take_options(device):
 
 
 def test_the_sequential_fuses_an_activation(device):
-    model, x = norma_torch.Sequential(norma_torch.GroupNorm(2, 4), nn.SiLU()).to(device), torch.randn(3, 4, 5, device=device)
+    model, x = (
+        norma_torch.Sequential(norma_torch.GroupNorm(2, 4), nn.SiLU()).to(device),
+        torch.randn(3, 4, 5, device=device),
+    )
     assert operations(lambda: model(x)) == ["norma::norm_forward"]
     assert_near([model(x)], [nn.functional.silu(nn.functional.group_norm(x, 2))], 1e-5)
 

@@ -78,7 +78,11 @@ def test_each_module_keeps_its_results_and_its_state(name, device):
 def layouts(shape, device):
     x = torch.randn(shape, device=device)
     yield from (x, x.mT.contiguous().mT, x.transpose(0, 1).contiguous().transpose(0, 1), x[:1].expand(shape))
-    yield from (x.movedim(1, -1).contiguous().movedim(-1, 1), torch.cat((x, x), -1)[..., : shape[-1]], torch.cat((x, x))[::2])
+    yield from (
+        x.movedim(1, -1).contiguous().movedim(-1, 1),
+        torch.cat((x, x), -1)[..., : shape[-1]],
+        torch.cat((x, x))[::2],
+    )
 
 
 @pytest.mark.parametrize("name", [*MODULES, "Llama"])
@@ -128,7 +132,15 @@ def test_a_patched_function_is_still_called(monkeypatch):
 
 
 def network():
-    layers = nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.GroupNorm(2, 4), nn.SiLU(), nn.LayerNorm(5), LlamaRMSNorm(5)
+    layers = (
+        nn.Conv2d(3, 4, 1),
+        nn.BatchNorm2d(4),
+        nn.ReLU(),
+        nn.GroupNorm(2, 4),
+        nn.SiLU(),
+        nn.LayerNorm(5),
+        LlamaRMSNorm(5),
+    )
     return randomised(nn.Sequential(*layers), "cpu", torch.float32)
 
 
