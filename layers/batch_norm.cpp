@@ -29,13 +29,13 @@ void BatchNorm::visit(Visitor& visitor) {
   visitor.optional("num_batches_tracked");
 }
 
-Tensor BatchNorm::operator()(const Tensor& x) const {
+Tensor BatchNorm::with_inputs(const Tensor& x, const BatchNormInputs& inputs) const {
   if (x.defined() && x.rank() >= 2 && x.size(1) != channels_) {
     fail("BatchNorm: x has shape {}, but needs {} channels on axis 1", x.shape(), channels_);
   }
   detail::NormCall call = detail::describe_batch_norm(
       "batch_norm", {x, weight, bias}, running_mean, running_var,
-      {training() || !config_.track_running_stats, config_.momentum, config_.eps, config_.activation});
+      {training() || !config_.track_running_stats, config_.momentum, config_.eps, config_.activation, inputs.residual});
   Tensor count = training() ? num_batches_tracked : Tensor();
   const bool kernel_counts = updates_state(call, running_mean) && updates_state(call, count) &&
                              count.dtype() == DType::i64 && count.numel() == 1 && count.device() == x.device();

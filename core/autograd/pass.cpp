@@ -207,6 +207,14 @@ Tensor BackwardPass::claim_place(const Edge& edge, Suits suits) {
   return partial_.try_emplace(slot, whole.shape, whole.options, *slice).first->second.claim(*slice, suits);
 }
 
+Tensor BackwardPass::claim_gradient(const Edge& edge, DType dtype) {
+  if (options_.record || edge.slot < 0 || tape_.slots_[edge.slot].options.dtype != dtype) return {};
+  Tensor& total = grads_[edge.slot - start_.slot];
+  if (!total.defined() || !total.is_contiguous()) return {};
+  count_addition(total);
+  return total.dtype() == dtype ? std::exchange(total, {}) : Tensor();
+}
+
 void BackwardPass::count_addition(Tensor& total) {
   if (size_of(total.dtype()) == 2 && ++additions_[&total] > kNarrowAdditions) total = widened_sum(total);
 }

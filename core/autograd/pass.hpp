@@ -30,6 +30,9 @@ class BackwardPass {
   /// If the edge leads to a slice, this may give the slice's place in the gradient of the whole tensor. The backward
   /// function then writes its gradient there, and does not return it. Otherwise the result is undefined.
   Tensor claim_place(const Edge& edge, Suits suits);
+  /// The gradient that has reached the edge's end so far, if that is a contiguous tensor of this dtype. The backward
+  /// function then returns its own plus this one. Otherwise the result is undefined.
+  Tensor claim_gradient(const Edge& edge, DType dtype);
 
  private:
   bool leads_to_selected(const Edge& edge) const;

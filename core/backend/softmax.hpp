@@ -31,6 +31,7 @@ struct Softmax {
   int64_t ignore_index = 0;
   double smoothing = 0;
   double* counted = nullptr;  // the rows that are not ignored: cross_entropy writes it, and its gradient reads it
+  Array each = {};            // [rows]: cross_entropy writes each row's loss, and its gradient reads it in dy's place
   Array one = {};             // cross_entropy sets it to 1, which saves the backward pass a launch
 };
 
@@ -78,7 +79,7 @@ class SoftmaxRow {
       if (has_terms() && counts() && std::isfinite(labelled())) centre_ = labelled();
     }
     if constexpr (Op == SoftmaxOp::cross_entropy_grad) {
-      scale_ = job.dy.load_float<A>(0) / static_cast<A>(*job.counted);
+      scale_ = job.each ? job.each.as<A>()[row] : job.dy.load_float<A>(0) / static_cast<A>(*job.counted);
       other_target_ = smoothing_ == 0 ? 0 : smoothing_ / static_cast<A>(job.width);
       label_target_ = (1 - smoothing_) + other_target_;
     }
@@ -114,14 +115,14 @@ class SoftmaxRow {
   }
 
   NORMA_INLINE Loss loss(A sum_of_terms, Fault* fault) const {
-    if (!counts()) {
-      if (label_ != job_.ignore_index) note_fault(fault, Fault::Kind::label, label_, job_.width);
-      return {};
+    if (!counts() && label_ != job_.ignore_index) note_fault(fault, Fault::Kind::label, label_, job_.width);
+    A value = counts() ? log_total_ - (labelled() - top_) : 0;
+    if (counts() && has_terms()) {
+      const A mean_of_classes = log_total_ + ((top_ - centre_) - sum_of_terms / static_cast<A>(job_.width));
+      value = (1 - smoothing_) * value + smoothing_ * mean_of_classes;
     }
-    const A of_label = log_total_ - (labelled() - top_);
-    if (!has_terms()) return {of_label, 1};
-    const A mean_of_classes = log_total_ + ((top_ - centre_) - sum_of_terms / static_cast<A>(job_.width));
-    return {(1 - smoothing_) * of_label + smoothing_ * mean_of_classes, 1};
+    if (job_.each) job_.each.as<A>()[row_] = value;
+    return {value, counts() ? 1.0 : 0.0};
   }
 
  private:

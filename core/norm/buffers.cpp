@@ -92,7 +92,7 @@ void forward(NormCall&& call, Rows rows, const AddNormResult& results, const Ten
   Arguments arguments(call, rows);
   NormPass pass;
   pass.y = arguments.result_like_x("y", results.out, call.out_dtype);
-  if (call.in[Role::residual].defined())
+  if (call.in[Role::residual].defined() && !call.adds_last)
     pass.sum = arguments.result_like_x("sum", results.sum, call.in[Role::x].dtype());
   const int64_t stats_size = stats_bytes(call), reserved = stats.defined() ? 0 : room_for_stats(stats_size);
   if (stats.defined() && stats_size > 0) arguments.bytes("stats", pass.stats = stats, stats_size, true);
@@ -132,12 +132,14 @@ void backward(NormCall&& call, Rows rows, const AddNormResult& given, const Tens
                                               : arguments.result(name, grad, input.shape(), input.dtype());
   };
   add_gradient("dx", grads.dx, Role::x, Role::x, "x");
-  add_gradient("dresidual", grads.dresidual, Role::residual, Role::branch_scale, "the option branch_scale");
+  add_gradient("dresidual", grads.dresidual, Role::residual, call.adds_last ? Role::residual : Role::branch_scale,
+               "the option branch_scale, or BatchNorm's residual");
   add_gradient("dweight", grads.dweight, Role::weight, Role::weight, "its parameter, which is undefined");
   add_gradient("dbias", grads.dbias, Role::bias, Role::bias, "its parameter, which is undefined");
   add_gradient("dscale", grads.dscale, Role::scale, Role::scale, "the option scale");
   add_gradient("dshift", grads.dshift, Role::shift, Role::shift, "the option shift");
-  add_gradient("dbranch_scale", grads.dbranch_scale, Role::branch_scale, Role::branch_scale, "the option branch_scale");
+  const Tensor dbranch_scale = call.steps ? as_factor(call, grads.dbranch_scale) : grads.dbranch_scale;
+  add_gradient("dbranch_scale", dbranch_scale, Role::branch_scale, Role::branch_scale, "the option branch_scale");
   add_gradient("dgate", grads.dgate, Role::gate, Role::gate, "the option gate");
   if (std::ranges::none_of(pass.grads, &Tensor::defined)) return;
   if (const int64_t needed = stats_bytes(call); needed > 0) arguments.bytes("stats", stats, needed, false);

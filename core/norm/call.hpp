@@ -41,12 +41,15 @@ struct NormForm {
   bool memory_efficient = false;
   /// One of the five norms with no step, no ReLU and no scale or shift. On users' buffers, these allocate nothing.
   bool is_plain = true;
+  /// Whether its backward job can add a gradient that x has got from elsewhere.
+  bool takes_dsum = false;
   /// A plain norm has them too, all off, if a GPU reads its strided rows with no copy.
   std::optional<Steps> steps;
   Layout layout = {};      // of the results, by default row-major
   Layout job_layout = {};  // in which x has the sizes of `norm`
   // BatchNorm's.
   bool uses_running_statistics = false;  // in the place of the batch's
+  bool adds_last = false;                // its residual joins after the bias, and there is no sum
   double momentum = 0;
 };
 
@@ -94,6 +97,8 @@ NORMA_INTERNAL_API int64_t stats_bytes(const NormCall& call);
 /// Whether the forward pass updates this state of a BatchNorm. The kernel that does so also adds 1 to the call's
 /// `counter`, which is one i64 on x's device.
 bool updates_state(const NormCall& call, const Tensor& state);
+/// A vector along the normalised axis, as a view with x's rank. Any other tensor stays as it is.
+[[nodiscard]] Tensor as_factor(const NormCall& call, Tensor given);
 /// Brings the scale, the shift and the branch's scale to the steps' dtype, and adds the scale's offset.
 void widen_factors(NormCall& call);
 /// A view with the axis `from` at `to`, and the others in their order. -1 is the last axis. Undefined stays so.

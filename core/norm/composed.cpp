@@ -85,8 +85,7 @@ Tensor with_running_statistics(const NormCall& call) {
   Tensor scale = where(ne(square, 0), pow(square, -0.5), 0);
   if (weight.defined()) scale = scale * along_x(weight);
   Tensor y = (x - along_x(call.in[Role::running_mean])) * scale;
-  if (bias.defined()) y = y + along_x(bias);
-  return (call.norm.silu ? silu(y) : (call.norm.relu ? relu(y) : y)).to(x.dtype());
+  return bias.defined() ? y + along_x(bias) : y;
 }
 
 /// The norm of `rows` along their last axes, with the call's weight and bias, in the steps' dtype.
@@ -132,10 +131,15 @@ AddNormResult with_steps(NormCall call, const Tensor& stats, const Tensor& known
 
 AddNormResult composed_norm(const NormCall& call, const Tensor& stats, const Tensor& known_sum) {
   if (call.steps) return with_steps(call, stats, known_sum);
-  if (call.uses_running_statistics) return {with_running_statistics(call), {}};
-  NormCall before_relu = call;
-  before_relu.norm.relu = false;
-  return {relu(record_norm(std::move(before_relu), {.stats = stats}).out), {}};
+  NormCall bare = call;
+  bare.norm.silu = bare.norm.relu = bare.adds_last = false;
+  const Tensor residual = std::exchange(bare.in[Role::residual], {});
+  Tensor y =
+      call.uses_running_statistics ? with_running_statistics(call) : record_norm(std::move(bare), {.stats = stats}).out;
+  if (residual.defined()) y = y + residual;
+  y = (call.norm.silu ? silu(y) : (call.norm.relu ? relu(y) : y)).to(call.out_dtype);
+  return {residual.defined() && layout_of(y) != call.layout ? recorded_copy(call.name, call.layout, y, y.options()) : y,
+          {}};
 }
 
 AddNormResult norm_formula(const NormCall& call, const Tensor& dy) {

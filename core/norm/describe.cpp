@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+#include <norma/ops/indexing.hpp>
 #include <utility>
 
 #include "core/ops/broadcast.hpp"
@@ -71,7 +72,8 @@ void add_steps(NormCall& call, const RowNormOptions& options) {
   const Tensor& x = in[Role::x];
   check_shared(op, "scale", in[Role::scale] = options.scale, x);
   check_shared(op, "shift", in[Role::shift] = options.shift, x);
-  check_shared(op, "branch_scale", in[Role::branch_scale] = options.branch_scale, x);
+  in[Role::branch_scale] = as_factor(call, options.branch_scale);
+  check_shared(op, "branch_scale", in[Role::branch_scale], x);
   check_beside(op, "gate", in[Role::gate] = options.gate, x, "x's", x.shape());
   check_rotation(op, x, in[Role::cos] = options.cos, in[Role::sin] = options.sin);
   if (options.gate_first && !options.gate.defined()) fail("{}: got gate_first, but that needs a gate", op);
@@ -106,6 +108,13 @@ DType checked_out_dtype(std::string_view op, std::optional<DType> out_dtype, con
   const DType dtype = out_dtype.value_or(x.dtype());
   if (!is_floating(dtype)) fail("{}: out_dtype is {}, but needs f64, f32, f16 or bf16", op, dtype);
   return dtype;
+}
+
+Tensor as_factor(const NormCall& call, Tensor given) {
+  const Tensor& x = call.in[Role::x];
+  if (!given.defined() || given.shape() != Shape(x.size(call.steps->axis))) return given;
+  for (int axis = 0; axis < x.rank(); ++axis) given = axis == call.steps->axis ? given : ops::unsqueeze(given, axis);
+  return given;
 }
 
 bool has_steps(const RowNormOptions& o) {
@@ -147,6 +156,8 @@ NormCall describe_row_norm(std::string_view op, backend::Centre centre, const No
   call.out_dtype = checked_out_dtype(op, options.out_dtype, x);
   call.memory_efficient = options.memory_efficient;
   call.is_plain = !has_steps(options);
+  call.takes_dsum = !residual.defined() && x.is_contiguous() && !options.gate.defined() && !options.cos.defined() &&
+                    options.activation == Activation::none && !options.round_before_weight && !options.dim;
   call.in[Role::x] = x, call.in[Role::residual] = residual, call.in[Role::weight] = weight, call.in[Role::bias] = bias;
   if (call.is_plain && !is_read_as_view(call)) return call;
   call.steps = Steps{axis, backend::wide_dtype(promote(promote(x.dtype(), normalised), call.out_dtype))};
@@ -234,6 +245,7 @@ NormCall describe_batch_norm(std::string_view op, const NormInputs& inputs, cons
   const Tensor& x = inputs.x;
   check_beside(op, "running_mean", call.in[Role::running_mean] = running_mean, x, "the channel count", x.size(1));
   check_beside(op, "running_var", call.in[Role::running_var] = running_var, x, "the channel count", x.size(1));
+  check_beside(op, "residual", call.in[Role::residual] = options.residual, x, "x's", x.shape());
   if (running_mean.defined() != running_var.defined() || (!options.training && !running_mean.defined())) {
     fail("{}: lacks {}, but needs both running statistics, or in training neither", op,
          running_mean.defined() ? "running_var" : "running_mean");
@@ -258,6 +270,7 @@ NormCall describe_batch_norm(std::string_view op, const NormInputs& inputs, cons
   norm.channels_last = norm.weight_per_group = true;
   call.is_plain = false;
   call.uses_running_statistics = !options.training;
+  call.adds_last = options.residual.defined();
   call.momentum = options.momentum;
   return call;
 }

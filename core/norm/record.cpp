@@ -83,6 +83,9 @@ struct NormGradient {
       }
       if (!pass.grads[role].defined()) pass.grads[role] = grads[role] = empty_gradient(role, call, pass.source);
     }
+    if (form.takes_dsum && grads[Role::x].defined()) {
+      pass.dsum = context.pass->claim_gradient(context.edges[Role::x], grads[Role::x].dtype());
+    }
     if (!run_norm(call, pass)) fail("{}: the device has fused the steps forward, but not backward", form.name);
     if (shares_dx) grads[Role::x] = grads[Role::residual];
     return grads;

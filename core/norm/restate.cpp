@@ -132,7 +132,7 @@ backend::Norm plan_norm(const NormCall& call, DType in) {
 }
 
 bool restate(NormCall& call) {
-  if (call.uses_running_statistics) return false;
+  if (call.uses_running_statistics || call.adds_last) return false;
   if (call.steps) try_columns(call);
   if (call.steps) return restate_steps(call);
   const Tensor &x = call.in[Role::x], &residual = call.in[Role::residual];

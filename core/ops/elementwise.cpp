@@ -64,7 +64,8 @@ Tensor record_scaled(std::string_view name, Tensor result, const Tensor& x, doub
   return record_unary(name, std::move(result), x, [slope](const Tensor& dy) { return slope == 1 ? dy : dy * slope; });
 }
 
-/// The gradient comes from x and not from the rounded result, which in 16 bits is too coarse.
+/// The gradient comes from x and not from the rounded result, which in 16 bits is too coarse. But a ReLU's result is
+/// exact, and the next layer saves it anyway.
 Tensor unary(std::string_view name, MapOp op, MapOp grad_op, const Tensor& x, double argument = 0) {
   const backend::Trace trace(name);
   require_defined(name, "x", x);
@@ -72,8 +73,9 @@ Tensor unary(std::string_view name, MapOp op, MapOp grad_op, const Tensor& x, do
   Tensor y = empty_in(layout_of(x), x.shape(), {keeps ? x.dtype() : DType::f32, x.device()});
   map_into(y.impl(), op, y.dtype(), {x, argument});
   if (!is_recorded(x)) return y;
+  const Saved at = save(op == MapOp::relu ? y.detach() : x);
   return record_unary(name, std::move(y), x,
-                      [=, x = save(x)](const Tensor& dy) { return times_slope(name, grad_op, dy, x.get(), argument); });
+                      [=](const Tensor& dy) { return times_slope(name, grad_op, dy, at.get(), argument); });
 }
 
 Tensor compare(std::string_view name, MapOp op, MapInput a, MapInput b) {

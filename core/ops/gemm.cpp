@@ -47,12 +47,17 @@ DType common_dtype(std::string_view op, std::string_view name, const Tensor& oth
   return product_dtype(promote(first.dtype(), other.dtype()));
 }
 
-void check_bias(std::string_view op, const Tensor& bias, const Tensor& weight, const Tensor& x) {
-  if (!bias.defined()) return;
+DType check_linear(std::string_view op, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const DType dtype = common_dtype(op, "weight", weight, x);
+  if (weight.rank() != 2 || x.rank() == 0 || x.size(-1) != weight.size(1)) {
+    fail("{}: x has shape {} and weight {}, but they need [..., in] and [out, in]", op, x.shape(), weight.shape());
+  }
+  if (!bias.defined()) return dtype;
   common_dtype(op, "bias", bias, x);
   if (bias.shape() != Shape(weight.size(0))) {
     fail("{}: bias has shape {}, but weight {} needs [{}]", op, bias.shape(), weight.shape(), weight.size(0));
   }
+  return dtype;
 }
 
 Saved save_operand(const Tensor& original, const Tensor& copy) {

@@ -17,8 +17,8 @@ DType common_dtype(std::string_view op, std::string_view name, const Tensor& oth
 /// recorded.
 [[nodiscard]] Tensor matmul_in(DType dtype, const Tensor& a, const Tensor& b, DType result);
 
-/// Checks a bias, if there is one, for a weight whose first axis is the outputs.
-void check_bias(std::string_view op, const Tensor& bias, const Tensor& weight, const Tensor& x);
+/// Checks the arguments of `linear`, and returns the dtype that its product runs in.
+DType check_linear(std::string_view op, const Tensor& x, const Tensor& weight, const Tensor& bias);
 
 /// Saves an operand's `copy` in the product's dtype. Of a narrower constant, such as a frozen weight, it saves the
 /// original, which backward widens again.

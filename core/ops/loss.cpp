@@ -1,11 +1,9 @@
-#include <algorithm>
-#include <norma/create.hpp>
-#include <norma/ops.hpp>
+#include "core/ops/loss.hpp"
 
-#include "core/autograd/tape.hpp"
-#include "core/base/trace.hpp"
+#include <algorithm>
+
 #include "core/ops/autocast.hpp"
-#include "core/ops/broadcast.hpp"
+#include "core/ops/compose.hpp"
 #include "core/ops/softmax.hpp"
 
 namespace norma {
@@ -15,76 +13,151 @@ using backend::SoftmaxOp;
 
 namespace {
 
-/// What both passes of cross_entropy work from.
+/// What both passes of the kernel for class indices work from.
 struct Classified {
   Saved logits, labels;
-  CrossEntropyOptions options;
+  int64_t ignore_index;
+  double smoothing;
+  bool is_mean;
   Tensor statistics, counted;
 
-  void run(SoftmaxOp op, const Tensor& out, const Tensor& dy, const Tensor& one = {}) const {
+  backend::Softmax job_of(SoftmaxOp op, const Tensor& out, const Tensor& dy, const Tensor& each) const {
     backend::Softmax job = softmax_job(op, logits.get(), out, dy, statistics);
     job.labels = array_of(labels.get());
-    job.ignore_index = options.ignore_index;
-    job.smoothing = options.label_smoothing;
+    job.ignore_index = ignore_index;
+    job.smoothing = smoothing;
     job.counted = array_of(counted).as<double>();
-    job.one = array_of(one);
-    backend_of(out).softmax(job);
+    if (!is_mean) job.each = array_of(each);
+    return job;
   }
 
-  Tensor gradient(const BackwardContext& context) const {
+  std::vector<Tensor> operator()(const BackwardContext& context) const {
     // The logits are often the largest tensor of a step.
     const bool in_place = may_overwrite(context, logits);
     Tensor x = logits.get();
-    if (context.is_recorded && x.numel() > 0) return recorded_gradient(x, context.grads[0]);
-    Tensor dx = in_place ? std::move(x) : empty(x.shape(), x.options());
-    if (dx.numel() > 0) run(SoftmaxOp::cross_entropy_grad, dx, context.grads[0]);
-    return dx;
+    if (context.is_recorded && x.numel() > 0) return {recorded_gradient(x, context.grads[0])};
+    const Tensor dx = in_place ? std::move(x) : empty(x.shape(), x.options()), dy = packed(context.grads[0]);
+    if (dx.numel() > 0) backend_of(dx).softmax(job_of(SoftmaxOp::cross_entropy_grad, dx, dy, dy));
+    return {dx};
   }
 
   /// The gradient kernel's formula, as operations that have gradients themselves.
   Tensor recorded_gradient(const Tensor& x, const Tensor& dy) const {
     const DType wide = backend::wide_dtype(x.dtype());
     const Tensor label = labels.get().to(DType::i64).reshape(x.shape().with(-1, 1));
-    const Tensor counts = ne(label, static_cast<double>(options.ignore_index));
-    const double smoothing = options.label_smoothing;
+    const Tensor counts = ne(label, static_cast<double>(ignore_index));
     const Tensor target = eq(label, arange(x.size(-1), label.options())).to(wide) * (1 - smoothing) +
                           smoothing / static_cast<double>(x.size(-1));
     // An ignored row may hold NaN, and there may be no other.
-    const Tensor scale = where(counts, dy.to(wide), 0) / where(counts, counted.to(wide), 1);
+    Tensor scale = where(counts, is_mean ? dy.to(wide) : dy.reshape(label.shape()), 0);
+    if (is_mean) scale = scale / where(counts, counted.to(wide), 1);
     return (softmax(where(counts, x.to(wide), 0)) - target) * scale;
   }
 };
 
+/// The mean loss, or else each row's in the wide dtype.
+Tensor classify(const Tensor& logits, const Tensor& labels, int64_t ignore_index, double smoothing, bool is_mean) {
+  const Tensor x = logits.contiguous();
+  Classified rows{save(x),
+                  save(packed(labels)),
+                  ignore_index,
+                  smoothing,
+                  is_mean,
+                  is_recorded(x) ? empty_row_statistics(x) : Tensor(),
+                  empty({}, {DType::f64, x.device()})};
+  Tensor mean = empty({}, {loss_dtype(x.dtype()), x.device()});
+  Tensor each = is_mean ? Tensor() : empty(labels.shape(), {backend::wide_dtype(x.dtype()), x.device()});
+  if (labels.numel() > 0) {
+    backend::Softmax job = rows.job_of(SoftmaxOp::cross_entropy, mean, {}, each);
+    if (is_mean && is_recorded(x)) job.one = array_of(mean.impl().unit_grad = empty({}, mean.options()));
+    backend_of(x).softmax(job);
+  } else {
+    mean.fill(std::numeric_limits<double>::quiet_NaN());
+  }
+  Tensor& loss = is_mean ? mean : each;
+  note_work(loss.impl(), x, labels, ignore_index, smoothing);
+  return record_one("cross_entropy", std::move(loss), {x}, std::move(rows), kTwiceDifferentiable);
+}
+
+/// −Σ target · log p. A class that a logit of −∞ rules out adds nothing where its target is 0.
+Tensor soft_losses(const Tensor& logits, const Tensor& target) {
+  const Tensor log_p = log_softmax(in_wide_dtype(logits));
+  return -sum(where(ops::logical_and(eq(log_p, -INFINITY), eq(target, 0)), 0, log_p) * target, -1);
+}
+
+/// How much each row with a class index counts.
+Tensor label_weights(const Tensor& labels, const CrossEntropyOptions& options, DType wide) {
+  const Tensor label = labels.to(DType::i64), counts = ne(label, static_cast<double>(options.ignore_index));
+  if (!options.weight.defined()) return counts.to(wide);
+  return where(counts, index_select(options.weight.to(wide), 0, where(counts, label, 0)), 0);
+}
+
 }  // namespace
+
+void detail::check_labels(std::string_view op, const Shape& logits, const Tensor& beside, const Tensor& labels,
+                          const CrossEntropyOptions& options) {
+  require_same_device(op, "labels", labels, beside);
+  const bool are_indices = !is_floating(labels.dtype());
+  const Shape rows = logits.rank() == 0 ? Shape() : Shape(logits.begin(), logits.end() - 1);
+  if (logits.rank() == 0 || labels.shape() != (are_indices ? rows : logits)) {
+    fail(
+        "{}: logits has shape {} and labels {} of {}, but [..., classes] needs class indices [...], or probabilities "
+        "of its shape",
+        op, logits, labels.shape(), labels.dtype());
+  }
+  if (!(options.label_smoothing >= 0 && options.label_smoothing <= 1)) {
+    fail("{}: label_smoothing is {}, but needs to be in [0, 1]", op, options.label_smoothing);
+  }
+  const auto check_weight = [&](std::string_view name, const Tensor& weight, const Shape& shape) {
+    if (!weight.defined()) return;
+    require_same_device(op, name, weight, beside);
+    if (weight.shape() != shape)
+      fail("{}: {} has shape {}, but logits {} needs {}", op, name, weight.shape(), logits, shape);
+  };
+  check_weight("the option weight", options.weight, logits[-1]);
+  check_weight("row_weight", options.row_weight, rows);
+}
+
+Tensor detail::row_losses(const Tensor& logits, const Tensor& labels, const CrossEntropyOptions& options) {
+  const DType wide = backend::wide_dtype(logits.dtype());
+  const double smoothing = options.label_smoothing, even = smoothing / static_cast<double>(logits.size(-1));
+  Tensor losses;
+  if (is_floating(labels.dtype())) {
+    const Tensor target = smoothing == 0 ? labels.to(wide) : labels.to(wide) * (1 - smoothing) + even;
+    losses = soft_losses(logits, options.weight.defined() ? target * options.weight.to(wide) : target);
+  } else if (!options.weight.defined()) {
+    losses = classify(logits, labels, options.ignore_index, smoothing, false);
+  } else {
+    losses = classify(logits, labels, options.ignore_index, 0, false) * label_weights(labels, options, wide);
+    if (smoothing > 0) {
+      const Tensor counts = ne(labels, static_cast<double>(options.ignore_index));
+      const Tensor spread = soft_losses(where(ops::unsqueeze(counts, -1), logits, 0), options.weight.to(wide) * even);
+      losses = losses * (1 - smoothing) + where(counts, spread, 0);
+    }
+  }
+  return options.row_weight.defined() ? losses * options.row_weight.to(wide) : losses;
+}
+
+Tensor detail::reduced(const Tensor& losses, const Tensor& labels, const CrossEntropyOptions& options) {
+  if (options.reduction != LossReduction::mean) return options.reduction == LossReduction::sum ? sum(losses) : losses;
+  Tensor counts = is_floating(labels.dtype())
+                      ? ones(Shape(labels.impl().shape.begin(), labels.impl().shape.end() - 1), losses.options())
+                      : label_weights(labels, options, losses.dtype());
+  if (options.row_weight.defined()) counts = counts * options.row_weight.to(losses.dtype());
+  // The mean of no rows is NaN, but its gradient is 0.
+  const Tensor total = sum(counts), is_empty = eq(total, 0);
+  return where(is_empty, NAN, sum(losses) / where(is_empty, 1, total));
+}
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntropyOptions& options) {
   const backend::Trace trace("cross_entropy");
   require_floating("cross_entropy", "logits", logits);
-  require_same_device("cross_entropy", "labels", labels, logits);
-  if (is_floating(labels.dtype())) fail("cross_entropy: labels is {}, but needs class indices", labels.dtype());
-  const Shape shape = logits.shape();
-  if (shape.rank() == 0 || labels.shape() != Shape(shape.begin(), shape.end() - 1)) {
-    fail("cross_entropy: logits has shape {} and labels {}, but they need [..., classes] and [...]", shape,
-         labels.shape());
+  check_labels("cross_entropy", logits.shape(), logits, labels, options);
+  const bool is_weighted = options.weight.defined() || options.row_weight.defined();
+  if (options.reduction == LossReduction::mean && !is_weighted && !is_floating(labels.dtype())) {
+    return classify(logits, labels, options.ignore_index, options.label_smoothing, true);
   }
-  if (!(options.label_smoothing >= 0 && options.label_smoothing <= 1)) {
-    fail("cross_entropy: label_smoothing is {}, but needs to be in [0, 1]", options.label_smoothing);
-  }
-  const Tensor x = logits.contiguous();
-  Classified rows{save(x), save(packed(labels)), options, is_recorded(x) ? empty_row_statistics(x) : Tensor(),
-                  empty({}, {DType::f64, x.device()})};
-  Tensor loss = empty({}, {loss_dtype(x.dtype()), x.device()});
-  if (labels.numel() > 0) {
-    if (is_recorded(x)) loss.impl().unit_grad = empty({}, loss.options());
-    rows.run(SoftmaxOp::cross_entropy, loss, {}, loss.impl().unit_grad);
-  } else {
-    loss.fill(std::numeric_limits<double>::quiet_NaN());
-  }
-  note_work(loss.impl(), x, labels, options.ignore_index, options.label_smoothing);
-  auto backward = [rows = std::move(rows)](const BackwardContext& context) {
-    return std::vector{rows.gradient(context)};
-  };
-  return record_one("cross_entropy", std::move(loss), {x}, std::move(backward), kTwiceDifferentiable);
+  return reduced(row_losses(logits, labels, options), labels, options).to(loss_dtype(logits.dtype()));
 }
 
 void detail::check_loss_pair(std::string_view op, const Tensor& prediction, const Tensor& target) {

@@ -120,15 +120,6 @@ Tensor rows_times_matrix(std::string_view op, DType dtype, DType result, const T
   return recorded_gemm(op, dtype, result, rows, matrix, bias).reshape(x.shape().with(-1, matrix.size(1)));
 }
 
-DType check_linear(std::string_view op, const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  const DType dtype = common_dtype(op, "weight", weight, x);
-  if (weight.rank() != 2 || x.rank() == 0 || x.size(-1) != weight.size(1)) {
-    fail("{}: x has shape {} and weight {}, but they need [..., in] and [out, in]", op, x.shape(), weight.shape());
-  }
-  check_bias(op, bias, weight, x);
-  return dtype;
-}
-
 Shape leading_axes(const Shape& shape, int dropped) { return {shape.begin(), shape.end() - dropped}; }
 
 Shape followed_by(Shape shape, std::initializer_list<int64_t> sizes) {

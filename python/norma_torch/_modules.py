@@ -168,6 +168,6 @@ class _WeightNorm(parametrizations._WeightNorm):
 
 
 class Sequential(nn.Sequential):
-    """`nn.Sequential`, which runs a GroupNorm or BatchNorm and its activation as one kernel while neither has a hook."""
+    """`nn.Sequential`, which runs a GroupNorm or BatchNorm and its activation as one kernel if neither has a hook."""
 
     forward = _fusion.sequential

@@ -1,6 +1,6 @@
 """The one call of a norm, and the shapes of its operators' results. `call.hpp` has their arguments.
 
-`norma::norm_forward` returns y, any sum and the statistics. `norma::norm_backward` returns the gradients that are needed.
+`norma::norm_forward` returns y, any sum and the statistics. `norma::norm_backward` returns the wanted gradients.
 Neither is differentiable. `norma::norm` is the forward pass with its gradient, and without the statistics.
 """
 

@@ -191,7 +191,7 @@ class _Rewriter(ast.NodeTransformer):
 
 @functools.cache
 def readers_in(forward: Any) -> tuple[str, ...]:
-    """The children to which a `forward` gives its input, one for each call. None at all if it has another use for it."""
+    """The children to which a `forward` gives its input, one for each call. Empty if it has another use for it."""
     tree = tree_of(forward)
     if tree is None or len(tree.args.args) < 2 or (name := tree.args.args[1].arg) in forward.__code__.co_cellvars:
         return ()

@@ -1,4 +1,4 @@
-"""The `forward` of a class that spells out a norm. It is traced once for each kind of call, and then runs as one kernel."""
+"""The `forward` of a class that spells out a norm. It is traced once for each kind of call, and runs as one kernel."""
 
 import functools
 import inspect

@@ -193,6 +193,9 @@ def _row_norm(
             value for name, value in options.items() if name not in ("weight_offset", "out_dtype", "memory_efficient")
         ]
         options["memory_efficient"] = all(value is None or value is False for value in steps)
+    if (factor := options.get("branch_scale")) is not None and factor.dim() == 1:
+        axis = -1 if (dim := options.get("dim")) is None else dim
+        options["branch_scale"] = factor.reshape([-1 if each == axis % x.dim() else 1 for each in range(x.dim())])
     sizes = (
         shape if isinstance(shape, (tuple, list)) else (shape,) if isinstance(shape, (int, torch.SymInt)) else [*shape]
     )

@@ -1,47 +1,47 @@
-"""Prints the host's time for a small RMSNorm in PyTorch, in µs: forward, and forward with backward.
+"""Prints the host's time for small norms in PyTorch, before and after `swap`, in µs: forward, and with backward.
 
 The kernel is so short that a GPU never falls behind. On the CPU its time is included, so take a tiny shape there.
-Liger is timed on a GPU if it can be imported.
 """
 
 import argparse
-import importlib.util
+import copy
 import timeit
 from collections.abc import Callable
 
 import norma_torch
 import torch
+from torch import nn
 
 Call = Callable[[], object]
 
 
 def microseconds(calls: list[Call]) -> list[float]:
-    """The best of 15 laps of 200 calls. The calls take turns, so that a busy spell of the host hits them all."""
-    laps = [[timeit.timeit(call, number=200) * 5000 for call in calls] for _ in range(15)]
+    """The best of 150 laps of 20 calls. The calls take turns, so that a busy spell of the host hits them all."""
+    laps = [[timeit.timeit(call, number=20) * 50000 for call in calls] for _ in range(150)]
     return [min(times) for times in zip(*laps, strict=True)]
 
 
-def passes(norm: torch.nn.Module, x: torch.Tensor, dy: torch.Tensor) -> tuple[Call, Call]:
-    leaves = (x, *norm.to(x).parameters())
+def passes(norm: nn.Module, x: torch.Tensor, dy: torch.Tensor) -> tuple[Call, Call]:
+    leaves = (x, *norm.parameters())
     return lambda: norm(x), lambda: torch.autograd.grad(norm(x), leaves, dy)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--shape", default="32x4096")
+    parser.add_argument("--shape", default="32x4096", help="rows x channels")
     arguments = parser.parse_args()
-    shape = [int(size) for size in arguments.shape.split("x")]
-    x, dy = (torch.randn(shape, device=arguments.device, dtype=torch.bfloat16) for _ in range(2))
+    rows, width = map(int, arguments.shape.split("x"))
+    x, dy = (torch.randn(rows, width, device=arguments.device) for _ in range(2))
     x.requires_grad_()
-    norms = {"torch": torch.nn.RMSNorm(shape[-1]), "norma_torch": norma_torch.RMSNorm(shape[-1])}
-    if x.is_cuda and importlib.util.find_spec("liger_kernel"):
-        from liger_kernel.transformers import LigerRMSNorm
-
-        norms["liger"] = LigerRMSNorm(shape[-1], in_place=False)
-    times = iter(microseconds([call for norm in norms.values() for call in passes(norm, x, dy)]))
-    for name in norms:
-        print(f"{name}: {next(times):.1f}, with backward {next(times):.1f}")
+    print("norm,forward,forward swapped,both,both swapped")
+    for norm in (nn.LayerNorm(width), nn.RMSNorm(width), nn.GroupNorm(8, width), nn.BatchNorm1d(width)):
+        swapped = copy.deepcopy(norm.to(x.device))
+        norma_torch.swap(swapped)
+        times = microseconds(
+            [call for pair in zip(*(passes(m, x, dy) for m in (norm, swapped)), strict=True) for call in pair]
+        )
+        print(type(norm).__name__, *(f"{time:.1f}" for time in times), sep=",")
 
 
 if __name__ == "__main__":

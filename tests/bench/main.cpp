@@ -42,7 +42,8 @@ int main(int argc, char** argv) try {
   std::filesystem::path file, losses;
   std::string device_text = "auto";
   std::string model = "mlp", card = "h100";
-  bool tuning = false, explaining = false, fused = false;
+  bool tuning = false, explaining = false;
+  StepChoices choices;
   CLI::App app("Checks and times Norma's norms, forward and backward, in microseconds.", "norma-bench");
   app.add_option("cases", file, "A CSV file with the columns op,shape,arg,dtype");
   app.add_option("--device", device_text, "auto, cpu, cuda or cuda:<index>");
@@ -58,9 +59,11 @@ int main(int argc, char** argv) try {
       ->excludes(explain_flag);
   CLI::App* step = app.add_subcommand("step", "Time a training step of a model")->fallthrough();
   step->add_option("--model", model)
-      ->check(CLI::IsMember({"mlp", "cnn", "gpt", "gpt2", "unet", "wide-mlp"}))
+      ->check(CLI::IsMember({"mlp", "cnn", "gpt", "gpt2", "vit", "dit", "resnet50", "unet", "wide-mlp"}))
       ->capture_default_str();
-  step->add_flag("--fused", fused, "Use the fused calls and layouts in gpt2 and unet");
+  step->add_flag("--fused", choices.fused, "Use the fused calls and layouts in a model of real size");
+  step->add_flag("--chunked", choices.chunked, "Use linear_cross_entropy in gpt2");
+  step->add_option("--batch", choices.batch, "Another batch size for a model of real size")->check(CLI::PositiveNumber);
   step->add_option("--follow", losses, "Repeat the steps of GPT-2 that real_size.py has saved in this file");
   CLI::App* ops = app.add_subcommand("ops", "Time the operations that memory limits")->fallthrough();
   std::vector<std::string> groups;
@@ -80,10 +83,10 @@ int main(int argc, char** argv) try {
   const Device device = Device::parse(device_text);
   fmt::print(stderr, "device: {} ({})\n", device, device_name(device));
   if (!losses.empty()) {
-    follow_losses(losses, fused, device);
+    follow_losses(losses, choices.fused, device);
   } else if (*step) {
     const bool is_example = model == "mlp" || model == "cnn" || model == "gpt";
-    is_example ? time_step(model, device) : time_real_size_step(model, fused, device);
+    is_example ? time_step(model, device) : time_real_size_step(model, choices, device);
   }
   if (*ops) time_ops(device, *clock_for(device), groups);
   if (*step || *ops) return 0;

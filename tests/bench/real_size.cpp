@@ -6,6 +6,8 @@
 #include <norma/format.hpp>
 #include <norma/norma.hpp>
 
+#include "tests/bench/vision_models.hpp"
+
 namespace bench {
 namespace {
 
@@ -54,7 +56,7 @@ struct Gpt2 : nn::Module {
       x = x + block.attend(block.n1(x));
       x = x + block.down(gelu_tanh(block.up(block.n2(x))));
     }
-    return linear(norm(x), tokens.weight);
+    return norm(x);
   }
   /// Each norm adds the branch before it to the stream.
   Tensor fused(const Tensor& ids) const {
@@ -69,11 +71,12 @@ struct Gpt2 : nn::Module {
       branch = block.attend(join(block.n1));
       branch = block.down(ops::linear_gelu(join(block.n2), block.up.weight, block.up.bias));
     }
-    return linear(join(norm), tokens.weight);
+    return join(norm);
   }
-  Tensor loss(const Tensor& text) const {
-    const Tensor ids = text.slice(1, 0, kContext);
-    return cross_entropy(is_fused ? fused(ids) : plain(ids), text.slice(1, 1, kContext + 1));
+  Tensor loss(const Tensor& text, bool in_chunks = false) const {
+    const Tensor ids = text.slice(1, 0, kContext), next = text.slice(1, 1, kContext + 1);
+    const Tensor x = is_fused ? fused(ids) : plain(ids);
+    return in_chunks ? linear_cross_entropy(x, tokens.weight, next) : cross_entropy(linear(x, tokens.weight), next);
   }
 
   /// A fused norm writes its result in the dtype of the next product, and saves only that.
@@ -143,24 +146,38 @@ void time_model(std::string_view label, Device device, nn::Module& model, const 
 
 }  // namespace
 
-void time_real_size_step(std::string_view name, bool fused, Device device) {
-  const std::string label = fmt::format("{} {}", name, fused ? "fused" : "plain");
+void time_real_size_step(std::string_view name, const StepChoices& choices, Device device) {
+  const bool fused = choices.fused;
+  const std::string label = fmt::format("{} {}{}", name, fused ? "fused" : "plain", choices.chunked ? " chunked" : "");
+  const auto batch = [&](int64_t usual) { return choices.batch.value_or(usual); };
+  const auto draw = [&](const Shape& shape, DType dtype = DType::f32) { return randn(shape, {dtype, device}); };
+  const auto classify = [&](auto model, const Tensor& x) {
+    const Tensor labels = ops::randint(kClasses, x.size(0), device);
+    time_model(label, device, model, [&] { return cross_entropy(model(x), labels); });
+  };
   if (name == "gpt2") {
     Gpt2 model(fused);
-    const Tensor text = ops::randint(Gpt2::kTokens, {16, Gpt2::kContext + 1}, device);
-    time_model(label, device, model, [&] { return model.loss(text); });
+    const Tensor text = ops::randint(Gpt2::kTokens, {batch(16), Gpt2::kContext + 1}, device);
+    time_model(label, device, model, [&] { return model.loss(text, choices.chunked); });
   } else if (name == "unet") {
     Unet model;
     const auto images = [&] {
-      const Tensor drawn = randn({32, 320, 64, 64}, {DType::bf16, device});
+      const Tensor drawn = draw({batch(32), 320, 64, 64}, DType::bf16);
       return fused ? drawn.channels_last() : drawn;
     };
     const Tensor x = images(), target = images();
     time_model(label, device, model, [&] { return mse_loss(model(x), target); });
+  } else if (name == "dit") {
+    Dit model(fused);
+    const Tensor x = draw({batch(64), 4, 32, 32}), noise = draw(x.shape());
+    const Tensor times = 1000 * rand(x.size(0), x.options()), labels = ops::randint(kClasses, x.size(0), device);
+    time_model(label, device, model, [&] { return mse_loss(model(x, times, labels), noise); });
+  } else if (name == "vit") {
+    classify(Vit(fused), draw({batch(128), 3, 224, 224}));
+  } else if (name == "resnet50") {
+    classify(ResNet50(fused), draw({batch(128), 3, 224, 224}).channels_last());
   } else {
-    nn::Sequential model = wide_mlp();
-    const Tensor x = randn({8192, 4096}, {.device = device}), labels = ops::randint(1000, 8192, device);
-    time_model(label, device, model, [&] { return cross_entropy(model(x), labels); });
+    classify(wide_mlp(), draw({batch(8192), 4096}));
   }
 }
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 from torch.nn import functional
+from vision_models import CLASSES, Dit, Vit, resnet50
 
 Loss = Callable[[], torch.Tensor]
 
@@ -74,6 +75,18 @@ def wide_mlp() -> tuple[nn.Module, Loss]:
     model = nn.Sequential(*layers, nn.Linear(4096, 1000))
     x, labels = torch.randn(8192, 4096), torch.randint(1000, (8192,))
     return model, with_autocast(lambda: functional.cross_entropy(model(x), labels))
+
+
+def classifier(model: nn.Module, layout: torch.memory_format) -> tuple[nn.Module, Loss]:
+    model = model.to(memory_format=layout)
+    x, labels = torch.randn(128, 3, 224, 224).to(memory_format=layout), torch.randint(CLASSES, (128,))
+    return model, with_autocast(lambda: functional.cross_entropy(model(x), labels))
+
+
+def dit() -> tuple[nn.Module, Loss]:
+    model, (x, noise) = Dit(), torch.randn(2, 64, 4, 32, 32)
+    times, labels = 1000 * torch.rand(64), torch.randint(CLASSES, (64,))
+    return model, with_autocast(lambda: functional.mse_loss(model(x, times, labels), noise))
 
 
 def llama(folder: str | None = None) -> tuple[nn.Module, Loss]:
@@ -157,7 +170,7 @@ def save_losses(tokens: str, path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="gpt2", help="gpt2, unet, wide-mlp, llama, or the folder of a Llama")
+    parser.add_argument("--model", default="gpt2", help="as for norma-bench step, or llama, or the folder of a Llama")
     parser.add_argument("--follow", nargs=2, metavar=("TOKENS", "FILE"))
     parser.add_argument("--norms", choices=["torch", "norma", "liger"], default="torch", help="Liger's are for a Llama")
     arguments = parser.parse_args()
@@ -168,7 +181,9 @@ def main() -> None:
         save_losses(*arguments.follow)
         return
     makers: dict[str, Callable[[], tuple[nn.Module, Loss]]]
-    makers = {"gpt2": gpt2, "unet": unet, "wide-mlp": wide_mlp, "llama": llama}
+    makers = {"gpt2": gpt2, "unet": unet, "wide-mlp": wide_mlp, "llama": llama, "dit": dit}
+    makers["vit"] = lambda: classifier(Vit(), torch.contiguous_format)
+    makers["resnet50"] = lambda: classifier(resnet50(), torch.channels_last)
     model, loss = makers[arguments.model]() if arguments.model in makers else llama(arguments.model)
     torch.set_default_device(None)
     replace_norms(model, arguments.norms)

@@ -56,6 +56,35 @@ DEVICE_TEST("batch_norm: a fused activation is the same as one that follows, in 
   }
 }
 
+DEVICE_TEST("batch_norm: a residual joins before the activation, in either mode and layout") {
+  const Shape shape = {3, 4, 2, 5};
+  const Tensors inputs = {randn(shape), randn(4), randn(4), randn(shape)};
+  const auto formula = [](const Tensors& t) { return relu(batch_formula(t) + t[3]); };
+  const Tensors expected = with_gradients(formula, inputs, {DType::f64});
+  for (const bool is_last : {false, true}) {
+    const auto form = [&](const Tensors& t) {
+      const Tensor x = is_last ? t[0].channels_last() : t[0], residual = is_last ? t[3] : t[3].channels_last();
+      return batch_norm(x, {}, {}, t[1], t[2], {.activation = Activation::relu, .residual = residual});
+    };
+    const Tensors got = with_gradients(form, inputs, {DType::f32, device});
+    for (std::size_t i = 0; i < got.size(); ++i) CHECK(distance(got[i], expected[i]) < 1e-5);
+    CHECK((is_last ? got[0].is_channels_last() : got[0].is_contiguous()));
+  }
+
+  nn::BatchNorm layer(4, {.activation = Activation::silu});
+  layer.to(device);
+  const Tensor x = inputs[0].to(device), residual = inputs[3].to(device);
+  const auto call = [&](const Tensors& t) { return layer.with_inputs(t[0], {.residual = t[1]}); };
+  (void)call({x, residual});
+  CHECK(layer.num_batches_tracked.item<int64_t>() == 1);
+  CHECK(distance(layer.running_mean, mean(channel_rows(x), 1) * 0.1) < 1e-6);
+  for (const bool training : {true, false}) {
+    layer.train(training);
+    CHECK(gradcheck(layer, {x, residual}, call, {.order = 2}));
+  }
+  CHECK_ERROR(call({x, residual.slice(0, 0, 1)}), "residual has shape [1, 4, 2, 5], but x's is [3, 4, 2, 5]");
+}
+
 DEVICE_TEST("batch_norm: running statistics may be strided, and of another dtype") {
   const Tensor x = randn({6, 3, 4}, {.device = device}), both = ones({3, 2}, {DType::f64, device});
   (void)ops::batch_norm(x, ops::select(both, 1, 0), ops::select(both, 1, 1), {}, {}, {.momentum = 0.25});

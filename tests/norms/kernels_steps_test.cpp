@@ -125,6 +125,29 @@ DEVICE_TEST("kernels: the backward pass of a residual addition with steps works 
   }
 }
 
+DEVICE_TEST("kernels: a vector of branch scales, and BatchNorm's residual, get the recorded gradients") {
+  const auto draw = [&](const Shape& shape) { return randn(shape, {.device = device}); };
+  const Tensor x = draw({6, 32}), residual = draw({6, 32}), dy = draw({6, 32}), y = nans_like(x), sum = nans_like(x);
+  const RowNormOptions scaled = {.branch_scale = draw(32)};
+  kernels::RowNormGrads grads = {.dx = nans_like(x), .dresidual = nans_like(x), .dbranch_scale = draw(32), .branch = x};
+  const OwnBuffers rows(kernels::layer_norm_sizes(x, 32, scaled), device);
+  kernels::add_layer_norm_forward(x, residual, 32, {}, {}, y, sum, rows.stats, rows.workspace, scaled);
+  kernels::add_layer_norm_backward(dy, {}, sum, 32, {}, {}, rows.stats, grads, rows.workspace, scaled);
+  CHECK(identical({y, grads.dx, grads.dresidual, grads.dbranch_scale},
+                  recorded_outputs({x, residual, scaled.branch_scale}, {dy}, [](const Tensors& t) {
+                    return Tensors{add_layer_norm(t[0], t[1], 32, {}, {}, {.branch_scale = t[2]}).out};
+                  })));
+
+  const BatchNormOptions joined = {.activation = Activation::relu, .residual = residual};
+  const OwnBuffers columns(kernels::batch_norm_sizes(x, joined), device);
+  grads.dbranch_scale = {};
+  kernels::batch_norm_forward(x, {}, {}, {}, {}, y, columns.stats, columns.workspace, joined);
+  kernels::batch_norm_backward(dy, x, {}, {}, {}, {}, columns.stats, grads, columns.workspace, joined);
+  CHECK(identical({y, grads.dx, grads.dresidual}, recorded_outputs({x, residual}, {dy}, [](const Tensors& t) {
+                    return Tensors{relu(batch_norm(t[0], {}, {}) + t[1])};
+                  })));
+}
+
 DEVICE_TEST("kernels: a gate after a residual addition, which a GPU composes, gives the bits of the recorded one") {
   const auto draw = [&](const Shape& shape) { return randn(shape, {DType::bf16, device}); };
   const Shape shape = {6, 32};

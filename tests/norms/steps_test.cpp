@@ -142,6 +142,46 @@ DEVICE_TEST("steps: one row, and rows of one element, are like any others") {
   }
 }
 
+DEVICE_TEST("steps: a branch's scale may be a vector along the normalised axis") {
+  for (const int axis : {1, 2}) {
+    const Shape shape = {2, 8, 16};
+    const auto form = [&](const Tensors& t) {
+      const RowNormOptions options = {.branch_scale = t[2], .dim = axis == 1 ? std::optional(1) : std::nullopt};
+      const AddNormResult results = add_layer_norm(t[0], t[1], shape[axis], {}, {}, options);
+      return cat({results.out, results.sum}, 0);
+    };
+    const auto formula = [&](const Tensors& t) {
+      return form({t[0], t[1], t[2].reshape(Shape(1, 1, 1).with(axis, -1))});
+    };
+    const Tensors inputs = {randn(shape), randn(shape), randn(shape[axis])};
+    CHECK(identical(with_gradients(form, inputs, {.device = device}),
+                    with_gradients(formula, inputs, {.device = device})));
+  }
+}
+
+DEVICE_TEST("steps: a row norm adds to the gradient that its input has already, in each dtype") {
+  const Tensors inputs = drawn({{2, 5, 64}, {64}, {2, 1, 64}}, {DType::bf16, Device::cpu()});
+  const std::vector<Form> norms = {
+      [](const Tensors& t) { return layer_norm(t[0], 64, t[1]) + t[2]; },
+      [](const Tensors& t) { return layer_norm(t[0], 64, {}, t[1], {.scale = t[2]}); },
+      [](const Tensors& t) { return rms_norm(t[0], 64, t[1], {.scale = t[2], .activation = Activation::silu}); },
+      [](const Tensors& t) { return rms_norm(t[0], 64, {}, {.memory_efficient = true}) * t[1] + t[2]; }};
+  for (const Form& norm : norms) {
+    const auto block = [&](const Tensors& t) {
+      const Tensor stream = t[0] * 2;
+      return stream + norm({stream, t[1], t[2]});
+    };
+    // A leaf's gradients are added by a pass of their own.
+    const auto apart = [&](const Tensors& t) { return t[0] * 2 + norm({t[0] * 2, t[1], t[2]}); };
+    for (const DType dtype : kFloats) {
+      const double tolerance = std::array{1e-14, 1e-6, 0x1p-9, 0x1p-6}.at(static_cast<std::size_t>(dtype));
+      const Tensors got = with_gradients(block, inputs, {dtype, device});
+      CHECK(distance(got[1], with_gradients(apart, inputs, {dtype, device})[1]) < tolerance);
+    }
+    CHECK(gradcheck(block, {inputs[0].to(device), inputs[1].to(device), inputs[2].to(device)}, {.order = 2}));
+  }
+}
+
 DEVICE_TEST("steps: a scaled branch joins the residual, and the rounded sum is normalised") {
   const Tensors inputs = drawn({{2, 3, 6}, {2, 3, 6}, {2, 1, 6}, {2, 1, 6}}, {DType::bf16, device});
   const auto form = [](const Tensors& t) {

@@ -142,6 +142,16 @@ def test_a_wide_residual_keeps_its_dtype(device):
     assert torch.equal(y, N.rms_norm(total, 8).bfloat16())
 
 
+def test_a_branch_scale_may_be_a_vector(device):
+    x, residual, factor = (torch.randn(shape, device=device).double() for shape in ((2, 3, 4), (2, 3, 4), 3))
+
+    def joined(factor):
+        return N.add_rms_norm(x, residual, 3, branch_scale=factor, dim=1)
+
+    torch.testing.assert_close(joined(factor)[1], residual + factor[:, None] * x)
+    assert torch.autograd.gradgradcheck(joined, factor.requires_grad_())
+
+
 def test_rounding_before_the_weight(device):
     x, w = torch.randn(50, 64, device=device).bfloat16(), torch.randn(64, device=device).bfloat16()
     rounded = N.rms_norm(x, 64)

@@ -178,7 +178,8 @@ def test_other_modules_that_are_left():
 
 
 def test_a_source_file_that_has_changed_is_not_used(tmp_path, monkeypatch):
-    source = "import torch\nclass Norm(torch.nn.Module):\n def forward(self, x): return torch.nn.functional.rms_norm(x, [4]) + 1\n"
+    source = "import torch\nclass Norm(torch.nn.Module):\n"
+    source += " def forward(self, x): return torch.nn.functional.rms_norm(x, [4]) + 1\n"
     (tmp_path / "edited.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     norm = importlib.import_module("edited").Norm()

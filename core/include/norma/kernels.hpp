@@ -40,7 +40,7 @@ struct RowNormGrads {
   Tensor dscale = {};         ///< The gradient of the option `scale`.
   Tensor dshift = {};         ///< The gradient of the option `shift`.
   Tensor dgate = {};          ///< The gradient of the option `gate`.
-  Tensor dresidual = {};      ///< The gradient of the residual, in a call with `branch_scale`.
+  Tensor dresidual = {};      ///< The gradient of the residual, in a call with `branch_scale` or in BatchNorm.
   Tensor dbranch_scale = {};  ///< The gradient of the option `branch_scale`.
   Tensor branch = {};         ///< The forward pass's x, which is read for `dbranch_scale` and not written.
 };

@@ -44,7 +44,8 @@ struct RowNormOptions {
   bool gate_first = false;
   /// The function that is applied after the scale and the shift.
   Activation activation = Activation::none;
-  /// Makes the sum residual + branch_scale · x, in `add_layer_norm` and `add_rms_norm`. Its shape is as `scale`'s.
+  /// Makes the sum residual + branch_scale · x, in `add_layer_norm` and `add_rms_norm`. Its shape is as `scale`'s,
+  /// or it is a vector along the normalised axis.
   Tensor branch_scale = {};
   /// Rounds the normalised value to x's dtype before it meets the weight, as Llama does.
   bool round_before_weight = false;
@@ -137,7 +138,8 @@ struct BatchNormOptions {
   bool training = true;   ///< Whether it uses the batch's statistics and updates the running ones, or uses those.
   double momentum = 0.1;  ///< The share of this batch in the running statistics, in [0, 1].
   double eps = 1e-5;      ///< A constant that is added to the variance.
-  Activation activation = Activation::none;  ///< The function that is applied after the weight and the bias.
+  Activation activation = Activation::none;  ///< The function that is applied last.
+  Tensor residual = {};  ///< Is added after the weight and the bias, as in a ResNet. It has x's shape.
 };
 
 /// (x − mean) / sqrt(var + eps) · weight + bias, over the samples and positions of each channel. x is [N, C, ...] in

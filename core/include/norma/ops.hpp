@@ -211,16 +211,31 @@ struct AttentionOptions {
 [[nodiscard]] NORMA_API Tensor scaled_dot_product_attention(const Tensor& q, const Tensor& k, const Tensor& v,
                                                             const AttentionOptions& options = {});
 
-/// The options of `cross_entropy`.
+/// What becomes of the rows' losses.
+enum class LossReduction {
+  mean,  ///< Their sum, divided by the total weight of the rows that are not ignored.
+  sum,   ///< Their sum.
+  none,  ///< They are the result, with 0 for an ignored row.
+};
+
+/// The options of `cross_entropy` and `linear_cross_entropy`.
 struct CrossEntropyOptions {
   std::int64_t ignore_index = -100;  ///< A row with this label adds nothing to the loss or the gradient.
   double label_smoothing = 0;        ///< The share of the target, in [0, 1], that is spread evenly over all classes.
+  LossReduction reduction = LossReduction::mean;  ///< Whether the result is one number, or one for each row.
+  Tensor weight = {};      ///< [classes]. As in PyTorch, a row with a class index then counts as much as its class.
+  Tensor row_weight = {};  ///< [...], which multiplies each row's loss and its count.
 };
 
-/// The mean of `-log_softmax(logits)[label]` over the rows that are not ignored. `logits` is [..., classes], with the
-/// classes last, and `labels` holds integer class indices of shape [...].
+/// `-log_softmax(logits)[label]` for each row, and by default their mean. `logits` is [..., classes], with the classes
+/// last. `labels` holds integer class indices of shape [...], or probabilities of the logits' shape.
 [[nodiscard]] NORMA_API Tensor cross_entropy(const Tensor& logits, const Tensor& labels,
                                              const CrossEntropyOptions& options = {});
+
+/// `cross_entropy(linear(x, weight, bias), labels, options)` in chunks of rows, with the logits of only one chunk in
+/// memory. A chunk is about an eighth of the rows, and at least 128.
+[[nodiscard]] NORMA_API Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& labels,
+                                                    const CrossEntropyOptions& options = {}, const Tensor& bias = {});
 
 /// The mean of (prediction − target)² over all elements. The two broadcast, and `prediction` is floating-point. It
 /// throws Error if both have to be repeated, as [3, 1] and [3] do.

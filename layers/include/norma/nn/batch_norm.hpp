@@ -13,7 +13,12 @@ struct BatchNormConfig {
   double momentum = 0.1;                     ///< The share of each batch in the running statistics.
   bool affine = true;                        ///< Whether the layer has a weight and a bias.
   bool track_running_stats = true;           ///< If false, the layer always uses the batch's statistics.
-  Activation activation = Activation::none;  ///< The function that is applied after the weight and the bias.
+  Activation activation = Activation::none;  ///< The function that is applied last.
+};
+
+/// What `BatchNorm::with_inputs` takes beside x.
+struct BatchNormInputs {
+  Tensor residual = {};  ///< Is added before the activation. It has x's shape.
 };
 
 /// Applies `batch_norm` to [N, C, ...] of any rank, with PyTorch's parameters and buffers. In training mode, each
@@ -25,7 +30,9 @@ class NORMA_API BatchNorm : public Module {
   /// Visits `weight` and `bias`, and the three buffers.
   void visit(Visitor& visitor) override;
   /// Normalises x, with the batch's statistics in training mode, and else with the running ones.
-  [[nodiscard]] Tensor operator()(const Tensor& x) const;
+  [[nodiscard]] Tensor operator()(const Tensor& x) const { return with_inputs(x, {}); }
+  /// The same with a residual, as in `with_inputs(x, {.residual = r})`.
+  [[nodiscard]] Tensor with_inputs(const Tensor& x, const BatchNormInputs& inputs) const;
 
   /// Both are [channels], and start at 1 and 0. They are undefined without `affine`.
   Tensor weight, bias;
