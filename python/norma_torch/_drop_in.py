@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ._fusion import Deferred, Use
+from ._fusion import Deferred, Use, force
 from ._operator import _C, compiled_norm, is_channels_last
 
 _UNKNOWN = Use()
@@ -60,6 +60,28 @@ def layer_norm(
         dtype = _autocast_dtype("layer_norm", input, use) if _is_any_autocast_enabled() else None
         y = _try_norm("layer_norm", normalized_shape, eps, input, None, weight, bias, out_dtype=dtype)
     return use.activated(F.layer_norm(input, normalized_shape, weight, bias, eps) if y is None else y)
+
+
+def modulated(y: Any, scale: Any, shift: Any) -> Any:
+    """adaLN, where y may be deferred."""
+    fused = None
+    if type(y) is Deferred and y.call[0] is layer_norm and y.activation is None:
+        fused = _modulated_layer_norm(scale, shift, *y.call[1], **y.call[2])
+    return force(y) * (1 + scale) + shift if fused is None else fused
+
+
+def _modulated_layer_norm(
+    scale: Any, shift: Any, input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Any:
+    """None unless each sample has one row of each factor."""
+    if not all(_is_eager("layer_norm", t) and t.is_floating_point() and not t.is_nested for t in (input, scale, shift)):
+        return None
+    each = (*input.shape[:1], *[1] * (input.dim() - 2), *input.shape[-1:])
+    if not scale.shape == shift.shape == each or len(normalized_shape) != 1:
+        return None
+    factors = torch.promote_types(scale.dtype, shift.dtype)
+    x = input.to(torch.promote_types(_autocast_dtype("layer_norm", input, _UNKNOWN), factors))
+    return _try_norm("layer_norm", normalized_shape, eps, x.contiguous(), None, weight, bias, scale, shift)
 
 
 def rms_norm(

@@ -16,6 +16,7 @@ from . import _drop_in, _fusion
 from ._source import child_called, compiled, mentions, resolved, tree_of
 
 _QUIET = (ast.Name, ast.Attribute, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp)
+_INDEXING = (ast.Subscript, ast.Slice, ast.Tuple)
 _HARMLESS = ("shape", "size", "ndim", "dim", "device")
 
 
@@ -49,9 +50,22 @@ def _call(name: str, *args: ast.expr) -> ast.Call:
     return ast.Call(ast.Attribute(ast.Name("_norma_fusion", ast.Load()), name, ast.Load()), [*args], [])
 
 
-def _is_quiet(node: ast.expr) -> bool:
+def _drop_in_named(name: str) -> ast.expr:
+    return ast.Attribute(ast.Name("_norma_drop_in", ast.Load()), name, ast.Load())
+
+
+def _modulation(node: ast.expr) -> list[ast.expr]:
+    """The y, scale and shift of `y * (1 + scale) + shift`, or nothing."""
+    match node:
+        case ast.BinOp(ast.BinOp(y, ast.Mult(), ast.BinOp(ast.Constant(one), ast.Add(), scale)), ast.Add(), shift):
+            is_plain = type(one) is int and one == 1 and _is_quiet(scale, _INDEXING) and _is_quiet(shift, _INDEXING)
+            return [y, scale, shift] if is_plain else []
+    return []
+
+
+def _is_quiet(node: ast.expr, also: tuple[type, ...] = ()) -> bool:
     """Whether it only reads names."""
-    return all(isinstance(inner, _QUIET) for inner in ast.walk(node) if isinstance(inner, ast.expr))
+    return all(isinstance(inner, _QUIET + also) for inner in ast.walk(node) if isinstance(inner, ast.expr))
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -138,9 +152,13 @@ class _Rewriter(ast.NodeTransformer):
             case _:
                 return False
         innermost = value
-        while isinstance(innermost, ast.Call) and self._layer(innermost) is not None:
-            innermost = innermost.args[0]
+        while operands := self._operands(innermost):
+            innermost = operands[0]
         return isinstance(innermost, ast.Name) and innermost.id == variable and mentions(value, variable) == 1
+
+    def _operands(self, node: ast.expr) -> list[ast.expr]:
+        """Those of a layer or a modulation, whose first may be deferred."""
+        return node.args if isinstance(node, ast.Call) and self._layer(node) is not None else _modulation(node)
 
     def _layer(self, call: ast.Call) -> Any:
         """The name of the child, or the activation, that takes the first argument, if the others only read names."""
@@ -156,12 +174,16 @@ class _Rewriter(ast.NodeTransformer):
         """The new expression. If it may be deferred, also the children that may have given it."""
         if isinstance(node, ast.Name) and pending is not None:
             return node, pending.sources
+        if operands := _modulation(node):
+            first, sources = self._chain(operands[0], pending)
+            self.links.update((source, _drop_in.modulated) for source in sources or ())
+            return ast.copy_location(ast.Call(_drop_in_named("modulated"), [first, *operands[1:]], []), node), None
         if not isinstance(node, ast.Call):
             return self.visit(node), None
         if (name := _drop_in.name_for(resolved(node.func, self.original))) is not None:
             self.generic_visit(node)
             self.has_norm = True
-            node.args.insert(0, ast.Attribute(ast.Name("_norma_drop_in", ast.Load()), name, ast.Load()))
+            node.args.insert(0, _drop_in_named(name))
             node.func = _call("Deferred").func
             return node, frozenset([""])
         if (layer := self._layer(node)) is None:
@@ -182,6 +204,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         return self._whole(*self._chain(node, None))
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        return self._chain(node, None)[0] if _modulation(node) else self.generic_visit(node)
 
     def _leave(self, node: ast.AST) -> ast.AST:
         return node  # its names may be others

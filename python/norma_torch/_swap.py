@@ -10,7 +10,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm
 
-from . import _classes, _fusion
+from . import _classes, _drop_in, _fusion
 from ._classes import is_swapped, reaches_new_method, subclass_of
 from ._rewrite import readers_in, rewritten
 from ._traced import traced
@@ -118,7 +118,9 @@ def _deferred_children(module: nn.Module, cls: Any) -> tuple[frozenset[str], set
             continue
         forward = type(layer).forward if isinstance(layer, nn.Module) else layer
         activation = _fusion.ACTIVATIONS.get(forward)
-        if activation is not None and isinstance(children[name], (nn.GroupNorm, _BatchNorm)):
+        if layer is _drop_in.modulated:
+            pass
+        elif activation is not None and isinstance(children[name], (nn.GroupNorm, _BatchNorm)):
             fused.update([layer] if isinstance(layer, nn.Module) else [])
         elif activation is None and not _fusion.passes_on(layer, forward) and not _note_readers(layer):
             continue

@@ -119,6 +119,30 @@ def test_a_forward_keeps_its_meaning(block, left, device):
     assert_near(trained(compiled, last(x)), trained(theirs, x), 1e-11)
 
 
+class Modulated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.factors = nn.LayerNorm(8), nn.Linear(8, 16)
+
+    def forward(self, x):
+        scale, shift = self.factors(x[:, 0]).chunk(2, 1)
+        x = self.norm(x) * (1 + scale[:, None]) + shift[:, None]
+        h = self.norm(x)
+        h = h * (1 + scale[:, None]) + shift[:, None]
+        return self.norm(h) * (1 + scale[0]) + 2
+
+
+def test_a_layer_norm_takes_each_samples_scale_and_shift(device):
+    theirs, x = randomised(Modulated(), device), torch.randn(3, 5, 8, dtype=torch.float64, device=device)
+    ours = swapped_copy(theirs)
+    assert_near(trained(ours, x), trained(theirs, x), 1e-11)
+    assert operations(lambda: ours(x)).count("aten::mul") == 1
+    assert_near(trained(torch.compile(ours, backend="aot_eager", fullgraph=True), x), trained(theirs, x), 1e-11)
+    with torch.autocast(device, torch.bfloat16):
+        for dtype in (torch.float32, torch.bfloat16):
+            assert ours.float()(x.to(dtype)).dtype == theirs.float()(x.to(dtype)).dtype
+
+
 def test_a_layer_that_is_replaced_or_turned_on_after_the_swap_counts():
     theirs, x = randomised(Nested(), "cpu"), torch.randn(3, 4, 2, 5, dtype=torch.float64)
     ours, results = swapped_copy(theirs), []
