@@ -3,7 +3,7 @@
 #include <ostream>
 
 #include "core/norm/describe.hpp"
-#include "cuda/norm/plan/column_plan.hpp"
+#include "tests/bench/print_plan.hpp"
 
 namespace bench {
 namespace {

@@ -68,6 +68,4 @@ struct ColumnPlan : Plan {
 
 ColumnPlan plan_columns(const Problem& problem);
 
-std::ostream& operator<<(std::ostream& out, const ColumnPlan& plan);
-
 }  // namespace norma::gpu

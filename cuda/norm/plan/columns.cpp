@@ -4,7 +4,6 @@
 
 #include "cuda/norm/plan/column_policy.hpp"
 #include "cuda/norm/plan/column_tiling.hpp"
-#include "cuda/norm/plan/print.hpp"
 #include "cuda/norm/plan/rules.hpp"
 
 namespace norma::gpu {
@@ -210,18 +209,6 @@ ColumnPlan plan_columns(const Problem& problem) {
   ColumnPlan plan = plan_slices(problem, rules, slicing, rules.threads(slicing));
   if (problem.pass.backward) plan.parameters.sums = plan_gradient_sums(problem, plan);
   return plan;
-}
-
-std::ostream& operator<<(std::ostream& out, const ColumnPlan& plan) {
-  out << "columns, strategy " << name_of(plan.strategy) << '\n';
-  print_common(out, plan);
-  const ColumnTiling& tiling = plan.tiling;
-  print_line(out, "tiles", {FIELD(tiling, tiles), FIELD(tiling, bands), FIELD(tiling, chunks)});
-  print_line(out, "slice",
-             {FIELD(tiling, groups), FIELD(tiling, columns), FIELD(tiling, positions), FIELD(tiling, unaligned)});
-  print_line(out, "threads",
-             {FIELD(tiling, across), FIELD(tiling, down), FIELD(plan.ring, slots), FIELD(plan.ring, ahead)});
-  return out;
 }
 
 }  // namespace norma::gpu

@@ -2,7 +2,6 @@
 // the words that are used here, and `norma-bench --explain` prints a plan.
 #pragma once
 
-#include <iosfwd>
 #include <norma/export.hpp>
 
 #include "core/backend/statistics.hpp"
@@ -179,8 +178,5 @@ struct Problem {
 RowPlan plan_rows(const Problem& problem);
 /// Whether the problem's step has a kernel, for its kind of norm and its width.
 bool can_fuse_step(const Problem& problem);
-
-/// Prints a few indented lines, with the names of the fields.
-std::ostream& operator<<(std::ostream& out, const RowPlan& plan);
 
 }  // namespace norma::gpu

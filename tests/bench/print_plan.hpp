@@ -1,10 +1,23 @@
-#include "cuda/norm/plan/print.hpp"
+// A plan as a few indented lines with the names of its fields, for `norma-bench --explain`.
+#pragma once
 
 #include <array>
+#include <ostream>
+
+#include "cuda/norm/plan/column_plan.hpp"
 
 namespace norma::gpu {
 
-void print_line(std::ostream& out, const char* title, std::initializer_list<Field> fields) {
+struct Field {
+  const char* name;
+  int64_t value;
+};
+
+#define FIELD(of, name) \
+  Field { #name, (of).name }
+
+/// Leaves out the fields that are zero or false, and a line that has no others.
+inline void print_line(std::ostream& out, const char* title, std::initializer_list<Field> fields) {
   bool is_open = false;
   for (const Field& field : fields) {
     if (field.value == 0) continue;
@@ -15,7 +28,7 @@ void print_line(std::ostream& out, const char* title, std::initializer_list<Fiel
   if (is_open) out << '\n';
 }
 
-void print_common(std::ostream& out, const Plan& plan) {
+inline void print_common(std::ostream& out, const Plan& plan) {
   print_line(out, "launch",
              {FIELD(plan, blocks), FIELD(plan, threads), FIELD(plan, shared_bytes), FIELD(plan, packs_per_thread),
               FIELD(plan, group_batches), FIELD(plan, slices)});
@@ -29,14 +42,14 @@ void print_common(std::ostream& out, const Plan& plan) {
               FIELD(exchange, lookahead)});
 }
 
-const char* name_of(Strategy strategy) {
+inline const char* name_of(Strategy strategy) {
   return std::array{"single_block", "multi_block", "two_pass"}.at(static_cast<int>(strategy));
 }
-static const char* name_of(Form form) {
+inline const char* name_of(Form form) {
   return std::array{"plain", "aligned", "scalar", "by_element", "unaligned", "any"}.at(static_cast<int>(form));
 }
 
-std::ostream& operator<<(std::ostream& out, const RowPlan& plan) {
+inline std::ostream& operator<<(std::ostream& out, const RowPlan& plan) {
   out << "rows, strategy " << name_of(plan.strategy) << ", form " << name_of(plan.form) << '\n';
   print_common(out, plan);
   const RowTiling& tiling = plan.tiling;
@@ -57,5 +70,19 @@ std::ostream& operator<<(std::ostream& out, const RowPlan& plan) {
   }
   return out;
 }
+
+inline std::ostream& operator<<(std::ostream& out, const ColumnPlan& plan) {
+  out << "columns, strategy " << name_of(plan.strategy) << '\n';
+  print_common(out, plan);
+  const ColumnTiling& tiling = plan.tiling;
+  print_line(out, "tiles", {FIELD(tiling, tiles), FIELD(tiling, bands), FIELD(tiling, chunks)});
+  print_line(out, "slice",
+             {FIELD(tiling, groups), FIELD(tiling, columns), FIELD(tiling, positions), FIELD(tiling, unaligned)});
+  print_line(out, "threads",
+             {FIELD(tiling, across), FIELD(tiling, down), FIELD(plan.ring, slots), FIELD(plan.ring, ahead)});
+  return out;
+}
+
+#undef FIELD
 
 }  // namespace norma::gpu
