@@ -16,6 +16,7 @@ from ._operator import _C, compiled_norm, is_channels_last
 
 _UNKNOWN = Use()
 _try_norm, _is_any_autocast_enabled = _C.try_norm, torch._C._is_any_autocast_enabled
+_BEFORE_2_15 = torch.__version__ < "2.15"
 # The functions whose result autocast makes f32.
 _WIDENED = {
     (name, device.lower())
@@ -113,18 +114,20 @@ def group_norm(
 ) -> Any:
     if type(input) is Tensor and F.group_norm is _GENUINE["group_norm"]:
         is_last = is_channels_last(input)
+        is_row_major = _BEFORE_2_15 and input.is_cuda  # PyTorch's result, for any input
         if is_dynamo_compiling():
             # Inductor reduces the groups of channels-last images slowly.
             # Under PyTorch 2.11's torch.compile, `is_exporting()` is always true.
-            run = compiled_norm if is_last and not torch.compiler._is_exporting_flag else None
+            is_exporting = torch.compiler._is_exporting_flag if _BEFORE_2_15 else torch.compiler.is_exporting()
+            run = compiled_norm if is_last and not is_exporting else None
         else:
-            run = _try_norm if is_last or input.dim() not in (4, 5) or input.is_cuda or input.is_contiguous() else None
+            run = _try_norm if is_last or is_row_major or input.dim() not in (4, 5) or input.is_contiguous() else None
         if run is not None:
             activation = use.activation if is_last or use.activation == "silu" else None  # rows have no ReLU
             dtype = _autocast_dtype("group_norm", input, use) if _is_any_autocast_enabled() else None
             y = run("group_norm", (num_groups,), eps, input, None, weight, bias, out_dtype=dtype, activation=activation)
             if y is not None:
-                y = _contiguous_unless_unseen(y, use) if is_last and input.is_cuda else y
+                y = _contiguous_unless_unseen(y, use) if is_last and is_row_major else y
                 return y if activation else use.activated(y)
     return use.activated(F.group_norm(input, num_groups, weight, bias, eps))
 

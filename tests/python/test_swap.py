@@ -168,6 +168,7 @@ def test_export_with_a_dynamic_height_needs_only_pytorch(strict):
     assert_near([program.module()(x)], [theirs(x)], 1e-5)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_script_and_trace():
     theirs, x = network()[:-1].eval(), torch.randn(2, 3, 4, 5)
     for model in (torch.jit.script(swapped_copy(theirs)), torch.jit.trace(swapped_copy(theirs), x * 2)):
