@@ -82,7 +82,9 @@ Tensor classify(const Tensor& logits, const Tensor& labels, int64_t ignore_index
 /// −Σ target · log p. A class that a logit of −∞ rules out adds nothing where its target is 0.
 Tensor soft_losses(const Tensor& logits, const Tensor& target) {
   const Tensor log_p = log_softmax(in_wide_dtype(logits));
-  return -sum(where(ops::logical_and(eq(log_p, -INFINITY), eq(target, 0)), 0, log_p) * target, -1);
+  return -sum(
+      where(ops::logical_and(eq(log_p, -std::numeric_limits<double>::infinity()), eq(target, 0)), 0, log_p) * target,
+      -1);
 }
 
 /// How much each row with a class index counts.
@@ -146,7 +148,7 @@ Tensor detail::reduced(const Tensor& losses, const Tensor& labels, const CrossEn
   if (options.row_weight.defined()) counts = counts * options.row_weight.to(losses.dtype());
   // The mean of no rows is NaN, but its gradient is 0.
   const Tensor total = sum(counts), is_empty = eq(total, 0);
-  return where(is_empty, NAN, sum(losses) / where(is_empty, 1, total));
+  return where(is_empty, std::numeric_limits<double>::quiet_NaN(), sum(losses) / where(is_empty, 1, total));
 }
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntropyOptions& options) {
