@@ -81,7 +81,7 @@ NORMA_INTERNAL_API backend::Norm plan_norm(const NormCall& call, DType in);
 /// composed.
 [[nodiscard]] AddNormResult record_norm(NormCall&& call, NormPass&& pass = {});
 /// Either pass of any call, into the tensors that `pass` has. A backward pass reads the call's x only beside a
-/// branch_scale, and never its residual, so any tensors of their shape and dtypes will do.
+/// branch_scale, and its residual only in a BatchNorm. Otherwise, any tensors of their shape and dtypes will do.
 NORMA_INTERNAL_API void run_unrecorded(NormCall&& call, NormPass&& pass);
 NORMA_INTERNAL_API int64_t stats_bytes(const NormCall& call);
 

@@ -76,6 +76,10 @@ Tensor activated(const Tensor& y, Activation activation) {
   return activation == Activation::silu ? silu(y) : relu(y);
 }
 
+Tensor in_layout(Layout layout, const Tensor& y) {
+  return layout == Layout::channels_last ? y.channels_last() : y.contiguous();
+}
+
 Tensor with_running_statistics(const NormCall& call) {
   const Tensor &x = call.in[Role::x], &weight = call.in[Role::weight], &bias = call.in[Role::bias];
   const auto along_x = [&](const Tensor& vector) {
@@ -123,8 +127,7 @@ AddNormResult with_steps(NormCall call, const Tensor& stats, const Tensor& known
   y = activated(in[Role::shift].defined() ? y + in[Role::shift] : y, steps.activation);
   if (gate.defined() && !steps.gate_first) y = y * gate;
   if (in[Role::cos].defined()) y = ops::rotary(y, in[Role::cos], in[Role::sin]);
-  y = y.to(call.out_dtype);
-  return {call.layout == Layout::channels_last ? y.channels_last() : y.contiguous(), sum};
+  return {in_layout(call.layout, y.to(call.out_dtype)), sum};
 }
 
 }  // namespace
@@ -138,8 +141,7 @@ AddNormResult composed_norm(const NormCall& call, const Tensor& stats, const Ten
       call.uses_running_statistics ? with_running_statistics(call) : record_norm(std::move(bare), {.stats = stats}).out;
   if (residual.defined()) y = y + residual;
   y = (call.norm.silu ? silu(y) : (call.norm.relu ? relu(y) : y)).to(call.out_dtype);
-  return {residual.defined() && layout_of(y) != call.layout ? recorded_copy(call.name, call.layout, y, y.options()) : y,
-          {}};
+  return {residual.defined() ? in_layout(call.layout, y) : y, {}};
 }
 
 AddNormResult norm_formula(const NormCall& call, const Tensor& dy) {

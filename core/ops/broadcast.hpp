@@ -8,6 +8,9 @@ Shape broadcast_shapes(std::string_view op, const Shape& a, const Shape& b);
 /// Whether a tensor of shape `from` can be expanded to `to`.
 bool broadcasts_to(const Shape& from, const Shape& to);
 
+/// The shape without its last `dropped` axes.
+inline Shape leading_axes(const Shape& shape, int dropped) { return {shape.begin(), shape.end() - dropped}; }
+
 /// Throws unless a loss can compare the two element by element, which it cannot if both have to be repeated.
 void check_loss_pair(std::string_view op, const Tensor& prediction, const Tensor& target);
 

@@ -94,7 +94,7 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
   const backend::Trace trace(kLinearLoss);
   const DType dtype = check_linear(kLinearLoss, x, weight, bias);
   check_labels(kLinearLoss, x.shape().with(-1, weight.size(0)), x, labels, options);
-  const Shape leading(x.impl().shape.begin(), x.impl().shape.end() - 1);
+  const Shape leading = leading_axes(x.shape(), 1);
   const int64_t rows = leading.numel();
   const Head head = {x.reshape({rows, x.size(-1)}), weight, bias};
   Chunks chunks{labels.reshape(is_floating(labels.dtype()) ? Shape(rows, weight.size(0)) : Shape(rows)), options};

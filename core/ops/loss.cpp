@@ -100,7 +100,7 @@ void detail::check_labels(std::string_view op, const Shape& logits, const Tensor
                           const CrossEntropyOptions& options) {
   require_same_device(op, "labels", labels, beside);
   const bool are_indices = !is_floating(labels.dtype());
-  const Shape rows = logits.rank() == 0 ? Shape() : Shape(logits.begin(), logits.end() - 1);
+  const Shape rows = logits.rank() == 0 ? Shape() : leading_axes(logits, 1);
   if (logits.rank() == 0 || labels.shape() != (are_indices ? rows : logits)) {
     fail(
         "{}: logits has shape {} and labels {} of {}, but [..., classes] needs class indices [...], or probabilities "
@@ -142,9 +142,8 @@ Tensor detail::row_losses(const Tensor& logits, const Tensor& labels, const Cros
 
 Tensor detail::reduced(const Tensor& losses, const Tensor& labels, const CrossEntropyOptions& options) {
   if (options.reduction != LossReduction::mean) return options.reduction == LossReduction::sum ? sum(losses) : losses;
-  Tensor counts = is_floating(labels.dtype())
-                      ? ones(Shape(labels.impl().shape.begin(), labels.impl().shape.end() - 1), losses.options())
-                      : label_weights(labels, options, losses.dtype());
+  Tensor counts = is_floating(labels.dtype()) ? ones(leading_axes(labels.shape(), 1), losses.options())
+                                              : label_weights(labels, options, losses.dtype());
   if (options.row_weight.defined()) counts = counts * options.row_weight.to(losses.dtype());
   // The mean of no rows is NaN, but its gradient is 0.
   const Tensor total = sum(counts), is_empty = eq(total, 0);

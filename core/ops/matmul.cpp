@@ -120,8 +120,6 @@ Tensor rows_times_matrix(std::string_view op, DType dtype, DType result, const T
   return recorded_gemm(op, dtype, result, rows, matrix, bias).reshape(x.shape().with(-1, matrix.size(1)));
 }
 
-Shape leading_axes(const Shape& shape, int dropped) { return {shape.begin(), shape.end() - dropped}; }
-
 Shape followed_by(Shape shape, std::initializer_list<int64_t> sizes) {
   for (const int64_t size : sizes) shape.push_back(size);
   return shape;

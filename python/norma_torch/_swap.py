@@ -117,14 +117,11 @@ def _deferred_children(module: nn.Module, cls: Any) -> tuple[frozenset[str], set
         if name not in norms or layer is None:
             continue
         forward = type(layer).forward if isinstance(layer, nn.Module) else layer
-        activation = _fusion.ACTIVATIONS.get(forward)
-        if layer is _drop_in.modulated:
-            pass
-        elif activation is not None and isinstance(children[name], (nn.GroupNorm, _BatchNorm)):
-            fused.update([layer] if isinstance(layer, nn.Module) else [])
-        elif activation is None and not _fusion.passes_on(layer, forward) and not _note_readers(layer):
-            continue
-        gaining.add(name)
+        is_activation = forward in _fusion.ACTIVATIONS
+        if is_activation and isinstance(layer, nn.Module) and isinstance(children[name], (nn.GroupNorm, _BatchNorm)):
+            fused.add(layer)
+        if is_activation or layer is _drop_in.modulated or _fusion.passes_on(layer, forward) or _note_readers(layer):
+            gaining.add(name)
     return frozenset(gaining), fused
 
 
