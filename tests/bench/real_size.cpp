@@ -13,37 +13,15 @@ namespace {
 
 using namespace norma;
 
-struct Gpt2Block : nn::Module {
-  Gpt2Block(int64_t width, const nn::LayerNormConfig& norm)
-      : n1(width, norm),
-        n2(width, norm),
-        qkv(width, 3 * width),
-        out(width, width),
-        up(width, 4 * width),
-        down(4 * width, width) {}
-  void visit(nn::Visitor& visitor) override {
-    visitor.module("n1", n1), visitor.module("n2", n2), visitor.module("qkv", qkv);
-    visitor.module("out", out), visitor.module("up", up), visitor.module("down", down);
-  }
-  Tensor attend(const Tensor& x) const {
-    const int64_t width = x.size(-1);
-    const Tensor all = qkv(x);
-    const auto part = [&](int i) { return nn::split_heads(all.slice(2, i * width, (i + 1) * width), width / 64); };
-    return out(nn::join_heads(scaled_dot_product_attention(part(0), part(1), part(2), {.causal = true})));
-  }
-  nn::LayerNorm n1, n2;
-  nn::Linear qkv, out, up, down;
-};
-
 struct Gpt2 : nn::Module {
-  static constexpr int64_t kWidth = 768, kContext = 1024, kTokens = 50257, kPaddedTokens = 50304;
+  static constexpr int64_t kWidth = kBaseWidth, kContext = 1024, kTokens = 50257, kPaddedTokens = 50304;
 
   explicit Gpt2(bool is_fused)
       : is_fused(is_fused),
         tokens(kPaddedTokens, kWidth),
         places(kContext, kWidth),
         norm(kWidth, norm_config()),
-        blocks(12, kWidth, norm_config()) {
+        blocks(kBaseDepth, norm_config()) {
     for (nn::Embedding* table : {&tokens, &places}) table->weight.copy_from(table->weight.detach() * 0.02);
   }
   void visit(nn::Visitor& visitor) override {
@@ -52,8 +30,8 @@ struct Gpt2 : nn::Module {
   }
   Tensor plain(const Tensor& ids) const {
     Tensor x = tokens(ids) + places.weight;
-    for (const Gpt2Block& block : blocks) {
-      x = x + block.attend(block.n1(x));
+    for (const BaseBlock& block : blocks) {
+      x = x + block.attend(block.n1(x), /*causal=*/true);
       x = x + block.down(gelu_tanh(block.up(block.n2(x))));
     }
     return norm(x);
@@ -67,8 +45,8 @@ struct Gpt2 : nn::Module {
       stream = sum;
       return out;
     };
-    for (const Gpt2Block& block : blocks) {
-      branch = block.attend(join(block.n1));
+    for (const BaseBlock& block : blocks) {
+      branch = block.attend(join(block.n1), /*causal=*/true);
       branch = block.down(ops::linear_gelu(join(block.n2), block.up.weight, block.up.bias));
     }
     return join(norm);
@@ -87,7 +65,7 @@ struct Gpt2 : nn::Module {
   bool is_fused;
   nn::Embedding tokens, places;
   nn::LayerNorm norm;
-  nn::ModuleList<Gpt2Block> blocks;
+  nn::ModuleList<BaseBlock> blocks;
 };
 
 /// Four residual blocks of a diffusion U-Net's first level.

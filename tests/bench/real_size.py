@@ -11,21 +11,14 @@ from collections.abc import Callable
 import torch
 from torch import nn
 from torch.nn import functional
-from vision_models import CLASSES, Dit, Vit, resnet50
+from vision_models import CLASSES, BaseBlock, Dit, Vit, resnet50
 
 Loss = Callable[[], torch.Tensor]
 
 
-class Block(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.n1, self.n2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-
+class Block(BaseBlock):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        q, k, v = (part.unflatten(2, (-1, 64)).transpose(1, 2) for part in self.qkv(self.n1(x)).chunk(3, 2))
-        x = x + self.out(functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        x = x + self.attend(self.n1(x), causal=True)
         return x + self.down(functional.gelu(self.up(self.n2(x)), approximate="tanh"))
 
 
@@ -35,7 +28,7 @@ class Gpt2(nn.Module):
         self.tokens, self.places, self.norm = nn.Embedding(50304, 768), nn.Embedding(1024, 768), nn.LayerNorm(768)
         for table in (self.tokens, self.places):
             nn.init.normal_(table.weight, std=0.02)
-        self.blocks = nn.Sequential(*(Block(768) for _ in range(12)))
+        self.blocks = nn.Sequential(*(Block(affine=True) for _ in range(12)))
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:
         """The loss of predicting each token from those before it."""

@@ -36,21 +36,21 @@ class ResidualStream {
 };
 
 /// A fused norm writes its result in the dtype of the next product.
-inline nn::LayerNorm base_norm(bool is_fused, bool affine) {
-  return nn::LayerNorm(kBaseWidth,
-                       {.affine = affine, .out_dtype = is_fused ? std::optional(DType::bf16) : std::nullopt});
+inline nn::LayerNormConfig base_norm(bool is_fused, bool affine) {
+  return {.affine = affine, .out_dtype = is_fused ? std::optional(DType::bf16) : std::nullopt};
 }
 
+/// GPT-2 has these layers too.
 struct BaseBlock : nn::Module {
-  BaseBlock(bool is_fused, bool affine) : n1(base_norm(is_fused, affine)), n2(base_norm(is_fused, affine)) {}
+  explicit BaseBlock(const nn::LayerNormConfig& norm) : n1(kBaseWidth, norm), n2(kBaseWidth, norm) {}
   void visit(nn::Visitor& visitor) override {
     visitor.module("n1", n1), visitor.module("n2", n2), visitor.module("qkv", qkv);
     visitor.module("out", out), visitor.module("up", up), visitor.module("down", down);
   }
-  Tensor attend(const Tensor& x) const {
+  Tensor attend(const Tensor& x, bool causal = false) const {
     std::vector<Tensor> parts = ops::split(qkv(x), kBaseWidth, 2);
     for (Tensor& part : parts) part = nn::split_heads(part, kBaseWidth / 64);
-    return out(nn::join_heads(scaled_dot_product_attention(parts[0], parts[1], parts[2])));
+    return out(nn::join_heads(scaled_dot_product_attention(parts[0], parts[1], parts[2], {.causal = causal})));
   }
 
   nn::LayerNorm n1, n2;
@@ -64,7 +64,9 @@ inline Tensor as_tokens(const Tensor& patches) {
 
 struct Vit : nn::Module {
   explicit Vit(bool is_fused)
-      : is_fused(is_fused), blocks(kBaseDepth, is_fused, true), norm(base_norm(is_fused, true)) {}
+      : is_fused(is_fused),
+        blocks(kBaseDepth, base_norm(is_fused, true)),
+        norm(kBaseWidth, base_norm(is_fused, true)) {}
   void visit(nn::Visitor& visitor) override {
     visitor.module("patches", patches), visitor.parameter("first", first), visitor.parameter("places", places);
     visitor.module("blocks", blocks), visitor.module("norm", norm), visitor.module("head", head);
@@ -89,7 +91,9 @@ struct Vit : nn::Module {
 /// For latents of 4×32×32.
 struct Dit : nn::Module {
   explicit Dit(bool is_fused)
-      : is_fused(is_fused), blocks(kBaseDepth, is_fused, false), norm(base_norm(is_fused, false)) {}
+      : is_fused(is_fused),
+        blocks(kBaseDepth, base_norm(is_fused, false)),
+        norm(kBaseWidth, base_norm(is_fused, false)) {}
   void visit(nn::Visitor& visitor) override {
     visitor.module("patches", patches), visitor.buffer("places", places), visitor.buffer("frequencies", frequencies);
     visitor.module("time", time), visitor.module("classes", classes), visitor.module("blocks", blocks);
