@@ -5,6 +5,7 @@
 
 #include "core/base/trace.hpp"
 #include "core/ops/views.hpp"
+#include "core/tensor/by_products.hpp"
 #include "core/tensor/capture_record.hpp"
 #include "core/tensor/map.hpp"
 
@@ -20,7 +21,9 @@ bool can_overwrite(const Tensor& tensor, Layout layout) { return tensor.is_sole_
 }  // namespace
 
 void make_unshared(Tensor& grad, Layout layout) {
-  if (grad.defined() && !can_overwrite(grad, layout)) grad = recorded_copy("clone", layout, grad, grad.options());
+  if (!grad.defined()) return;
+  if (!can_overwrite(grad, layout)) grad = recorded_copy("clone", layout, grad, grad.options());
+  drop_by_products(grad);
 }
 
 Tensor unrounded_values(const Tensor& rounded, const Tensor& master) {
@@ -134,7 +137,10 @@ void BackwardPass::send(std::string_view name, std::size_t input, const Edge& ed
   }
   const Layout layout = to_leaf ? layout_of(edge.leaf) : tape_.slots_[edge.slot].layout;
   if (to_leaf) grad = unscaled(std::move(grad));
-  if (grad.dtype() != options.dtype) grad = recorded_copy("to", layout, grad, options);
+  if (grad.dtype() != options.dtype && !(size_of(grad.dtype()) == 2 && takes_narrow(edge))) {
+    Tensor rounded = options_.record || to_leaf ? Tensor() : rounded_by_product(grad, options.dtype);
+    grad = rounded.defined() ? std::move(rounded) : recorded_copy("to", layout, grad, options);
+  }
   if (layout == Layout::channels_last) grad = with_channels_last(grad);
   if (!to_leaf) return accumulate(grad_of(edge.slot), std::move(grad));
   if (selection_) return accumulate(selection_->leaf_grads[&edge.leaf.impl()], std::move(grad));
@@ -170,7 +176,7 @@ void BackwardPass::complete(std::size_t slot) {
   }
   Tensor& grad = grad_of(index);
   const DType dtype = tape_.slots_[slot].options.dtype;
-  if (grad.defined() && grad.dtype() != dtype) grad = grad.to(dtype);
+  if (grad.defined() && grad.dtype() != dtype && !takes_narrow({{}, index})) grad = grad.to(dtype);
 }
 
 void BackwardPass::send_slice(int64_t slot, const Slice& slice, const Tensor& part) {
@@ -188,7 +194,7 @@ void BackwardPass::send_slice(int64_t slot, const Slice& slice, const Tensor& pa
     total = joined(whole.shape, whole.layout, {{slice}, {part}});
     return;
   }
-  count_addition(total);
+  count_addition(total, part.dtype());
   make_unshared(total, whole.layout);
   const Tensor place = make_tensor(slice_view(total, slice));
   map_into(place.impl(), MapOp::add, total.dtype(), {place, part});
@@ -198,29 +204,53 @@ Tensor BackwardPass::claim_place(const Edge& edge, Suits suits) {
   if (options_.record || edge.slot < 0 || (selection_ && selection_->slot_grads.contains(edge.slot))) return {};
   const std::optional<Slice>& slice = tape_.slots_[edge.slot].slice;
   if (!slice || slice->step != 1) return {};
-  const auto next_node =
-      std::ranges::upper_bound(tape_.nodes_, static_cast<std::size_t>(edge.slot), {}, &TapeImpl::Node::first_slot);
-  const int64_t slot = edges_[std::prev(next_node)->first_edge - start_.edge].slot;
+  const int64_t slot = edges_behind(edge.slot)[0].slot;
   if (slot < 0 || grads_[slot - start_.slot].defined()) return {};
   const TapeImpl::Slot& whole = tape_.slots_[slot];
   if (whole.layout != Layout::row_major) return {};
   return partial_.try_emplace(slot, whole.shape, whole.options, *slice).first->second.claim(*slice, suits);
 }
 
-Tensor BackwardPass::claim_gradient(const Edge& edge, DType dtype) {
-  if (options_.record || edge.slot < 0 || tape_.slots_[edge.slot].options.dtype != dtype) return {};
+std::span<const Edge> BackwardPass::edges_behind(int64_t slot) const {
+  const auto next =
+      std::ranges::upper_bound(tape_.nodes_, static_cast<std::size_t>(slot), {}, &TapeImpl::Node::first_slot);
+  return edges_.subspan(std::prev(next)->first_edge - start_.edge, next->first_edge - std::prev(next)->first_edge);
+}
+
+Tensor BackwardPass::claim_gradient(const Edge& edge, DType dtype, Layout layout) {
+  if (options_.record || edge.slot < 0) return {};
   Tensor& total = grads_[edge.slot - start_.slot];
-  if (!total.defined() || !total.is_contiguous()) return {};
-  count_addition(total);
+  if (!total.defined() || total.dtype() != dtype || !has_layout(total, layout)) return {};
+  count_addition(total, dtype);
   return total.dtype() == dtype ? std::exchange(total, {}) : Tensor();
 }
 
-void BackwardPass::count_addition(Tensor& total) {
-  if (size_of(total.dtype()) == 2 && ++additions_[&total] > kNarrowAdditions) total = widened_sum(total);
+Tensor BackwardPass::claim_total(const Edge& edge, DType dtype, Layout layout) {
+  if (edge.slot < 0) return {};
+  const Tensor& so_far = grads_[edge.slot - start_.slot];
+  Tensor total = so_far.defined() && so_far.is_sole_owner() ? claim_gradient(edge, dtype, layout) : Tensor();
+  if (total.defined()) ++total.impl().storage->version;
+  return total;
+}
+
+bool BackwardPass::takes_narrow(const Edge& edge) const {
+  return !options_.record && edge.slot >= 0 && tape_.slots_[edge.slot].takes_narrow;
+}
+
+bool BackwardPass::goes_on_as(const Edge& edge, DType dtype) const {
+  return edge.slot >= 0 && std::ranges::any_of(edges_behind(edge.slot), [&](const Edge& next) {
+           return next.slot >= 0 && tape_.slots_[next.slot].options.dtype == dtype &&
+                  tape_.slots_[next.slot].shape == tape_.slots_[edge.slot].shape;
+         });
+}
+
+void BackwardPass::count_addition(Tensor& total, DType added) {
+  if (size_of(total.dtype()) == 2 && (size_of(added) > 2 || ++additions_[&total] > kNarrowAdditions))
+    total = widened_sum(total);
 }
 
 void BackwardPass::accumulate(Tensor& total, Tensor grad) {
-  if (total.defined()) count_addition(total);
+  if (total.defined()) count_addition(total, grad.dtype());
   if (!total.defined()) {
     total = std::move(grad);
   } else if (!options_.record && can_overwrite(total, layout_of(total))) {

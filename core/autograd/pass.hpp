@@ -30,9 +30,15 @@ class BackwardPass {
   /// If the edge leads to a slice, this may give the slice's place in the gradient of the whole tensor. The backward
   /// function then writes its gradient there, and does not return it. Otherwise the result is undefined.
   Tensor claim_place(const Edge& edge, Suits suits);
-  /// The gradient that has reached the edge's end so far, if that is a contiguous tensor of this dtype. The backward
-  /// function then returns its own plus this one. Otherwise the result is undefined.
-  Tensor claim_gradient(const Edge& edge, DType dtype);
+  /// The gradient that has reached the edge's end so far, if that is dense and of this dtype. The backward function
+  /// then returns its own plus this one. Otherwise the result is undefined.
+  Tensor claim_gradient(const Edge& edge, DType dtype, Layout layout = Layout::row_major);
+  /// The same, if the backward function may also add to it in place.
+  Tensor claim_total(const Edge& edge, DType dtype, Layout layout = Layout::row_major);
+  /// Whether a 16-bit gradient goes along this edge as it is, though its tensor is f32.
+  bool takes_narrow(const Edge& edge) const;
+  /// Whether the next node passes the edge's gradient on to a tensor of this dtype, as the sum with a branch does.
+  bool goes_on_as(const Edge& edge, DType dtype) const;
 
  private:
   bool leads_to_selected(const Edge& edge) const;
@@ -46,7 +52,9 @@ class BackwardPass {
   void complete(std::size_t slot);
   void add_to_leaf(const Tensor& leaf, Tensor grad);
   void accumulate(Tensor& total, Tensor grad);
-  void count_addition(Tensor& total);
+  void count_addition(Tensor& total, DType added);
+  /// The edges of the node that has made a slot.
+  std::span<const Edge> edges_behind(int64_t slot) const;
   Tensor unscaled(Tensor grad) const;
 
   TapeImpl& tape_;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/autograd/tape.hpp"
+#include "core/tensor/by_products.hpp"
 #include "core/tensor/map.hpp"
 
 namespace norma::detail {
@@ -87,7 +88,8 @@ bool PartialGradient::adjoins(const Slice& slice) const {
 }
 
 void PartialGradient::own_the_buffer() {
-  if (std::exchange(owns_buffer_, true) || whole_.is_sole_owner()) return;
+  if (std::exchange(owns_buffer_, true)) return;
+  if (whole_.is_sole_owner()) return drop_by_products(whole_);
   const Tensor written = make_tensor(slice_view(whole_, written_));
   whole_ = make_tensor(with_new_buffer(whole_.impl()));
   map_into(slice_view(whole_, written_), MapOp::copy, written.dtype(), {written});

@@ -105,6 +105,10 @@ void TapeImpl::note_slice(const Tensor& result, const Slice& slice) {
   if (is_result(result.impl())) slots_[edge_to(result).slot].slice = slice;
 }
 
+void TapeImpl::note_takes_narrow(const Tensor& result) {
+  if (is_result(result.impl())) slots_[edge_to(result).slot].takes_narrow = true;
+}
+
 void TapeImpl::stamp(const Tensor& result, int64_t slot) const {
   TensorImpl& impl = result.impl();
   if (!is_floating(impl.dtype)) return;

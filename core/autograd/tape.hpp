@@ -69,6 +69,8 @@ class TapeImpl {
   Tensor sliceable(const Tensor& tensor);
   /// Says that `result` is this slice of its node's only input, so that a pass can put its gradient in its place.
   void note_slice(const Tensor& result, const Slice& slice);
+  /// Says that the node of this f32 result takes its gradient in 16 bits too.
+  void note_takes_narrow(const Tensor& result);
   /// Adds to the gradients of the leaves, or returns those of `inputs` if that is not null.
   std::vector<Tensor> backward(const Tensor& output, const Tensor& output_grad, const BackwardOptions& options,
                                const std::vector<Tensor>* inputs = nullptr);
@@ -123,6 +125,7 @@ class TapeImpl {
     const TensorImpl* given;    // the handle that `record` got, which is only compared
     std::uint64_t fingerprint;  // in a checkpoint, of the result and the node's inputs
     std::optional<Slice> slice = {};
+    bool takes_narrow = false;
   };
 
   /// What the tape is in the middle of.

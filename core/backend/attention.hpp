@@ -18,6 +18,8 @@ struct AttentionKind {
   int64_t queries, width, value_width;
   int64_t group = 1;  // the heads that share a key head
   bool has_bias = false, has_dropout = false, has_backward = false;
+  int64_t keys = 0;
+  bool causal = false;
 };
 
 /// out = dropout(softmax(q·kᵀ·scale + bias))·v in f16 or bf16, or with a `dout`, the gradients of q, k and v.

@@ -47,6 +47,8 @@ class Backend {
 
   virtual void map(const Map& job) = 0;
   virtual void reduce(const Reduce& job) = 0;
+  /// Returns false, having written nothing, if no kernel does both parts of the job.
+  virtual bool sum_slopes(const SlopeSums& /*job*/) { return false; }
   virtual void scan(const Scan& job) = 0;
   virtual void sort(const Sort& job) = 0;
   virtual void gather(const Indexed& job) = 0;
@@ -68,6 +70,8 @@ class Backend {
   virtual bool gemm_with_gelu(const Gemm& /*job*/, Array /*activated*/) { return false; }
   /// Whether a 16-bit product of these sizes, in any order of m, n and k, takes f32 operands and rounds them itself.
   virtual bool rounds_operands(const GemmSizes& sizes) const = 0;
+  /// Whether the job may have `adds`.
+  virtual bool adds_to_result(const Gemm& job) const = 0;
   virtual void generate(const Generate& job) = 0;
   virtual void dropout(const Dropout& job) = 0;
   virtual void clip(const Clip& job) = 0;

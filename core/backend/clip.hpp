@@ -13,17 +13,17 @@ inline constexpr int kClipChunkBytes = 16 << 10;
 /// One gradient, which is not empty.
 struct ClipTarget {
   Array grad;
-  void* out;  // of the same dtype; if it is the gradient itself, it is written only where there is something to clip
   int64_t count;
   int64_t first_chunk;
 };
 
-/// Writes the joint norm of the gradients, and each gradient times clip_factor. Squares are added in f64, because the
+/// Writes the joint norm of the gradients, and the factor that clips them. Squares are added in f64, because the
 /// gradients that need clipping are the ones whose squares overflow.
 struct Clip {
   std::span<const ClipTarget> targets;
   double max_norm;
   Array norm;
+  double* factor;
 };
 
 /// A norm of NaN leaves the gradients as they are.
@@ -44,8 +44,7 @@ NORMA_INLINE ClipTarget clip_chunk(const ClipTarget* targets, int count, int64_t
   const ClipTarget& target = targets[index];
   const int64_t length = kClipChunkBytes / static_cast<int>(size_of(target.grad.dtype));
   const int64_t start = (chunk - target.first_chunk) * length, rest = target.count - start;
-  return {target.grad + start, (Array{target.out, target.grad.dtype} + start).data, rest < length ? rest : length,
-          chunk};
+  return {target.grad + start, rest < length ? rest : length, chunk};
 }
 
 }  // namespace norma::backend

@@ -25,6 +25,8 @@ struct Gemm : GemmSizes {
   Array bias = {};
   /// [m], the sums of a's rows: a bias's gradient. Only for one transposed matrix whose pitch is m, and no bias.
   Array row_sums = {};
+  /// The product is added to what `out` holds. Only without a bias, and where Backend::adds_to_result says so.
+  bool adds = false;
 };
 
 /// A product's row sums as a job of their own.

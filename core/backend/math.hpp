@@ -7,6 +7,16 @@
 
 namespace norma::backend::math {
 
+/// A product that is never fused into a later sum. On the CPU, that is up to the file's flags.
+template <class A>
+NORMA_INLINE A rounded_product(A a, A b) {
+#ifdef __CUDA_ARCH__
+  return std::is_same_v<A, float> ? A(__fmul_rn(float(a), float(b))) : A(__dmul_rn(a, b));
+#else
+  return a * b;
+#endif
+}
+
 NORMA_INLINE double exp(double x) { return std::exp(x); }
 
 NORMA_INLINE float exp(float x) {

@@ -113,6 +113,7 @@ struct NormForward : Norm {
   // Rows only: sum = x + residual is written, and normalised in x's place.
   const void* residual = nullptr;
   void* sum = nullptr;
+  const void* addend = nullptr;  // columns on a GPU only; see JobRole
 };
 
 struct NormBackward : Norm {

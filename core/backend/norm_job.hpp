@@ -1,7 +1,10 @@
 // One pass of one norm, as a device gets it.
 #pragma once
 
-#include <norma/norms.hpp>
+#include <array>
+#include <norma/activation.hpp>
+#include <norma/shape.hpp>
+#include <optional>
 
 #include "core/backend/moments.hpp"
 
@@ -11,7 +14,10 @@ namespace norma::backend {
 struct JobRole {
   enum : int { x, residual, branch_scale, sum, gate, scale, shift, cos, sin, y, dy, dsum, dx, dresidual, dgate };
   enum : int { dweight = dgate + 1, dbias, dscale, dshift, dbranch_scale };
-  static constexpr int kWithRows = dweight, kCount = dbranch_scale + 1;
+  // On a GPU alone. For f32 rows, `rounded` gets y or the input's gradient in 16 bits too, and `branch_sums` the column
+  // sums of that gradient in each run. For columns, `addend` is added to y before the activation.
+  enum : int { rounded = dbranch_scale + 1, branch_sums, addend };
+  static constexpr int kWithRows = dweight, kCount = addend + 1;
 };
 
 /// The element-wise steps that models put before and after a norm of rows:
@@ -55,8 +61,8 @@ struct NormJob : Norm {
   // A kernel's arguments are copied at each launch, so it gets only those of its own pass.
   NormForward forward() const {
     const Array &residual = tensors[JobRole::residual], &sum = tensors[JobRole::sum];
-    return {*this, tensors[input()].data, tensors[JobRole::y].data,
-            stats, residual.data,         residual ? sum.data : nullptr};
+    return {*this,         tensors[input()].data,         tensors[JobRole::y].data,     stats,
+            residual.data, residual ? sum.data : nullptr, tensors[JobRole::addend].data};
   }
   NormBackward backward() const {
     using R = JobRole;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/backend/scalar.hpp"
+#include "core/backend/map.hpp"
 
 namespace norma::backend {
 
@@ -17,6 +17,12 @@ struct Reduce {
   Around sizes;
   Array in, out;
   double divisor = 1;
+};
+
+/// dx = slope(in, x), for an activation's `_grad` operation, and the sums of dx. All three are contiguous.
+struct SlopeSums : Reduce {
+  MapOp slope;
+  Array x, dx;
 };
 
 template <class A>

@@ -1,7 +1,7 @@
 // The optimizers' rules for one element.
 #pragma once
 
-#include "core/backend/scalar.hpp"
+#include "core/backend/math.hpp"
 
 namespace norma::backend {
 
@@ -20,8 +20,16 @@ struct UpdateTarget {
   int64_t* step;  // the steps so far; the update counts one more
   int64_t count;
   double lr_scale, weight_decay;
-  float* master;  // a 16-bit parameter's values before they were rounded, and else null
+  float* master;              // a 16-bit parameter's values before they were rounded, and else null
+  const double* grad_factor;  // of a clip, or null
+  Array rounded;              // on a GPU, an f32 parameter's new values may be written in 16 bits too
 };
+
+/// A gradient times its factor, with the bits that it would have in memory.
+template <class T, class A>
+NORMA_INLINE A scaled_grad(T grad, A factor) {
+  return convert<A>(convert<T>(math::rounded_product(convert<A>(grad), factor)));
+}
 
 /// The value that a step of a 16-bit parameter starts from. If the master does not round to the stored value, the user
 /// has overwritten that. A test of the values sees every kind of write, and works in the replay of a graph.

@@ -91,6 +91,7 @@ class GraphImpl {
     // A first gradient is stored and a later one is added, so the captured work is right only from the same start.
     if (!record_.finds_its_grads()) return body_();
     if (record_.uses_borrowed_memory()) backend::backend_of(*gpu_).follow_default_stream();
+    record_.round_again();
     replay_();
     record_.repeat_effects();
   }

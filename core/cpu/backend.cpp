@@ -46,6 +46,7 @@ class CpuBackend final : public Backend {
   void softmax(const Softmax& job) override { kernels().softmax(job); }
   void window_op(const Windows& job) override { kernels().window_op(job); }
   bool convolve(const Convolution& job) override { return cpu::convolve(job); }
+  bool adds_to_result(const Gemm& job) const override { return size_of(job.dtype) > 2; }
   void gemm(std::span<const Gemm> jobs) override {
     for (const Gemm& job : jobs) cpu::gemm(job);
   }

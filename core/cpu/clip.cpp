@@ -60,15 +60,7 @@ void clip(const Clip& job) {
   });
   const double norm = std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0));
   job.norm.store_float(0, norm);
-
-  const double factor = clip_factor(norm, job.max_norm);
-  for (const ClipTarget& target : job.targets) {
-    if (factor == 1 && target.out == target.grad.data) continue;
-    Map scale = copy_rows(target.grad, 0, 1, target.count, {target.out, target.grad.dtype});
-    scale.op = MapOp::multiply;
-    scale.in[1].value = factor;
-    kernels().map(scale);
-  }
+  *job.factor = clip_factor(norm, job.max_norm);
 }
 
 }  // namespace norma::cpu

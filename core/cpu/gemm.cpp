@@ -73,7 +73,7 @@ void wide_gemm(const Gemm& job, const Matrix& a, const Matrix& b, A* out) {
     }
     const Matrix rows = {a.values + row * (a.transposed ? 1 : a.pitch), a.transposed, a.pitch, 0};
     const Matrix columns = {b.values + column * (b.transposed ? b.pitch : 1), b.transposed, b.pitch, 0};
-    library_gemm<A>(part, rows, columns, job.bias ? 1 : 0, corner, job.n);
+    library_gemm<A>(part, rows, columns, job.bias || job.adds ? 1 : 0, corner, job.n);
   });
 }
 

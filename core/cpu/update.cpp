@@ -14,13 +14,14 @@ void update_range(const Updater<A> updater, const UpdateTarget& target, int64_t 
   auto* first = static_cast<A*>(target.first_moment);
   auto* second = static_cast<A*>(target.second_moment);
   float* master = target.master;
+  const A factor = target.grad_factor != nullptr ? static_cast<A>(*target.grad_factor) : 1;
   const auto each = [&](auto rule) HWY_ATTR {
 #pragma omp simd
     for (int64_t i = begin; i < end; ++i) {
       if constexpr (std::is_same_v<T, A>) {
-        values[i] = rule(values[i], grads[i], i);
+        values[i] = rule(values[i], scaled_grad(grads[i], factor), i);
       } else {
-        master[i] = rule(unrounded(values[i], master[i]), convert<A>(grads[i]), i);
+        master[i] = rule(unrounded(values[i], master[i]), scaled_grad(grads[i], factor), i);
         values[i] = convert<T>(master[i]);
       }
     }

@@ -43,6 +43,8 @@ struct NormForm {
   bool is_plain = true;
   /// Whether its backward job can add a gradient that x has got from elsewhere.
   bool takes_dsum = false;
+  /// Whether its jobs may write 16-bit by-products, as those of f32 rows on a GPU do.
+  bool may_round = false;
   /// A plain norm has them too, all off, if a GPU reads its strided rows with no copy.
   std::optional<Steps> steps;
   Layout layout = {};      // of the results, by default row-major
@@ -65,6 +67,11 @@ struct NormPass {
   /// the call, it needs no residual, and x only beside a branch_scale.
   Tensor source, dy, dsum;
   std::array<Tensor, Role::kDifferentiable> grads;  // those that are defined are written
+  /// The by-products of y, or of the gradient of x, as JobRole has them. Those that no kernel writes become undefined.
+  Tensor rounded, branch_sums;
+  /// BatchNorm's residual and ReLU, which a GPU's forward job applies last. They are not a part of what is recorded.
+  Tensor addend;
+  bool then_relu = false;
   /// Gives the job so many bytes of scratch, before anything is written. Without it, they come from the allocator.
   std::function<std::span<std::byte>(int64_t bytes)> workspace;
 };

@@ -4,6 +4,7 @@
 
 #include "core/norm/call.hpp"
 #include "core/ops/compose.hpp"
+#include "core/ops/elementwise.hpp"
 #include "core/ops/views.hpp"
 
 namespace norma::detail {
@@ -130,6 +131,26 @@ AddNormResult with_steps(NormCall call, const Tensor& stats, const Tensor& known
   return {in_layout(call.layout, y.to(call.out_dtype)), sum};
 }
 
+/// Whether a GPU's job for columns can add BatchNorm's residual and apply its activation.
+bool can_add_in_job(const NormCall& call) {
+  const Tensor& x = call.in[Role::x];
+  return call.adds_last && x.device().is_cuda() && !call.uses_running_statistics && !call.norm.silu &&
+         call.in[Role::residual].dtype() == x.dtype() && x.numel() * size_of(x.dtype()) % kNormAlignment == 0 &&
+         plan_norm(call, x.dtype()).channels_last;
+}
+
+/// The plain norm's node has the final values too, which its backward pass does not read.
+Tensor added_in_job(NormCall bare, const Tensor& residual, bool has_relu, const Tensor& stats) {
+  const std::string_view name = bare.name;
+  const Tensor y = record_norm(std::move(bare), {.stats = stats, .addend = residual, .then_relu = has_relu}).out;
+  if (!is_recorded(y, residual)) return y;
+  const auto backward = [name, has_relu, at = save(has_relu ? y.detach() : Tensor())](const BackwardContext& context) {
+    const Tensor& dy = context.grads[0];
+    return std::vector(2, has_relu ? times_slope(name, MapOp::relu_grad, dy, at.get()) : dy);
+  };
+  return record_one(name, y.detach(), {y, residual}, backward, kTwiceDifferentiable);
+}
+
 }  // namespace
 
 AddNormResult composed_norm(const NormCall& call, const Tensor& stats, const Tensor& known_sum) {
@@ -137,6 +158,7 @@ AddNormResult composed_norm(const NormCall& call, const Tensor& stats, const Ten
   NormCall bare = call;
   bare.norm.silu = bare.norm.relu = bare.adds_last = false;
   const Tensor residual = std::exchange(bare.in[Role::residual], {});
+  if (can_add_in_job(call)) return {added_in_job(std::move(bare), residual, call.norm.relu, stats), {}};
   Tensor y =
       call.uses_running_statistics ? with_running_statistics(call) : record_norm(std::move(bare), {.stats = stats}).out;
   if (residual.defined()) y = y + residual;

@@ -156,8 +156,10 @@ NormCall describe_row_norm(std::string_view op, backend::Centre centre, const No
   call.out_dtype = checked_out_dtype(op, options.out_dtype, x);
   call.memory_efficient = options.memory_efficient;
   call.is_plain = !has_steps(options);
-  call.takes_dsum = !residual.defined() && x.is_contiguous() && !options.gate.defined() && !options.cos.defined() &&
-                    options.activation == Activation::none && !options.round_before_weight && !options.dim;
+  const bool has_usual_steps = x.is_contiguous() && !options.gate.defined() && !options.cos.defined() &&
+                               options.activation == Activation::none && !options.round_before_weight && !options.dim;
+  call.takes_dsum = has_usual_steps && !residual.defined();
+  call.may_round = has_usual_steps && normalised == DType::f32 && x.device().is_cuda();
   call.in[Role::x] = x, call.in[Role::residual] = residual, call.in[Role::weight] = weight, call.in[Role::bias] = bias;
   if (call.is_plain && !is_read_as_view(call)) return call;
   call.steps = Steps{axis, backend::wide_dtype(promote(promote(x.dtype(), normalised), call.out_dtype))};

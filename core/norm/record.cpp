@@ -6,7 +6,9 @@
 #include "core/autograd/pass.hpp"
 #include "core/base/trace.hpp"
 #include "core/norm/call.hpp"
+#include "core/ops/autocast.hpp"
 #include "core/ops/broadcast.hpp"
+#include "core/tensor/by_products.hpp"
 #include "core/tensor/layout.hpp"
 
 namespace norma::detail {
@@ -28,6 +30,7 @@ struct NormGradient {
     std::ranges::transform(inputs, call.in.begin(), &Saved::get);
     NormPass pass;
     pass.stats = stats, pass.source = source.get(), pass.dy = context.grads[0], pass.dsum = dsum;
+    if (pass.dy.dtype() != form.out_dtype) call.out_dtype = call.norm.y_dtype = pass.dy.dtype();  // of a rounded copy
     if (!context.is_recorded || !stats.defined()) return fused(context, call, pass);
     if (form.memory_efficient) fused(context, call, pass);  // which reports a scale of zero
     return composed(context, call, pass.source);
@@ -86,9 +89,27 @@ struct NormGradient {
     if (form.takes_dsum && grads[Role::x].defined()) {
       pass.dsum = context.pass->claim_gradient(context.edges[Role::x], grads[Role::x].dtype());
     }
-    if (!run_norm(call, pass)) fail("{}: the device has fused the steps forward, but not backward", form.name);
     if (shares_dx) grads[Role::x] = grads[Role::residual];
+    const Tensor& dx = grads[Role::x];
+    if (form.may_round && dx.defined() && takes_by_products(dx)) ask_for_by_products(context, call, pass, dx);
+    if (!run_norm(call, pass)) fail("{}: the device has fused the steps forward, but not backward", form.name);
+    if (pass.branch_sums.defined()) leave_by_products(pass.rounded.defined() ? pass.rounded : dx, {}, pass.branch_sums);
+    if (pass.rounded.defined()) leave_by_products(dx, pass.rounded);
     return grads;
+  }
+
+  /// If dx goes on to a 16-bit branch, the job writes that branch's gradient, and sums it for the branch's bias.
+  void ask_for_by_products(const BackwardContext& context, const NormCall& call, NormPass& pass,
+                           const Tensor& dx) const {
+    constexpr int64_t kShortestRun = 16;  // whose sums are worth their memory
+    const DType narrow = pass.dy.dtype();
+    const Edge& edge = context.edges[Role::x];
+    if (size_of(narrow) != 2 || edge.slot < 0 || (x_dtype != narrow && !context.pass->goes_on_as(edge, narrow))) return;
+    if (dx.dtype() != narrow) pass.rounded = empty(dx.shape(), {narrow, dx.device()});
+    const bool has_runs =
+        call.in[Role::scale].defined() || call.in[Role::shift].defined() || call.in[Role::branch_scale].defined();
+    const int64_t rows = form.norm.rows(), run = has_runs ? form.steps->run : rows;
+    if (run >= kShortestRun) pass.branch_sums = empty({rows / run, form.norm.width()}, {DType::f32, dx.device()});
   }
 
   Tensor empty_gradient(int role, const NormCall& call, const Tensor& sum) const {
@@ -98,6 +119,16 @@ struct NormGradient {
     return empty_in(form.layout, sum.shape(), {role == Role::x ? x_dtype : like.dtype(), sum.device()});
   }
 };
+
+/// Under an Autocast, the next product would round y. A small one does that on its way.
+void ask_for_rounded_copy(const NormCall& call, NormPass& pass) {
+  constexpr int64_t kFewestElements = 1 << 18;
+  const Tensor& x = call.in[Role::x];
+  const DType dtype = product_dtype(DType::f32);
+  if (size_of(dtype) != 2 || call.out_dtype != DType::f32 || x.dtype() != DType::f32 || call.memory_efficient) return;
+  if (x.numel() >= kFewestElements && !pass.y.defined() && checkpoint_run() == 0)
+    pass.rounded = empty(x.shape(), {dtype, x.device()});
+}
 
 /// `note_work` for the results. The running statistics, which differ in a checkpoint's second run, have no part in
 /// them.
@@ -109,7 +140,7 @@ void note_results(const NormCall& call, const NormPass& pass) {
   if (const auto& s = call.steps)
     given = fingerprint(given, s->axis, s->gate_first, s->round_before_weight, s->activation, s->scale_offset);
   for (const Tensor& input : std::span(call.in).first<Role::kSaved>()) given = fingerprint(given, input);
-  note_work(pass.y.impl(), given);
+  note_work(pass.y.impl(), given, pass.addend, pass.then_relu);
   if (pass.sum.defined()) note_work(pass.sum.impl(), given);
 }
 
@@ -124,8 +155,10 @@ AddNormResult record_norm(NormCall&& call, NormPass&& pass) {
   }
   // Steps that a GPU refuses are composed as they were given, and not from folded parameters.
   const auto given = call.steps && call.in[Role::x].device().is_cuda() ? std::make_unique<NormCall>(call) : nullptr;
+  if (call.may_round) ask_for_rounded_copy(call, pass);
   if (!restate(call) || !run_norm(call, pass)) return composed_norm(given ? *given : call, pass.stats);
   note_results(call, pass);
+  if (pass.rounded.defined()) leave_by_products(pass.y, pass.rounded);
   const auto& in = call.in;
   // Most calls have only the first roles, and each role of a node takes time.
   int count = Role::kSaved;
@@ -144,6 +177,7 @@ AddNormResult record_norm(NormCall&& call, NormPass&& pass) {
   if (adds) results[1] = std::move(pass.sum);
   results =
       record(call.name, std::move(results), {inputs.begin(), inputs.end()}, std::move(gradient), kTwiceDifferentiable);
+  if (pass.rounded.defined() && recording_tape() != nullptr) recording_tape()->note_takes_narrow(results[0]);
   return {std::move(results[0]), adds ? std::move(results[1]) : Tensor()};
 }
 

@@ -65,10 +65,17 @@ class Staging {
   std::forward_list<std::pair<Tensor, Tensor>> temporaries_;
 };
 
-void point_forward(NormJob& job, const NormCall& call, const NormPass& pass, Staging& staging) {
+/// Whether a 16-bit x joins an f32 residual for a result of x's dtype, as in mixed precision.
+bool has_narrow_branch(const NormCall& call) {
+  const Tensor &x = call.in[Role::x], &residual = call.in[Role::residual];
+  return call.may_round && residual.defined() && size_of(x.dtype()) == 2 && x.dtype() == call.out_dtype;
+}
+
+void point_forward(NormJob& job, const NormCall& call, const NormPass& pass, Staging& staging, bool mixes) {
   const Tensor &x = call.in[Role::x], &residual = call.in[Role::residual];
   // The kernels add an x and a residual of their own dtype. Any other sum is made first, and normalised as it is.
-  const bool adds_first = residual.defined() && (x.dtype() != job.x_dtype || residual.dtype() != job.x_dtype);
+  const DType x_dtype = mixes && has_narrow_branch(call) ? x.dtype() : job.x_dtype;
+  const bool adds_first = residual.defined() && (x.dtype() != x_dtype || residual.dtype() != job.x_dtype);
   if (adds_first) {
     const bool is_exact = job.x_dtype == DType::f32 && residual.dtype() == DType::f32;  // f32 then rounds only once
     map_into(pass.sum.impl(), MapOp::add, is_exact ? DType::f32 : DType::f64, {x, residual});
@@ -76,7 +83,9 @@ void point_forward(NormJob& job, const NormCall& call, const NormPass& pass, Sta
     job.tensors[JobRole::residual] = array_of(staging.read(residual, Need::aligned));
     job.tensors[JobRole::sum] = array_of(staging.write(pass.sum, Need::aligned));
   }
-  job.tensors[job.input()] = array_of(staging.read(adds_first ? pass.sum : x, Need::aligned, job.x_dtype));
+  job.tensors[job.input()] = array_of(staging.read(adds_first ? pass.sum : x, Need::aligned, x_dtype));
+  job.tensors[JobRole::addend] = array_of(staging.read(pass.addend, Need::aligned));
+  job.relu |= pass.then_relu;
   job.tensors[JobRole::y] = array_of(staging.write(pass.y, Need::aligned, job.y_dtype));
   if (!updates_state(call, call.in[Role::running_mean])) return;
   const auto updated = [&](int role) {
@@ -178,6 +187,40 @@ RowSteps point_to_steps(NormJob& job, const NormCall& call, const NormPass& pass
   return result;
 }
 
+/// With `mixes`, the job has a narrow branch or by-products, and the device may refuse it for those.
+bool run_job(const NormCall& call, NormPass& pass, const Tensor& x, bool mixes) {
+  Staging staging(call.job_layout);
+  const auto parameter = [&](int role) { return array_of(staging.read(call.in[role], Need::contiguous)); };
+  NormJob job(call.norm);
+  job.weight = parameter(Role::weight), job.bias = parameter(Role::bias);
+  job.padding = parameter(Role::padding_mask).as<std::uint8_t>();
+  if (!call.steps) job.sample_scale = parameter(Role::scale), job.sample_shift = parameter(Role::shift);
+  job.derive();
+  if (!pass.stats.defined()) {
+    pass.stats = empty({job.rows(), job.stat_fields}, {backend::wide_dtype(job.x_dtype), x.device()});
+  }
+  job.stats = array_of(pass.stats).data;
+  job.tensors[JobRole::dweight] = array_of(staging.write(pass.grads[Role::weight], Need::contiguous));
+  job.tensors[JobRole::dbias] = array_of(staging.write(pass.grads[Role::bias], Need::contiguous));
+  if (mixes)
+    job.tensors[JobRole::rounded] = array_of(pass.rounded),
+    job.tensors[JobRole::branch_sums] = array_of(pass.branch_sums);
+  backend::Backend& device = backend_of(x);
+  if (call.steps) {
+    const RowSteps steps = point_to_steps(job, call, pass, staging);
+    job.steps = &steps;
+    if (pass.workspace) pass.workspace(0);  // this job takes its scratch from the allocator
+    if (!device.norm(job, {})) return false;
+  } else {
+    pass.dy.defined() ? point_backward(job, call, pass, staging) : point_forward(job, call, pass, staging, mixes);
+    if (!device.norm(job,
+                     pass.workspace ? backend::Workspace(pass.workspace(device.workspace_bytes(job))) : std::nullopt))
+      return false;
+  }
+  staging.deliver();
+  return true;
+}
+
 }  // namespace
 
 bool run_norm(const NormCall& call, NormPass& pass) {
@@ -194,32 +237,12 @@ bool run_norm(const NormCall& call, NormPass& pass) {
     }
     return true;
   }
-
-  Staging staging(call.job_layout);
-  const auto parameter = [&](int role) { return array_of(staging.read(in[role], Need::contiguous)); };
-  NormJob job(call.norm);
-  job.weight = parameter(Role::weight), job.bias = parameter(Role::bias);
-  job.padding = parameter(Role::padding_mask).as<std::uint8_t>();
-  if (!call.steps) job.sample_scale = parameter(Role::scale), job.sample_shift = parameter(Role::shift);
-  job.derive();
-  if (!pass.stats.defined()) {
-    pass.stats = empty({job.rows(), job.stat_fields}, {backend::wide_dtype(job.x_dtype), x.device()});
+  if (pass.rounded.defined() || pass.branch_sums.defined() ||
+      (!is_backward && !call.steps && has_narrow_branch(call))) {
+    if (run_job(call, pass, x, true)) return true;
+    pass.rounded = pass.branch_sums = {};
   }
-  job.stats = array_of(pass.stats).data;
-  job.tensors[JobRole::dweight] = array_of(staging.write(pass.grads[Role::weight], Need::contiguous));
-  job.tensors[JobRole::dbias] = array_of(staging.write(pass.grads[Role::bias], Need::contiguous));
-  backend::Backend& device = backend_of(x);
-  if (call.steps) {
-    const RowSteps steps = point_to_steps(job, call, pass, staging);
-    job.steps = &steps;
-    if (pass.workspace) pass.workspace(0);  // this job takes its scratch from the allocator
-    if (!device.norm(job, {})) return false;
-  } else {
-    (is_backward ? point_backward : point_forward)(job, call, pass, staging);
-    device.norm(job, pass.workspace ? backend::Workspace(pass.workspace(device.workspace_bytes(job))) : std::nullopt);
-  }
-  staging.deliver();
-  return true;
+  return run_job(call, pass, x, false);
 }
 
 bool updates_state(const NormCall& call, const Tensor& state) {

@@ -4,9 +4,12 @@
 #include <climits>
 #include <norma/ops.hpp>
 
-#include "core/autograd/tape.hpp"
+#include "core/autograd/pass.hpp"
+#include "core/base/path.hpp"
 #include "core/base/trace.hpp"
 #include "core/ops/gemm.hpp"
+#include "core/ops/views.hpp"
+#include "core/tensor/by_products.hpp"
 #include "core/tensor/map.hpp"
 
 namespace norma {
@@ -32,11 +35,43 @@ Tensor convolve_by_library(const Convolution& c, int written, Operands operands,
   return ran ? operands[written] : Tensor();
 }
 
+/// Whether the windows are side by side, and a GPU does better with a matrix product than with its library.
+bool has_patches(const Convolution& c, Device device) {
+  const auto is_tiled = [](const backend::WindowAxis& axis) {
+    return axis.stride == axis.span() && axis.span() == axis.kernel && axis.padding == 0;
+  };
+  return device.is_cuda() && c.groups == 1 && is_tiled(c.y) && is_tiled(c.x) && c.weight.numel() > 0 && c.samples > 0 &&
+         c.samples * c.y.count * c.x.count <= INT_MAX;
+}
+
+/// With one tap and the channels last, each pass is a product of its operands as they lie in memory.
+bool is_product(const Convolution& c, Device device) {
+  static const bool off = getenv("NO_PRODUCT");
+  if (off) return false;
+  return c.layout == Layout::channels_last && c.y.kernel * c.x.kernel == 1 && has_patches(c, device);
+}
+
+Tensor convolve_as_product(const Convolution& c, int written, const Operands& operands, const Tensor& bias,
+                           const Tensor& total) {
+  note_path("GEMM");
+  const auto rows = [](const Tensor& tensor) { return tensor.defined() ? as_rows(channels_to_back(tensor)) : tensor; };
+  const Tensor x = rows(operands[kImage]), weight = rows(operands[kWeight]), y = rows(operands[kResult]);
+  GemmGroup gemms(c.dtype, operands[others_than(written)[0]].device());
+  Tensor out;
+  if (written == kResult) out = gemms.add(x, transposed(weight), packed(bias, c.dtype), c.dtype);
+  if (written == kImage) out = gemms.add(y, weight, {}, c.dtype, rows(total));
+  if (written == kWeight) out = gemms.add(transposed(y), x, {}, DType::f32);
+  gemms.run();
+  return channels_to_front(out.reshape(channels_to_back(c.shape_of(written))));
+}
+
 /// One pass, on operands that have the convolution's layout and dtype. Only an image or a result has a bias. With
-/// `is_gradient`, what it writes may stay in the wide dtype, since the tape converts it.
+/// `is_gradient`, what it writes may stay in the wide dtype, since the tape converts it. A product adds to `total`.
 Tensor run_convolution(const Convolution& c, int written, const Operands& operands, const Tensor& bias,
-                       bool is_gradient) {
-  Tensor sums = convolve_by_library(c, written, operands, bias);
+                       bool is_gradient, const Tensor& total) {
+  Tensor sums = is_product(c, operands[others_than(written)[0]].device())
+                    ? convolve_as_product(c, written, operands, bias, total)
+                    : convolve_by_library(c, written, operands, bias);
   if (!sums.defined()) sums = convolve_by_im2col(c, written, operands, bias);
   if (written != kImage) return sums;
   Tensor image = packed_in(c.layout, sums, is_gradient ? sums.dtype() : c.dtype);
@@ -58,15 +93,17 @@ Tensor convolution_bias_grad(const Convolution& c, const Tensor& dy) {
 /// `input` in the convolution's layout and dtype. A copy is recorded, but only a second derivative goes through it.
 Tensor as_convolution_operand(std::string_view op, const Convolution& c, const Tensor& input) {
   if (!input.defined() || (input.dtype() == c.dtype && has_layout(input, c.layout))) return input;
-  return record_unary(op, packed_in(c.layout, input, c.dtype), input, [](const Tensor& grad) { return grad; });
+  Tensor copy = has_layout(input, c.layout) ? rounded_by_product(input, c.dtype) : Tensor();
+  return record_unary(op, copy.defined() ? std::move(copy) : packed_in(c.layout, input, c.dtype), input,
+                      std::identity());
 }
 
 /// A recorded pass. `inputs[written]` is undefined.
 Tensor convolution_pass(std::string_view op, const Convolution& c, int written, const Operands& inputs,
-                        const Tensor& bias, bool is_gradient) {
+                        const Tensor& bias, bool is_gradient, const Tensor& total = {}) {
   Operands operands;
   for (const int i : {kImage, kWeight, kResult}) operands[i] = as_convolution_operand(op, c, inputs[i]);
-  Tensor out = run_convolution(c, written, operands, bias, is_gradient);
+  Tensor out = run_convolution(c, written, operands, bias, is_gradient, total);
   note_work(out.impl(), inputs[kImage], inputs[kWeight], inputs[kResult], bias, c.y, c.x, c.groups);
   if (!is_recorded(inputs[kImage], inputs[kWeight], inputs[kResult], bias)) return out;
   // Each input is kept only for the gradient of the other.
@@ -82,13 +119,31 @@ Tensor convolution_pass(std::string_view op, const Convolution& c, int written, 
       Operands read;
       read[written] = dy;
       read[third_of(written, i)] = saved[third_of(written, i)].get();
-      grads[i] = convolution_pass(op, c, i, read, {}, /*is_gradient=*/true);
+      const bool adds = i == kImage && is_product(c, dy.device());
+      grads[i] = convolution_pass(op, c, i, read, {}, /*is_gradient=*/true,
+                                  adds ? context.pass->claim_total(context.edges[i], c.dtype, c.layout) : Tensor());
     }
     if (context.needs(3)) grads[3] = convolution_bias_grad(c, dy);
     return grads;
   };
   return record_one(op, std::move(out), {inputs[kImage], inputs[kWeight], inputs[kResult], bias}, backward,
                     kTwiceDifferentiable);
+}
+
+/// Each patch is a row of one matrix product.
+Tensor convolve_patches(const Convolution& c, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  Tensor covered = x;
+  for (const auto& [axis, windows] : {std::pair(-1, c.x), std::pair(-2, c.y)}) {
+    if (windows.input % windows.kernel != 0) covered = covered.slice(axis, 0, windows.count * windows.kernel);
+  }
+  const Tensor patches = covered.reshape({c.samples, c.channels, c.y.count, c.y.kernel, c.x.count, c.x.kernel})
+                             .permute({0, 2, 4, 1, 3, 5})
+                             .to(c.dtype)
+                             .reshape({c.samples, c.y.count * c.x.count, -1});
+  const Tensor y = linear(patches, weight.reshape({c.outputs, -1}), bias);
+  note_path("GEMM");
+  if (c.layout == Layout::row_major) return y.transpose(1, 2).reshape(c.result_shape(c.outputs));
+  return recorded_channels_to_front(y.reshape(channels_to_back(c.result_shape(c.outputs))));
 }
 
 /// With an `output_padding`, the convolution is transposed: x is in the result's place, and the image is written.
@@ -128,6 +183,10 @@ Tensor convolve(std::string_view op, int axes, const Tensor& x, const Tensor& we
     if (const int64_t size = transposes ? c.channels : outputs; bias.shape() != Shape(size))
       fail("{}: bias has shape {}, but weight {} needs [{}]", op, bias.shape(), weight.shape(), size);
   }
+  // The library reads whole packs of channels in place. It would copy any other x too, and pad its channels.
+  const bool is_read_in_place = c.layout == Layout::channels_last && c.channels % 8 == 0;
+  if (!transposes && c.y.kernel * c.x.kernel > 1 && !is_read_in_place && has_patches(c, x.device()))
+    return convolve_patches(c, x, weight, bias);
   const Operands inputs = transposes ? Operands{Tensor(), weight, x} : Operands{x, weight, Tensor()};
   return convolution_pass(op, c, transposes ? kImage : kResult, inputs, bias, /*is_gradient=*/false);
 }

@@ -1,11 +1,13 @@
 #include "core/ops/elementwise.hpp"
 
 #include <cmath>
+#include <norma/create.hpp>
 #include <norma/ops.hpp>
 
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
 #include "core/ops/broadcast.hpp"
+#include "core/tensor/by_products.hpp"
 #include "core/tensor/layout.hpp"
 
 namespace norma {
@@ -73,6 +75,7 @@ Tensor unary(std::string_view name, MapOp op, MapOp grad_op, const Tensor& x, do
   Tensor y = empty_in(layout_of(x), x.shape(), {keeps ? x.dtype() : DType::f32, x.device()});
   map_into(y.impl(), op, y.dtype(), {x, argument});
   if (!is_recorded(x)) return y;
+  if (op == MapOp::relu) y.impl().storage->has_bias = x.impl().storage->has_bias;
   const Saved at = save(op == MapOp::relu ? y.detach() : x);
   return record_unary(name, std::move(y), x,
                       [=](const Tensor& dy) { return times_slope(name, grad_op, dy, at.get(), argument); });
@@ -120,12 +123,26 @@ Tensor keep_where(const Tensor& condition, bool wanted, const Tensor& x, double 
                       });
 }
 
+/// Writes dx, and as its by-product the gradient of a bias that x has, if the device can.
+bool write_with_sums(const Tensor& dx, MapOp grad_op, const Tensor& dy, const Tensor& x) {
+  if (!x.impl().storage->has_bias || x.rank() < 2 || x.dtype() != dy.dtype() || !x.is_contiguous() ||
+      !dy.is_contiguous() || !takes_by_products(dx))
+    return false;
+  const Tensor sums = empty({1, x.size(-1)}, {DType::f32, x.device()});
+  const backend::Reduce reduce{backend::ReduceOp::sum, around(x.shape(), 0, x.rank() - 2), array_of(dy),
+                               array_of(sums)};
+  if (!backend_of(x).sum_slopes({reduce, grad_op, array_of(x), array_of(dx)})) return false;
+  leave_by_products(dx, {}, sums);
+  return true;
+}
+
 Tensor same(const Tensor& dy) { return dy; }
 
 }  // namespace
 
 Tensor detail::times_slope(std::string_view name, MapOp grad_op, const Tensor& dy, const Tensor& x, double argument) {
-  Tensor dx = map_like(dy, grad_op, {dy, x, argument});
+  Tensor dx = empty_in(layout_of(dy), dy.shape(), dy.options());
+  if (!write_with_sums(dx, grad_op, dy, x)) map_into(dx.impl(), grad_op, dy.dtype(), {dy, x, argument});
   if (!is_recorded(dy, x)) return dx;
   return record_binary(
       name, std::move(dx), dy, x,

@@ -5,6 +5,7 @@
 
 #include "core/ops/autocast.hpp"
 #include "core/ops/broadcast.hpp"
+#include "core/tensor/map.hpp"
 
 namespace norma::detail {
 namespace {
@@ -36,8 +37,11 @@ Tensor transposed(const Tensor& x) {
   return make_tensor(std::move(view));
 }
 
+Tensor as_rows(const Tensor& x) { return x.rank() == 2 ? x : x.reshape({x.shape().with(-1, 1).numel(), x.size(-1)}); }
+
 backend::GemmSizes sizes_of(const Tensor& a, const Tensor& b) {
-  return {a.rank() == 3 ? a.size(0) : 1, a.size(-2), b.size(-1), a.size(-1)};
+  if (b.rank() == 3) return {a.size(0), a.size(1), b.size(2), a.size(2)};
+  return {1, a.shape().with(-1, 1).numel(), b.size(1), a.size(-1)};
 }
 
 DType common_dtype(std::string_view op, std::string_view name, const Tensor& other, const Tensor& first) {
@@ -64,21 +68,22 @@ Saved save_operand(const Tensor& original, const Tensor& copy) {
   return save(size_of(original.dtype()) < size_of(copy.dtype()) && !is_recorded(original) ? original : copy);
 }
 
-Tensor GemmGroup::add(Tensor a, Tensor b, const Tensor& bias, DType wanted) {
-  const backend::GemmSizes sizes = sizes_of(a, b);
-  const bool widens = size_of(dtype_) == 2 && wanted == DType::f32;
-  Tensor out = empty(a.shape().with(-1, sizes.n), {widens ? wanted : dtype_, device_});
-  last_is_queued_ = out.numel() > 0 && sizes.k > 0;
+Tensor GemmGroup::add(Tensor a, Tensor b, const Tensor& bias, DType wanted, const Tensor& total) {
+  backend::Gemm job{sizes_of(a, b), dtype_, {}, {}, {}};
+  job.adds = total.defined() && backend::backend_of(device_).adds_to_result(job);
+  Tensor out = job.adds ? total : empty(a.shape().with(-1, job.n), {result_dtype(wanted), device_});
+  last_is_queued_ = out.numel() > 0 && job.k > 0;
   if (last_is_queued_) {
     Tensor shift = packed(bias);
-    jobs_[count_] = {sizes, dtype_, as_matrix(a), as_matrix(b), array_of(out), array_of(shift)};
+    if (a.rank() != b.rank()) a = as_rows(a.detach());
+    job.a = as_matrix(a), job.b = as_matrix(b), job.out = array_of(out), job.bias = array_of(shift);
+    jobs_[count_] = job;
     operands_[count_++] = {std::move(a), std::move(b), std::move(shift)};
-  } else if (bias.defined()) {
-    out.copy_from(bias);
-  } else {
-    out.fill(0);
+    if (total.defined() && !job.adds) additions_.emplace_back(total, out);
+  } else if (!total.defined()) {
+    bias.defined() ? out.copy_from(bias) : out.fill(0);
   }
-  return out;
+  return total.defined() ? total : out;
 }
 
 Tensor GemmGroup::add_row_sums(DType dtype) {
@@ -98,6 +103,7 @@ Tensor GemmGroup::run_with_gelu(const Tensor& out) const {
 
 void GemmGroup::run() const {
   if (count_ > 0) backend::backend_of(device_).gemm(std::span(jobs_).first(count_));
+  for (const auto& [total, product] : additions_) map_into(total.impl(), MapOp::add, total.dtype(), {total, product});
 }
 
 }  // namespace norma::detail

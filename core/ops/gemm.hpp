@@ -8,6 +8,9 @@ namespace norma::detail {
 /// The last two axes, swapped.
 [[nodiscard]] Tensor transposed(const Tensor& x);
 
+/// [..., k] as [rows, k]. It is recorded.
+[[nodiscard]] Tensor as_rows(const Tensor& x);
+
 backend::GemmSizes sizes_of(const Tensor& a, const Tensor& b);
 
 /// Checks two operands, and returns the dtype that their product runs in.
@@ -24,13 +27,16 @@ DType check_linear(std::string_view op, const Tensor& x, const Tensor& weight, c
 /// original, which backward widens again.
 [[nodiscard]] Saved save_operand(const Tensor& original, const Tensor& copy);
 
-/// GEMMs of two matrices, or of two equal batches of them, that go to the device together.
+/// GEMMs that go to the device together: of [..., k] and a matrix, or of two equal batches of matrices.
 class GemmGroup {
  public:
   GemmGroup(DType dtype, Device device) : dtype_(dtype), device_(device) {}
 
-  /// a·b + bias, whose values are there after run(). It has dtype `wanted` if the device can write that.
-  Tensor add(Tensor a, Tensor b, const Tensor& bias, DType wanted);
+  /// The dtype of a result: `wanted`, if the device can write that.
+  DType result_dtype(DType wanted) const { return size_of(dtype_) == 2 && wanted == DType::f32 ? wanted : dtype_; }
+  /// a·b + bias, whose values are there after run(). A contiguous `total` of the result's dtype takes the bias's place,
+  /// and is added to in place.
+  Tensor add(Tensor a, Tensor b, const Tensor& bias, DType wanted, const Tensor& total = {});
   /// The sums of the rows of the last product's `a`, or an undefined tensor if that product cannot give them.
   Tensor add_row_sums(DType dtype);
   void run() const;
@@ -43,6 +49,7 @@ class GemmGroup {
   Device device_;
   std::array<backend::Gemm, 2> jobs_ = {};
   std::array<std::array<Tensor, 3>, 2> operands_;
+  std::vector<std::pair<Tensor, Tensor>> additions_;  // the totals that the device cannot add to, and their products
   std::size_t count_ = 0;
   bool last_is_queued_ = false;
 };

@@ -28,11 +28,13 @@ struct Chunks {
     return kTile * std::max<int64_t>(std::min(backend::ceil_div(head[0].size(0), kChunks * kTile), most), 1);
   }
 
-  Tensor losses(const Tensor& x, const Head& head, int64_t start) const {
-    const auto part = [&](const Tensor& all) { return all.defined() ? all.slice(0, start, start + x.size(0)) : all; };
+  Tensor losses(const Tensor& logits, int64_t start) const {
+    const auto part = [&](const Tensor& all) {
+      return all.defined() ? all.slice(0, start, start + logits.size(0)) : all;
+    };
     CrossEntropyOptions own = options;
     own.row_weight = part(options.row_weight);
-    return row_losses(linear(x, head[1], head[2]), part(labels), own);
+    return row_losses(logits, part(labels), own);
   }
 
   /// The backward pass computes each chunk's logits again.
@@ -40,11 +42,21 @@ struct Chunks {
     std::vector<Tensor> parts;
     int64_t start = 0;
     for (const Tensor& x : ops::split(head[0], length(head), 0)) {
-      parts.push_back(
-          ops::checkpoint([*this, head, start](const Tensor& rows) { return losses(rows, head, start); }, x));
+      parts.push_back(ops::checkpoint(
+          [*this, head, start](const Tensor& rows) { return losses(linear(rows, head[1], head[2]), start); }, x));
       start += x.size(0);
     }
     return cat(parts, 0);
+  }
+
+  /// The sum of a chunk's losses, and the gradient of its logits, which takes their place in memory.
+  std::pair<Tensor, Tensor> with_gradient(Tensor logits, int64_t start) const {
+    Tensor origin = zeros({}, logits.options()).set_requires_grad(), dlogits;
+    Tape tape({origin});
+    const auto keep = [&](const Tensor& dy) { return dlogits = dy, std::vector<Tensor>(1); };
+    const Tensor loss = sum(losses(record(kLinearLoss, std::move(logits), {origin}, keep), start));
+    tape.backward(loss);
+    return {loss.detach(), dlogits};
   }
 
   /// The gradients of a sum are known but for a factor, so each chunk finds them at once, and saves that product.
@@ -55,18 +67,15 @@ struct Chunks {
     std::vector<Tensor> sums, dx;
     int64_t start = 0;
     for (const Tensor& x : ops::split(rounded[0], length(head), 0)) {
-      Head own = {x, rounded[1], rounded[2]}, leaves;
-      for (int i = 0; i < 3; ++i) {
-        if (needs[i]) leaves.push_back(own[i] = own[i].detach().set_requires_grad());
-      }
-      Tape tape(leaves);
-      const Tensor loss = sum(losses(own[0], own, std::exchange(start, start + x.size(0))));
-      tape.backward(loss);
-      sums.push_back(loss.detach().reshape(1));
-      if (needs[0]) dx.push_back(own[0].grad());
-      for (const int i : {1, 2}) {
-        if (needs[i]) grads[i] = grads[i].defined() ? grads[i] + own[i].grad() : in_wide_dtype(own[i].grad());
-      }
+      const auto [loss, dlogits] =
+          with_gradient(linear(x, rounded[1], rounded[2]), std::exchange(start, start + x.size(0)));
+      sums.push_back(loss.reshape(1));
+      GemmGroup gemms(dtype, x.device());
+      if (needs[0]) dx.push_back(gemms.add(dlogits, rounded[1], {}, dtype));
+      if (needs[1]) grads[1] = gemms.add(transposed(dlogits), x, {}, DType::f32, grads[1]);
+      gemms.run();
+      if (needs[2])
+        grads[2] = in_wide_dtype(sum(dlogits, 0)) + (grads[2].defined() ? grads[2] : zeros({}, x.options()));
     }
     if (needs[0]) grads[0] = cat(dx, 0);
     const std::array saved = {save(head[0]), save(head[1]),        save(head[2]),

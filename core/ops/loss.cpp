@@ -38,6 +38,7 @@ struct Classified {
     if (context.is_recorded && x.numel() > 0) return {recorded_gradient(x, context.grads[0])};
     const Tensor dx = in_place ? std::move(x) : empty(x.shape(), x.options()), dy = packed(context.grads[0]);
     if (dx.numel() > 0) backend_of(dx).softmax(job_of(SoftmaxOp::cross_entropy_grad, dx, dy, dy));
+    ++dx.impl().storage->version;
     return {dx};
   }
 

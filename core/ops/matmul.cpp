@@ -3,11 +3,12 @@
 #include <norma/create.hpp>
 #include <norma/ops.hpp>
 
-#include "core/autograd/tape.hpp"
+#include "core/autograd/pass.hpp"
 #include "core/base/trace.hpp"
 #include "core/ops/broadcast.hpp"
 #include "core/ops/elementwise.hpp"
 #include "core/ops/gemm.hpp"
+#include "core/tensor/by_products.hpp"
 
 namespace norma {
 
@@ -27,6 +28,7 @@ Tensor converted(std::string_view op, const Tensor& x, DType dtype) {
 /// `converted`, or the copy that an earlier product of this pass has saved. A write through `data_ptr()` leaves no
 /// trace, so a buffer whose address has been asked for is converted each time.
 Tensor converted_once(std::string_view op, const Tensor& x, DType dtype) {
+  if (Tensor rounded = rounded_by_product(x, dtype); rounded.defined()) return rounded;
   TapeImpl* tape = recording_tape();
   const View& view = x.impl();
   if (tape == nullptr || !tape->needs_grad(x) || !view.storage->block) return converted(op, x, dtype);
@@ -49,42 +51,57 @@ Tensor recorded_gemm(std::string_view op, DType dtype, DType result, const Tenso
 struct GemmGradient {
   Saved a, b;
   DType dtype, a_dtype, b_dtype, bias_dtype;
-  bool b_transposed;
+  bool b_transposed, b_is_matrix;
 
   std::vector<Tensor> operator()(const BackwardContext& context) const {
     if (context.is_recorded) return recorded(context);
-    const Tensor dy = context.grads[0].to(dtype);
+    const Tensor dy = rows_of(context.grads[0].to(dtype));
     const auto widened = [&](const Saved& saved) {
       const Tensor x = saved.get();
       return size_of(x.dtype()) < size_of(dtype) ? converted("matmul", x, dtype) : x;
     };
     GemmGroup gemms(dtype, dy.device());
     std::vector<Tensor> grads(3);
-    if (context.needs(0)) grads[0] = gemms.add(dy, transposed(widened(b)), {}, a_dtype);
+    if (context.needs(2)) grads[2] = column_sums_by_product(dy);
+    if (context.needs(0)) {
+      BackwardPass& pass = *context.pass;
+      const DType wanted = pass.takes_narrow(context.edges[0]) ? dtype : a_dtype;
+      Tensor total = pass.claim_total(context.edges[0], gemms.result_dtype(a_dtype));
+      if (!total.defined()) total = pass.claim_total(context.edges[0], gemms.result_dtype(wanted));
+      grads[0] = gemms.add(dy, transposed(widened(b)), {}, total.defined() ? total.dtype() : wanted,
+                           total.defined() ? rows_of(total) : total);
+    }
     if (context.needs(1) && b_transposed) {
       // A transposed operand gets a transposed gradient, which is contiguous again when it reaches the weight.
-      grads[1] = transposed(gemms.add(transposed(dy), widened(a), {}, b_dtype));
-      if (context.needs(2)) grads[2] = gemms.add_row_sums(bias_dtype);
+      grads[1] = transposed(gemms.add(transposed(dy), rows_of(widened(a)), {}, b_dtype));
+      if (context.needs(2) && !grads[2].defined()) grads[2] = gemms.add_row_sums(bias_dtype);
     } else if (context.needs(1)) {
-      grads[1] = gemms.add(transposed(widened(a)), dy, {}, b_dtype);
+      grads[1] = gemms.add(transposed(rows_of(widened(a))), dy, {}, b_dtype);
     }
     gemms.run();
     if (context.needs(2) && !grads[2].defined()) grads[2] = sum(dy, 0);
+    if (context.needs(0) && dy.rank() != context.grads[0].rank())
+      grads[0] = grads[0].reshape(context.grads[0].shape().with(-1, grads[0].size(1)));
     return grads;
   }
 
   std::vector<Tensor> recorded(const BackwardContext& context) const {
-    const Tensor& dy = context.grads[0];
-    return {context.needs(0) ? recorded_gemm("matmul", dtype, a_dtype, dy, b.get().transpose(-1, -2)) : Tensor(),
-            context.needs(1) ? recorded_gemm("matmul", dtype, b_dtype, a.get().transpose(-1, -2), dy) : Tensor(),
-            context.needs(2) ? sum(dy, 0) : Tensor()};
+    const Tensor &dy = context.grads[0], rows = rows_of(dy);
+    return {
+        context.needs(0) ? recorded_gemm("matmul", dtype, a_dtype, dy, b.get().transpose(-1, -2)) : Tensor(),
+        context.needs(1) ? recorded_gemm("matmul", dtype, b_dtype, rows_of(a.get()).transpose(-1, -2), rows) : Tensor(),
+        context.needs(2) ? sum(rows, 0) : Tensor()};
   }
+
+  Tensor rows_of(const Tensor& x) const { return b_is_matrix ? as_rows(x) : x; }
 };
 
-/// a·b + bias, with each of them rounded to `dtype`. If the device can, it also sets `gelu` to the result's
-/// `gelu_tanh`, which is not recorded.
+/// a·b + bias as in a GemmGroup, with each of them rounded to `dtype`. If the device can, it also sets `gelu` to the
+/// result's `gelu_tanh`, which is not recorded.
 Tensor recorded_gemm(std::string_view op, DType dtype, DType result, const Tensor& a, const Tensor& b,
                      const Tensor& bias, Tensor* gelu) {
+  if (a.rank() != b.rank() && !a.is_contiguous())
+    return recorded_gemm(op, dtype, result, a.contiguous(), b, bias, gelu);
   const backend::Trace trace(op);
   const backend::GemmSizes sizes = sizes_of(a, b);
   if (std::max({sizes.batch, sizes.m, sizes.n, sizes.k}) > INT_MAX) {
@@ -105,19 +122,12 @@ Tensor recorded_gemm(std::string_view op, DType dtype, DType result, const Tenso
   note_work(y.impl(), op, dtype, a, b, bias);
   if (gelu != nullptr && gelu->defined()) note_work(gelu->impl(), y);
   if (!is_recorded(a, b, bias)) return y;
+  y.impl().storage->has_bias = is_recorded(bias) && !device_rounds;  // a small product sums its dy itself
   return record_one(
       op, std::move(y), {a, b, bias},
       GemmGradient{is_recorded(b) ? save_operand(a, left) : Saved(), is_recorded(a) ? save_operand(b, right) : Saved(),
-                   dtype, a.dtype(), b.dtype(), bias.defined() ? bias.dtype() : dtype, is_transposed(b)},
+                   dtype, a.dtype(), b.dtype(), bias.defined() ? bias.dtype() : dtype, is_transposed(b), b.rank() == 2},
       kTwiceDifferentiable);
-}
-
-/// [..., k] times [k, n], as one matrix product.
-Tensor rows_times_matrix(std::string_view op, DType dtype, DType result, const Tensor& x, const Tensor& matrix,
-                         const Tensor& bias = {}) {
-  if (x.rank() == 2) return recorded_gemm(op, dtype, result, x, matrix, bias);
-  const Tensor rows = x.reshape({x.shape().with(-1, 1).numel(), x.size(-1)});
-  return recorded_gemm(op, dtype, result, rows, matrix, bias).reshape(x.shape().with(-1, matrix.size(1)));
 }
 
 Shape followed_by(Shape shape, std::initializer_list<int64_t> sizes) {
@@ -138,7 +148,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
 Tensor detail::matmul_in(DType dtype, const Tensor& a, const Tensor& b, DType result) {
   const int64_t k = a.size(-1);
   if (b.rank() == 1) return matmul_in(dtype, a, b.reshape({k, 1}), result).reshape(leading_axes(a.shape(), 1));
-  if (b.rank() == 2) return rows_times_matrix("matmul", dtype, result, a, b);
+  if (b.rank() == 2) return recorded_gemm("matmul", dtype, result, a, b);
   const int64_t n = b.size(-1);
   if (a.rank() == 1)
     return matmul_in(dtype, a.reshape({1, k}), b, result).reshape(followed_by(leading_axes(b.shape(), 2), {n}));
@@ -153,19 +163,17 @@ Tensor detail::matmul_in(DType dtype, const Tensor& a, const Tensor& b, DType re
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   const DType dtype = check_linear("linear", x, weight, bias);
-  return rows_times_matrix("linear", dtype, dtype, x, weight.transpose(0, 1), bias);
+  return recorded_gemm("linear", dtype, dtype, x, weight.transpose(0, 1), bias);
 }
 
 Tensor linear_gelu(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   const DType dtype = check_linear("linear_gelu", x, weight, bias);
-  const Tensor rows = x.reshape({x.shape().with(-1, 1).numel(), x.size(-1)});
   Tensor y;
-  const Tensor z = recorded_gemm("linear_gelu", dtype, dtype, rows, weight.transpose(0, 1), bias, &y);
+  const Tensor z = recorded_gemm("linear_gelu", dtype, dtype, x, weight.transpose(0, 1), bias, &y);
   const auto gradient = [z = save(z)](const Tensor& dy) {
     return times_slope("gelu_tanh", MapOp::gelu_tanh_grad, dy, z.get());
   };
-  y = y.defined() ? record_unary("gelu_tanh", std::move(y), z, gradient) : gelu_tanh(z);
-  return y.reshape(x.shape().with(-1, weight.size(0)));
+  return y.defined() ? record_unary("gelu_tanh", std::move(y), z, gradient) : gelu_tanh(z);
 }
 
 }  // namespace norma

@@ -4,7 +4,8 @@
 #include <set>
 
 #include "core/base/trace.hpp"
-#include "core/tensor/tensor_impl.hpp"
+#include "core/tensor/capture_record.hpp"
+#include "core/tensor/map.hpp"
 
 namespace norma::optim {
 
@@ -50,21 +51,29 @@ Tensor clip_grad_norm(const std::vector<Tensor>& parameters, double max_norm) {
   }
   if (clipped.empty()) return zeros({}, options);
 
-  const std::set<const Storage*> owned = buffers_owned_by(grads);
-  backend::Backend& device = backend_of(first);
-  std::vector<Tensor> outs;
   std::vector<backend::ClipTarget> targets;
-  for (const Tensor& grad : grads) {
-    Storage& storage = *grad.impl().storage;
-    const bool is_in_place = owned.contains(&storage);
-    if (is_in_place) device.allocator().follow_users(*storage.block);
-    const Tensor& out = outs.emplace_back(is_in_place ? grad : empty(grad.shape(), grad.options()));
-    targets.push_back({array_of(grad), out.data_ptr(), grad.numel(), targets.empty() ? 0 : end_chunk(targets.back())});
-    ++out.impl().storage->version;
-  }
+  for (const Tensor& grad : grads)
+    targets.push_back({array_of(grad), grad.numel(), targets.empty() ? 0 : end_chunk(targets.back())});
   Tensor norm = empty({}, options);
-  device.clip({targets, max_norm, array_of(norm)});
-  for (std::size_t i = 0; i < clipped.size(); ++i) clipped[i].set_grad(outs[i]);
+  const Tensor factor = empty({}, {DType::f64, options.device});
+  backend_of(norm).clip({targets, max_norm, array_of(norm), array_of(factor).as<double>()});
+
+  // An optimizer applies the factor on its way, and `grad()` does for any other reader.
+  const std::set<const Storage*> owned = buffers_owned_by(grads);
+  const CaptureRecord* capture_record = CaptureRecord::current();
+  for (std::size_t i = 0; i < grads.size(); ++i) {
+    Storage& storage = *grads[i].impl().storage;
+    if (!owned.contains(&storage)) {
+      clipped[i].set_grad(map_like(grads[i], MapOp::multiply, {grads[i], factor}));
+    } else if (storage.is_exposed || (capture_record != nullptr && capture_record->has_found_grad(clipped[i]))) {
+      // Its address may be in use, or a replay has to find it as the capture did.
+      backend_of(norm).allocator().follow_users(*storage.block);
+      map_into(grads[i].impl(), MapOp::multiply, grads[i].dtype(), {grads[i], factor});
+      ++storage.version;
+    } else {
+      grads[i].impl().factor = factor;
+    }
+  }
   return norm;
 }
 

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/base/trace.hpp"
+#include "core/tensor/by_products.hpp"
 #include "core/tensor/capture_record.hpp"
 
 namespace norma::optim {
@@ -144,8 +145,9 @@ void Optimizer::apply(const backend::UpdateRule& rule) {
   if (trains_) check_parameters();
   const NoGrad paused;
   std::vector<backend::UpdateTarget> targets;
-  std::vector<Tensor> inputs;                      // keeps contiguous copies alive
-  std::vector<std::pair<Tensor, Tensor>> strided;  // parameters that are updated through a contiguous copy
+  std::vector<Tensor> inputs;                         // keeps contiguous copies alive
+  std::vector<std::pair<Tensor, Tensor>> strided;     // parameters that are updated through a contiguous copy
+  std::vector<std::pair<Storage*, ByProducts>> left;  // which hold once the jobs are queued
   Device device;
   const auto flush = [&] {
     if (!targets.empty()) backend::backend_of(device).update(rule, array_of(lr_on(device)).as<double>(), targets);
@@ -153,12 +155,14 @@ void Optimizer::apply(const backend::UpdateRule& rule) {
   };
   for (Entry& entry : entries_) {
     const Tensor& parameter = entry.parameter;
-    if ((trains_ && !parameter.grad().defined()) || parameter.numel() == 0) continue;
+    const Tensor given = trains_ ? grad_before_factor(parameter) : Tensor();
+    if ((trains_ && !given.defined()) || parameter.numel() == 0) continue;
     if (parameter.device() != device) flush();
     device = parameter.device();
     place_state(entry);
-    const Tensor values = packed(parameter);
-    const Tensor grad = trains_ ? packed(parameter.grad()) : Tensor();
+    const Tensor values = packed(parameter), grad = packed(given);
+    const Tensor factor = trains_ ? given.impl().factor : Tensor(),
+                 rounded = trains_ ? next_rounded_copy(parameter) : Tensor();
     inputs.insert(inputs.end(), {values, grad});
     if (trains_ && !parameter.is_contiguous()) strided.emplace_back(parameter, values);
     const auto moment = [&](std::size_t slot) {
@@ -167,10 +171,13 @@ void Optimizer::apply(const backend::UpdateRule& rule) {
     float* master = needs_master(parameter) ? array_of(entry.state.back()).as<float>() : nullptr;
     targets.push_back({array_of(values), array_of(grad).data, moment(1), moment(2),
                        array_of(entry.state[0]).as<int64_t>(), parameter.numel(), entry.lr_scale, entry.weight_decay,
-                       master});
-    ++(trains_ ? parameter : entry.state[1]).impl().storage->version;
+                       master, array_of(factor).as<double>(), array_of(rounded)});
+    Storage& written = *(trains_ ? parameter : entry.state[1]).impl().storage;
+    ++written.version;
+    if (rounded.defined()) left.emplace_back(&written, ByProducts{rounded, {}, written.version});
   }
   flush();
+  for (auto& [storage, by_products] : left) storage->by_products = std::move(by_products);
   for (auto& [parameter, values] : strided) parameter.copy_from(values);
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "core/tensor/map.hpp"
+
 namespace norma::detail {
 namespace {
 thread_local CaptureRecord* watched = nullptr;
@@ -16,7 +18,9 @@ CaptureRecord::Identity::Identity(const Tensor& tensor) {
   if (!tensor.defined()) return;
   const View& view = tensor.impl();
   address = view.storage.get();
-  if (const Tensor& sum = tensor.impl().unrounded; sum.defined()) unrounded = sum.impl().storage.get();
+  for (const Tensor& other : {tensor.impl().unrounded, tensor.impl().factor}) {
+    if (other.defined()) companion = other.impl().storage.get();
+  }
   keeps_address = view.storage;
   offset = view.offset;
   strides = view.strides;
@@ -24,7 +28,7 @@ CaptureRecord::Identity::Identity(const Tensor& tensor) {
 
 bool CaptureRecord::Identity::is(const Tensor& tensor) const {
   const Identity other(tensor);
-  return address == other.address && unrounded == other.unrounded && offset == other.offset && strides == other.strides;
+  return address == other.address && companion == other.companion && offset == other.offset && strides == other.strides;
 }
 
 void CaptureRecord::note(const std::shared_ptr<Storage>& storage, bool is_new) {
@@ -43,12 +47,41 @@ void CaptureRecord::note_grad(const Tensor& leaf, bool reads) {
   if (!grads_.contains(&leaf.impl())) grads_.emplace(&leaf.impl(), Grad{leaf, reads, Identity(leaf.impl().grad)});
 }
 
+bool CaptureRecord::has_found_grad(const Tensor& leaf) const {
+  const auto found = grads_.find(&leaf.impl());
+  return found != grads_.end() && found->second.was_read && found->second.before.address != nullptr;
+}
+
+void CaptureRecord::note_rounded(const Tensor& original, const Tensor& rounded) {
+  const std::shared_ptr<Storage>& storage = original.impl().storage;
+  note_use(storage);
+  if (!buffers_.at(storage.get()).is_new) rounded_.try_emplace(&rounded.impl(), RoundedCopy{storage, rounded});
+}
+
+bool CaptureRecord::RoundedCopy::holds_for(const Storage& storage) const {
+  const Tensor& present = storage.by_products.rounded;
+  return storage.by_products_hold() && present.defined() && &present.impl() == &rounded.impl();
+}
+
+void CaptureRecord::round_again() const {
+  for (const auto& [impl, copy] : rounded_) {
+    const auto original = copy.original.lock();
+    if (!original || copy.holds_for(*original)) continue;
+    map_into(*impl, MapOp::copy, DType::f32, {make_tensor({original, DType::f32, impl->shape, impl->strides})});
+    ++impl->storage->version;
+    original->by_products = {copy.rounded, {}, original->version};
+  }
+}
+
 void CaptureRecord::finish() {
+  for (auto& [impl, copy] : rounded_) {
+    if (const auto original = copy.original.lock()) copy.holds_after = copy.holds_for(*original);
+  }
   std::unordered_set<const Storage*> old_grads;
   for (auto& [impl, grad] : grads_) {
     const auto lock = lock_grad(grad.leaf);
     grad.after = impl->grad;
-    old_grads.insert({grad.before.address, grad.before.unrounded});
+    old_grads.insert({grad.before.address, grad.before.companion});
   }
   for (auto& [address, buffer] : buffers_) {
     if (const auto storage = buffer.storage.lock()) {
@@ -78,6 +111,11 @@ void CaptureRecord::repeat_effects() const {
     const auto lock = lock_grad(grad.leaf);
     grad.leaf.impl().grad = grad.after;
   }
+  for (const auto& [impl, copy] : rounded_) {
+    const auto original = copy.original.lock();
+    if (original && copy.holds_after && !copy.holds_for(*original))
+      original->by_products = {copy.rounded, {}, original->version};
+  }
 }
 
 void abandon_buffer(const Tensor& tensor) {
@@ -89,7 +127,19 @@ void abandon_buffer(const Tensor& tensor) {
 
 Tensor& grad_to_read(const Tensor& leaf) {
   if (watched != nullptr) watched->note_grad(leaf, true);
-  return leaf.impl().grad;
+  Tensor& grad = leaf.impl().grad;
+  // The result has a buffer of its own, because a Graph writes the old one again.
+  if (grad.defined() && grad.impl().factor.defined())
+    grad = map_like(grad, MapOp::multiply, {grad, grad.impl().factor});
+  return grad;
+}
+
+Tensor grad_before_factor(const Tensor& leaf) {
+  if (const auto lock = lock_grad(leaf); leaf.impl().grad.defined() && leaf.impl().grad.impl().factor.defined()) {
+    if (watched != nullptr) watched->note_grad(leaf, true);
+    return leaf.impl().grad;
+  }
+  return leaf.grad();
 }
 
 Tensor& grad_to_replace(const Tensor& leaf) {

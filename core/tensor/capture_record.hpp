@@ -25,6 +25,10 @@ class CaptureRecord {
   void note_new(const std::shared_ptr<Storage>& storage);
   void note_use(const std::shared_ptr<Storage>& storage);
   void note_grad(const Tensor& leaf, bool reads);
+  /// The work reads or writes `rounded` as the by-product of `original`.
+  void note_rounded(const Tensor& original, const Tensor& rounded);
+  /// Whether the work has read a gradient that this leaf had before.
+  bool has_found_grad(const Tensor& leaf) const;
   /// Ends the noting, and forgets the buffers that lived only inside the work.
   void finish();
 
@@ -36,7 +40,9 @@ class CaptureRecord {
   bool is_stale() const { return *stale_; }
   /// Whether each gradient that the work read, before it set it, is the same tensor now.
   bool finds_its_grads() const;
-  /// Counts the work's changes in place, and sets the gradients that it left.
+  /// Brings the rounded copies that the work uses up to date.
+  void round_again() const;
+  /// Counts the work's changes in place, and sets the gradients and the rounded copies that it left.
   void repeat_effects() const;
 
  private:
@@ -50,7 +56,7 @@ class CaptureRecord {
   struct Identity {
     explicit Identity(const Tensor& tensor);
     bool is(const Tensor& tensor) const;
-    const Storage *address = nullptr, *unrounded = nullptr;
+    const Storage *address = nullptr, *companion = nullptr;  // the second is of its unrounded sum or its factor
     std::weak_ptr<Storage> keeps_address;
     int64_t offset = 0;
     Strides strides = {};
@@ -61,11 +67,18 @@ class CaptureRecord {
     Identity before;
     Tensor after = {};
   };
+  struct RoundedCopy {
+    std::weak_ptr<Storage> original;
+    Tensor rounded;
+    bool holds_after = false;
+    bool holds_for(const Storage& storage) const;
+  };
   void note(const std::shared_ptr<Storage>& storage, bool is_new);
 
   // A weak pointer keeps its object's address from being reused.
   std::unordered_map<const Storage*, Buffer> buffers_;
   std::unordered_map<const TensorImpl*, Grad> grads_;
+  std::unordered_map<const TensorImpl*, RoundedCopy> rounded_;
   std::vector<Device> devices_;
   bool dropped_an_input_ = false, uses_borrowed_memory_ = false;
   std::shared_ptr<std::atomic<bool>> stale_ = std::make_shared<std::atomic<bool>>(false);
@@ -77,5 +90,7 @@ void abandon_buffer(const Tensor& tensor);
 /// A leaf's gradient, for a caller that reads it, or that only replaces it. The caller holds `lock_grad`.
 Tensor& grad_to_read(const Tensor& leaf);
 Tensor& grad_to_replace(const Tensor& leaf);
+/// The same without the lock, for a reader that applies the gradient's `factor` itself.
+[[nodiscard]] Tensor grad_before_factor(const Tensor& leaf);
 
 }  // namespace norma::detail

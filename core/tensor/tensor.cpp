@@ -75,7 +75,7 @@ backend::Array array_of(const Tensor& tensor) { return tensor.defined() ? array_
 
 void rebind(Tensor& tensor, const Tensor& replacement) {
   TensorImpl& impl = tensor.impl();
-  if (impl.grad.defined()) impl.grad = copy_of(impl.grad, replacement.options());
+  if (impl.grad.defined()) impl.grad = copy_of(grad_to_read(tensor), replacement.options());
   abandon_buffer(tensor);
   static_cast<View&>(impl) = replacement.impl();
   impl.version = impl.storage->version;

@@ -24,6 +24,13 @@ std::uint64_t checkpoint_run();
 
 struct Unloaded;
 
+/// See by_products.hpp. Each may be undefined.
+struct ByProducts {
+  Tensor rounded;      // all of an f32 buffer, in a 16-bit dtype
+  Tensor column_sums;  // [parts, columns], to be added up
+  std::uint64_t version = 0;
+};
+
 struct Storage {
   Device device;
   void* data = nullptr;
@@ -36,6 +43,12 @@ struct Storage {
   std::shared_ptr<Unloaded> unloaded;    // see unloaded.hpp
   // See fingerprint.hpp. What no checkpoint has made is like nothing else.
   std::uint64_t maker = checkpoint_run(), origin = maker != 0 ? 0 : new_serial();
+
+  ByProducts by_products;
+  bool by_products_hold() const { return by_products.version == version && !is_exposed; }
+  // Hints of which by-products will be used.
+  std::atomic<DType> rounded_to = DType::f32;  // by a product, since an optimizer last wrote it
+  bool has_bias = false;                       // a bias that needs a gradient has been added to its rows
 };
 
 struct View {
@@ -61,8 +74,9 @@ struct TensorImpl : View {
   bool is_leaf = false;
   std::uint64_t maker = 0;  // the CheckpointRun that made it one
   Tensor grad;              // f32 for a 16-bit leaf, from the time that it becomes a long sum until it is read
-  // A 16-bit gradient:
-  Tensor unrounded;  // the f32 sum that it was rounded from, if there is one
+  // A leaf's gradient, which has at most one of these:
+  Tensor unrounded;  // the f32 sum that it was rounded from
+  Tensor factor;     // of a clip, in f64; the buffer has yet to be multiplied by it
   // What is computed from a leaf:
   Tensor viewed_leaf;
   std::uint64_t epoch = 0;  // the id of the newest tape of any thread at that time

@@ -97,9 +97,7 @@ NORMA_DEVICE Acc silu_slope(Acc x, Acc sigmoid) {
   return fma(x, fma(-sigmoid, sigmoid, sigmoid), sigmoid);
 }
 
-/// A product that is never fused into a later sum, so that g - mean(g) is zero in a row of one.
-NORMA_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
-NORMA_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+using math::rounded_product;  // so that g - mean(g) is zero in a row of one
 
 /// Adds d = x·scale − centre and its square to the sums, except for the elements that `left_out` has a bit for.
 template <class Config, class Acc, int V>

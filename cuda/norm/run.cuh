@@ -115,9 +115,8 @@ void sum_partial_grads(Queue& queue, const ParameterPlan& plan, Affine<Array> pa
          partials.weight.as<Acc>(), partials.bias.as<Acc>(), grads.weight, grads.bias);
 }
 
-template <class Job>
-Problem problem_of(Queue& queue, const Job& job) {
-  Problem problem{job, Pass::of(job), queue.properties(), tuning()};
+inline Problem problem_of(Queue& queue, const Norm& norm, const Pass& pass) {
+  Problem problem{norm, pass, queue.properties(), tuning()};
   problem.device.cooperative &= queue.allows_cooperative();
   return problem;
 }

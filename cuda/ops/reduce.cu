@@ -45,6 +45,30 @@ struct Columns {
   }
 };
 
+/// The same for the columns of an activation's gradient, which it writes on its way.
+template <MapOp Slope, class T, int V = kPackBytes / sizeof(T)>
+struct SlopeColumns {
+  static constexpr int kColumns = V, kPlaces = 1;
+  const T *dy, *x;
+  T* dx;
+
+  NORMA_DEVICE void read(Pack<SumOf<float>, V>& totals, int64_t start, int64_t pitch, int64_t first,
+                         int64_t last) const {
+    using Both = Pack<Raw<T, V>, 2>;
+    each_loaded(
+        first + threadIdx.y, last, blockDim.y,
+        [&](int64_t j) {
+          return Both{load_raw<T, V>(dy + start + j * pitch), load_raw<T, V>(x + start + j * pitch)};
+        },
+        [&](const Both& raw, int64_t j) {
+          const auto grads = widen<float, T, V>(raw[0]), at = widen<float, T, V>(raw[1]);
+          const auto values = make_pack<V>([&](int e) { return evaluate<Slope>(grads[e], at[e], 0.0F); });
+          store_pack(dx + start + j * pitch, values);
+          each_element<V>([&](int e) { totals[e].add(values[e], j); });
+        });
+  }
+};
+
 /// Contiguous elements: in packs between its first and its last 16-byte boundary, and one by one outside them.
 template <class T>
 struct Contiguous {
@@ -164,6 +188,20 @@ void reduce_with(Queue& queue, const Reduce& job, Around sizes, Reader reader) {
 }
 
 }  // namespace
+
+bool sum_slopes(Queue& queue, const SlopeSums& job) {
+  const auto addresses = reinterpret_cast<std::uintptr_t>(job.in.data) | reinterpret_cast<std::uintptr_t>(job.x.data);
+  if (job.in.dtype != DType::bf16 || (addresses | job.sizes.inner * sizeof(BF16)) % kPackBytes != 0) return false;
+  const auto run_if = [&]<MapOp... Slopes>() {
+    const auto run = [&]<MapOp Slope>() {
+      reduce_with<SumOf<float>>(queue, job, job.sizes,
+                                SlopeColumns<Slope, BF16>{job.in.as<BF16>(), job.x.as<BF16>(), job.dx.as<BF16>()});
+      return true;
+    };
+    return ((job.slope == Slopes && run.template operator()<Slopes>()) || ...);
+  };
+  return run_if.operator()<MapOp::relu_grad, MapOp::silu_grad, MapOp::gelu_grad, MapOp::gelu_tanh_grad>();
+}
 
 void reduce(Queue& queue, const Reduce& job) {
   with_type(job.in.dtype, [&](auto type) {

@@ -11,8 +11,8 @@ constexpr int kThreads = 256, kElementsPerThread = 4;
 constexpr int kElementsPerBlock = kElementsPerThread * kThreads;
 
 // Arguments are limited to 4 KB before CUDA 12.1, and to 32 KB since. Short ones launch faster.
-constexpr int kFewTargets = 48;
-constexpr int kManyTargets = CUDART_VERSION >= 12010 ? 384 : kFewTargets;
+constexpr int kFewTargets = 36;
+constexpr int kManyTargets = CUDART_VERSION >= 12010 ? 288 : kFewTargets;
 
 template <int Capacity>
 struct Batch {
@@ -52,6 +52,7 @@ NORMA_DEVICE void update_block(const UpdateRule& rule, const double* lr, const U
   auto second = load(second_moment);
   constexpr bool kHasMaster = !std::is_same_v<T, A>;
   [[maybe_unused]] const auto master = load(kHasMaster ? target.master : nullptr);
+  const A factor = target.grad_factor != nullptr ? static_cast<A>(*target.grad_factor) : 1;
 
   auto* updater = reinterpret_cast<Updater<A>*>(shared_memory());
   if (threadIdx.x == 0) {
@@ -69,11 +70,12 @@ NORMA_DEVICE void update_block(const UpdateRule& rule, const double* lr, const U
       return;
     }
     if constexpr (kHasMaster) value = unrounded(values[e], master[e]);
-    const A grad = convert<A>(grads[e]);
+    const A grad = scaled_grad(grads[e], factor);
     value = rule.kind == UpdateRule::Kind::adamw ? updater->adamw(value, grad, first[e], second[e])
                                                  : updater->sgd(value, grad, first[e]);
     parameter[at] = convert<T>(value);
     if constexpr (kHasMaster) target.master[at] = value;
+    if (std::is_same_v<T, float> && target.rounded) target.rounded.store_float(at, value);
     if (first_moment != nullptr) first_moment[at] = first[e];
     if (second_moment != nullptr) second_moment[at] = second[e];
   });

@@ -49,6 +49,7 @@ class CudaBackend final : public Backend {
 
   void map(const Map& job) override { run(gpu::map, job); }
   void reduce(const Reduce& job) override { run(gpu::reduce, job); }
+  bool sum_slopes(const SlopeSums& job) override { return run(gpu::sum_slopes, job); }
   void scan(const Scan& job) override { run(gpu::scan, job); }
   void sort(const Sort& job) override { run(gpu::sort, job); }
   void gather(const Indexed& job) override { run(gpu::gather, job); }
@@ -75,6 +76,7 @@ class CudaBackend final : public Backend {
   bool gemm_with_gelu(const Gemm& job, Array activated) override {
     return !is_small_gemm(job.dtype, job) && run(cublas_gemm_with_gelu, job, activated);
   }
+  bool adds_to_result(const Gemm& job) const override { return !is_small_gemm(job.dtype, job); }
   bool rounds_operands(const GemmSizes& sizes) const override { return is_small_gemm(DType::bf16, sizes); }
 
   bool norm(const NormJob& job, Workspace workspace) override {

@@ -219,11 +219,12 @@ void gemm_in_halves(Queue& queue, const Gemm& job) {
     Gemm part = job;
     part.n = std::min(half, job.n - first);
     part.b.values = job.b.values + first * (job.b.transposed ? job.b.pitch : 1);
-    part.out = scratch;
+    part.out = scratch, part.adds = false;
     if (job.bias) part.bias = job.bias + first;
     cublas_gemm(queue, part);
     Map copy = copy_rows(scratch, part.n, rows, part.n, job.out + first);
     copy.out.strides[1] = job.n;
+    if (job.adds) copy.op = MapOp::add, copy.in[1] = copy.out;
     map(queue, copy);
   }
 }
@@ -250,7 +251,7 @@ void cublas_gemm(Queue& queue, const Gemm& given) {
   if (bias_fits_epilogue(job) && try_gemm(queue, job, 0, CUBLASLT_EPILOGUE_BIAS, job.bias)) return;
 
   if (job.bias) map(queue, copy_rows(job.bias, 0, job.batch * job.m, job.n, job.out));
-  if (!try_gemm(queue, job, job.bias ? 1 : 0, CUBLASLT_EPILOGUE_DEFAULT, {})) {
+  if (!try_gemm(queue, job, job.bias || job.adds ? 1 : 0, CUBLASLT_EPILOGUE_DEFAULT, {})) {
     fail("matmul: got {} products of [{}, {}] and [{}, {}], but needs sizes that cuBLASLt has a kernel for", job.batch,
          job.m, job.k, job.k, job.n);
   }

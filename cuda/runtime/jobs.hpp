@@ -19,6 +19,7 @@ struct NormJob;
 struct Pairs;
 struct Reduce;
 struct Scan;
+struct SlopeSums;
 struct Softmax;
 struct Sort;
 struct UpdateRule;
@@ -30,6 +31,7 @@ namespace norma::gpu {
 
 void map(Queue& queue, const Map& job);
 void reduce(Queue& queue, const Reduce& job);
+bool sum_slopes(Queue& queue, const SlopeSums& job);
 void scan(Queue& queue, const Scan& job);
 void sort(Queue& queue, const Sort& job);
 void gather(Queue& queue, const Indexed& job);

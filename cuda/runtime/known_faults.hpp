@@ -36,6 +36,8 @@ inline bool takes_attention(const backend::AttentionKind& kind, int compute_capa
     if (kind.has_bias && version >= 92800) return false;
   }
   if (!kind.has_backward) return true;
+  // The empty half of the last tile of keys scores 0, which gives NaN beside scores below −88: pytorch#196678.
+  if (major == 9 && version >= 92000 && kind.keys % 128 == 64 && (kind.has_bias || !kind.causal)) return false;
   if (is_sm100_family && (kind.has_dropout || version < 91800)) return false;
   if (widest <= 128 || major == 9) return true;
   return major == 10 && ((kind.width == 192 && kind.value_width == 128) ||

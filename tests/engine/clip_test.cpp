@@ -126,6 +126,35 @@ DEVICE_TEST("clip: works in place on its own gradients and on parts of one bucke
   }
 }
 
+DEVICE_TEST("clip: an optimizer takes the same step whether or not the gradients are read before") {
+  for (const DType dtype : kFloats) {
+    const Tensor start = randn(3000, {dtype, device}), slope = randn(3000, {dtype, device});
+    const auto trained = [&](bool reads, bool replays) {
+      const Tensor parameter = start.clone().set_requires_grad();
+      optim::SGD optimizer({{{{"p", parameter}}}}, {.lr = 0.5, .momentum = 0.9, .weight_decay = 0.1});
+      const auto step = [&] {
+        optimizer.zero_grad();
+        Tape tape;
+        tape.backward(sum(parameter * parameter * slope));
+        optim::clip_grad_norm({parameter}, 3);
+        if (reads) (void)parameter.grad();
+        optimizer.step();
+      };
+      Graph graph(step);
+      Tensors seen;
+      for (int i = 0; i < 4; ++i) {
+        replays ? graph() : step();
+        seen.insert(seen.end(), {parameter.detach().clone(), parameter.grad().clone()});
+      }
+      return seen;
+    };
+    const Tensors expected = trained(true, false);
+    CHECK(distance(ops::vector_norm(expected.back().to(DType::f64)), Values{3}) < 1e-2);
+    CHECK(identical(trained(false, false), expected));
+    CHECK(identical(trained(false, true), expected));
+  }
+}
+
 DEVICE_TEST("clip: each call of a Graph decides anew, also on a gradient from outside") {
   const TensorOptions options{.device = device};
   Tensor slope = zeros(2, options), inner = zeros(2, options).set_requires_grad(), outer = zeros(2, options);

@@ -44,6 +44,9 @@ std::vector<Geometry> geometries() {
           {{2, 32, 5, 6}, {48, 16, 3, 3}, {.stride = {1, 2}, .padding = 1, .groups = 2}},
           {{2, 17, 41}, {9, 17, 7}, {.padding = 9, .dilation = 3}},
           {{3, 8, 30}, {16, 8, 4}, {.stride = 2}},
+          {{2, 3, 9, 12}, {16, 3, 4, 3}, {.stride = {4, 3}}},
+          {{2, 5, 13}, {7, 5, 2}, {.stride = 2}},
+          {{2, 16, 3, 5}, {16, 24, 1, 1}, {}, true},
           {{2, 16, 11}, {16, 8, 8}, {.stride = 4, .padding = 2}, true},
           {{2, 16, 4, 3}, {16, 3, 4, 4}, {.stride = 2, .padding = 1}, true},
           {{2, 18, 4, 5}, {18, 9, 3, 3}, {.stride = 2, .padding = 1, .output_padding = {1, 0}, .groups = 2}, true}};

@@ -167,7 +167,8 @@ DEVICE_TEST("attention: the scale applies to the f32 scores, and is not rounded 
 }
 
 DEVICE_TEST("attention: scores near -128 have gradients, with one query and with parts of a tile") {
-  for (const auto& [queries, keys] : {std::pair(1, 128), {1, 50}, {16, 16}, {32, 128}, {64, 64}, {150, 150}}) {
+  for (const auto& [queries, keys] :
+       {std::pair(1, 128), {1, 50}, {16, 16}, {32, 128}, {64, 64}, {150, 150}, {197, 197}, {8, 180}}) {
     const std::string name = fmt::format("{} queries and {} keys", queries, keys);
     INFO(name);
     // Softmax ignores this shift of all scores, which 32 columns share so that dq stays as exact as without it.
@@ -176,6 +177,19 @@ DEVICE_TEST("attention: scores near -128 have gradients, with one query and with
     };
     CHECK(error_in_bf16({shifted(queries, -16), shifted(keys, 2), randn({1, 2, keys, 64})}, {}, device) <
           tolerance_of(DType::bf16));
+  }
+}
+
+DEVICE_TEST("attention: more lengths than get plans of their own keep their bits when they come again") {
+  Tensors firsts;
+  for (int turn = 0; turn < 2; ++turn) {
+    for (int64_t length = 100; length < 110; ++length) {
+      const Tensor x = cos(arange(length * 32)).reshape({1, 1, length, 32}).to(DType::bf16).to(device);
+      const Tensor y = scaled_dot_product_attention(x, x, x), exact = x.to(DType::f64);
+      CHECK(distance(y, scaled_dot_product_attention(exact, exact, exact)) < tolerance_of(DType::bf16));
+      if (turn == 0) firsts.push_back(y);
+      CHECK(identical(y, firsts[length - 100]));
+    }
   }
 }
 

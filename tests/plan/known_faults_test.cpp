@@ -35,6 +35,8 @@ CPU_TEST("known faults: each of cuDNN's is avoided in the versions that have it"
   CHECK(changes_at(92800, false, {.queries = 64, .width = 64, .value_width = 64, .has_bias = true}));
   CHECK(changes_at(91800, true, {.queries = 64, .width = 64, .value_width = 64, .has_backward = true}));
   CHECK(changes_at(92300, true, {.queries = 64, .width = 256, .value_width = 256, .has_backward = true}));
+  CHECK(
+      changes_at(92000, false, {.queries = 64, .width = 64, .value_width = 64, .has_backward = true, .keys = 192}, 90));
   const backend::AttentionKind drops = {.queries = 64, .width = 64, .value_width = 64, .has_dropout = true};
   CHECK(changes_at(91100, false, drops, 90));
   CHECK(changes_at(91400, true, drops, 90));

@@ -6,18 +6,12 @@
 #pragma once
 
 #include <cstdint>
+#include <norma/activation.hpp>
 #include <norma/export.hpp>
 #include <norma/tensor.hpp>
 #include <optional>
 
 namespace norma {
-
-/// The function that a norm applies to its result.
-enum class Activation {
-  none,  ///< The result stays as it is.
-  silu,  ///< y · sigmoid(y).
-  relu,  ///< max(y, 0).
-};
 
 /// The options of LayerNorm and RMSNorm, which normalise over the last axes. Those from `scale` on add steps, in this
 /// order: the norm with its weight and bias, the scale and the shift, the activation, the gate, and the rotation. The

@@ -7,7 +7,8 @@
 namespace norma {
 
 /// The path that this thread's latest attention, convolution or pooling took, in its forward or its backward pass:
-/// "cuDNN", "oneDNN", or one of Norma's own, which are "blocks", "im2col" and "windows". It is empty before the first.
+/// "cuDNN", "oneDNN", or one of Norma's own, which are "blocks", "GEMM", "im2col" and "windows". It is empty before the
+/// first.
 [[nodiscard]] NORMA_API std::string_view last_path();
 
 }  // namespace norma

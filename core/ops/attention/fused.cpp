@@ -1,7 +1,8 @@
-// Attention through the device's fused kernel. That takes [batch, heads, length, width] with a few lengths and widths,
-// so other sizes are padded, and it takes all masks as one bias.
+// Attention through the device's fused kernel. That takes [batch, heads, length, width] and needs a plan for each size,
+// so lengths that vary are padded. It takes all masks as one bias.
 #include <algorithm>
 #include <norma/create.hpp>
+#include <set>
 
 #include "core/autograd/tape.hpp"
 #include "core/backend/lengths.hpp"
@@ -13,7 +14,20 @@ namespace {
 /// The bias of a hidden key. The kernel subtracts the largest score from each, which gives NaN for −inf, and in its
 /// fused multiply-add is exact only for a power of two.
 constexpr double kHiddenScore = -0x1p100;
-constexpr int64_t kHeadAlignment = 8, kShortestFused = 16;
+constexpr int64_t kHeadAlignment = 8, kShortestFused = 16, kKeyTile = 128;
+
+/// The lengths that the kernel gets. The first few pairs that a process meets get plans of their own, and later ones
+/// are padded to share plans. A pair is never taken in both ways, so its bits stay the same.
+std::pair<int64_t, int64_t> planned_lengths(int64_t queries, int64_t keys) {
+  constexpr std::size_t kMostExact = 8;
+  static auto* const exact = new std::set<std::pair<int64_t, int64_t>>;
+  const auto planned = [](int64_t length) { return backend::planned_length(std::max(length, kShortestFused)); };
+  const std::pair given(queries, keys), padded(planned(queries), planned(keys));
+  if (given == padded || std::min(queries, keys) < kShortestFused) return padded;
+  const std::lock_guard lock(mutex_of(Lock::primitives));
+  if (exact->size() < kMostExact) exact->insert(given);
+  return exact->contains(given) ? given : padded;
+}
 
 backend::Heads heads_of(const Tensor& x) {
   backend::Heads heads{array_of(x)};
@@ -182,22 +196,25 @@ Tensor bias_of(AttentionCall& call, int64_t queries, int64_t keys) {
 Tensor attend_fused(const AttentionCall& given) {
   const DType dtype = given.score_dtype;
   const int64_t width = given.q.size(-1), value_width = given.v.size(-1);
-  if (size_of(dtype) != 2 || given.result_dtype != dtype || given.dropout == 1 || is_recorded(given.added) ||
-      !(given.scale > 0) || std::min(width, value_width) == 0) {
+  if (!given.q.device().is_cuda() || size_of(dtype) != 2 || given.result_dtype != dtype || given.dropout == 1 ||
+      is_recorded(given.added) || !(given.scale > 0) || std::min(width, value_width) == 0) {
     return {};
   }
   // With dropout, the path decides the mask, which must not depend on whether a tape records the call.
   const bool has_dropout = given.dropout > 0, trains = has_dropout || is_recorded(given.q, given.k, given.v);
-  const auto planned = [](int64_t length) { return backend::planned_length(std::max(length, kShortestFused)); };
   const auto aligned = [](int64_t columns) { return backend::ceil_div(columns, kHeadAlignment) * kHeadAlignment; };
   // With one query, cuDNN's backward pass gives NaN where the scores are below −88.
-  const int64_t real_queries = given.q.size(-2), queries = real_queries == 1 && !trains ? 1 : planned(real_queries);
-  const int64_t keys = planned(given.k.size(-2)), group = given.q.rank() < 4 ? 1 : given.q.size(-3) / given.k.size(-3);
+  const int64_t real_queries = given.q.size(-2);
+  const auto [planned_queries, planned_keys] = planned_lengths(real_queries, given.k.size(-2));
+  const int64_t queries = real_queries == 1 && !trains ? 1 : planned_queries;
+  const int64_t group = given.q.rank() < 4 ? 1 : given.q.size(-3) / given.k.size(-3);
+  const auto fuses_with = [&](int64_t keys) {
+    return backend_of(given.q).fuses({queries, aligned(width), aligned(value_width), group, needs_bias(given, keys),
+                                      has_dropout, trains, keys, given.causal});
+  };
+  const int64_t keys = fuses_with(planned_keys) ? planned_keys : backend::round_up(planned_keys, kKeyTile);
+  if (!fuses_with(keys)) return {};
   const bool has_bias = needs_bias(given, keys);
-  if (!backend_of(given.q).fuses(
-          {queries, aligned(width), aligned(value_width), group, has_bias, has_dropout, trains})) {
-    return {};
-  }
 
   AttentionCall call = given;
   for (Tensor* x : {&call.q, &call.k, &call.v, &call.visible, &call.added}) *x = with_four_axes(*x, given.q.shape());

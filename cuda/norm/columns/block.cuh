@@ -74,7 +74,7 @@ struct Coefficients {
 };
 
 struct LoopOptions {
-  bool silu = false, relu = false, masked = false;
+  bool silu = false, relu = false, masked = false, adds = false;
 };
 
 template <class Config>
@@ -147,6 +147,9 @@ struct Block {
     };
     if constexpr (Config::kHasOptions) {
       if (is_masked()) return with({norm.silu, norm.relu, true});
+      if constexpr (!Config::kBackward) {
+        if (params.job.addend != nullptr) return with({.relu = norm.relu, .adds = true});
+      }
       if (norm.silu) return with({.silu = true});
       if (norm.relu) return with({.relu = true});
     }

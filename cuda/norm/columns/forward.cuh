@@ -101,9 +101,11 @@ template <class Config>
 NORMA_DEVICE void write_y(const Block<Config>& block) {
   constexpr int V = Config::kPack;
   const NormForward& job = block.params.job;
+  if (Config::kHasOptions && job.addend != nullptr) block.share.prefetch_last(job.addend);
   const Coefficients<Config> coefficients = block.coefficients();
   block.template sweep<Direction::up>([&](const auto& step, LoopOptions options) {
     const bool is_padding = options.masked && block.is_padding(step.position);
+    const auto addend = options.adds ? block.share.load(job.addend, step) : typename Coefficients<Config>::Values{};
     auto d = coefficients.deviations(block.share.x(step));
     if (is_padding && block.tables.group(0).stats.count == 0) d = {};
     auto y = coefficients.affine(d);
@@ -111,6 +113,7 @@ NORMA_DEVICE void write_y(const Block<Config>& block) {
       const auto parameters = block.tables.parameters(step.position);
       each_element<V>([&](int e) { y[e] = fma(y[e], parameters.weight, parameters.bias); });
     }
+    if (options.adds) each_element<V>([&](int e) { y[e] += addend[e]; });
     if (options.silu) each_element<V>([&](int e) { y[e] *= quick_sigmoid(y[e]); });
     if (options.relu) each_element<V>([&](int e) { y[e] = y[e] < 0 ? 0 : y[e]; });
     if (is_padding && job.zero_padding) y = {};

@@ -44,7 +44,9 @@ __global__ void modulation_grads(const __grid_constant__ NormBackward job, const
 
 template <class Job>
 ColumnParams<Job> plan_for(Queue& queue, const Job& job) {
-  return params_for<ColumnParams<Job>>(queue, job, plan_columns(problem_of(queue, job)));
+  const Pass pass{
+      .backward = kIsBackward<Job>, .has_parameters = job.weight || job.bias, .input_count = kIsBackward<Job> ? 2 : 1};
+  return params_for<ColumnParams<Job>>(queue, job, plan_columns(problem_of(queue, job, pass)));
 }
 
 template <class Acc, class Job>

@@ -101,6 +101,20 @@ class Share {
     store_pack(reinterpret_cast<In*>(static_cast<char*>(tensor) + step.offset), values, valid);
   }
 
+  /// Has L2 fetch the packs of one more tensor with which a sweep up begins.
+  NORMA_DEVICE void prefetch_last(const void* tensor) const {
+#pragma unroll 1
+    for (int i = max(steps_ - kInFlight, 0); i < steps_; ++i)
+      prefetch_line_to_l2(static_cast<const char*>(tensor) + first_offset_ + i * ring_.stride);
+  }
+  /// A pack of that tensor, which has to end with a whole one. It passes by the ring, so L2 fetches a later one.
+  NORMA_DEVICE Pack<Acc, V> load(const void* tensor, const Step& step) const {
+    const int64_t later = step.offset - kInFlight * ring_.stride;
+    if (later >= first_offset_) prefetch_line_to_l2(static_cast<const char*>(tensor) + later);
+    return widen<Acc, In, V>(
+        load_once<In, V>(reinterpret_cast<const In*>(static_cast<const char*>(tensor) + step.offset)));
+  }
+
   /// Has L2 fetch the x that fill() will copy.
   NORMA_DEVICE void prefetch() const {
 #pragma unroll 1

@@ -22,9 +22,10 @@ enum class Extras { none, mask_or_silu };
 /// The tensor that the backward pass reads beside dy.
 enum class Saves { input, output };
 
-/// What a row kernel may do around the norm; see backend::RowSteps. `scaled_add` is compiled for LayerNorm, and
-/// the others for RMSNorm, all in the form `plain`. Only a forward pass of a 16-bit type rounds.
-enum class Step { none, silu, gate, gate_first, rotary, scaled_add, round };
+/// What a row kernel may do around the norm; see backend::RowSteps. `scaled_add` is compiled for LayerNorm, `add` for
+/// both norms, and the others for RMSNorm, all in the form `plain`. Only a forward pass of a 16-bit type rounds. Only
+/// a backward pass of f32 rows has `add`, which writes the gradient of a 16-bit branch too.
+enum class Step { none, silu, gate, gate_first, rotary, scaled_add, round, add };
 
 /// A rotation pairs one pack in each half of the row.
 constexpr int usual_packs_with(Step step) { return step == Step::rotary ? 2 : kUsualPacks; }
@@ -34,6 +35,7 @@ struct PersistentKind {
   int element_bytes;
   bool centred, silu, from_output;
   Step step;
+  bool is_mixed;  // its y is narrower than its x
 };
 
 /// The most packs that a thread of a persistent row kernel holds, or 0 if it is not worth compiling. For each element
@@ -43,8 +45,8 @@ constexpr int packs_in_registers(const PersistentKind& kind, bool keeps) {
   if (kind.step == Step::rotary) return 2;
   const int parameters = kind.centred ? 2 : 1;
   const int arrays = 1 + parameters + (kind.from_output ? parameters : 0) +
-                     (kind.silu || kind.step != Step::none ? 1 : 0) + (kind.step == Step::scaled_add ? 1 : 0) +
-                     (keeps ? 2 : 0);
+                     (kind.silu || kind.step != Step::none ? 1 : 0) +
+                     (kind.step == Step::scaled_add ? (kind.is_mixed ? 2 : 1) : 0) + (keeps ? 2 : 0);
   const int registers_per_pack = kPackBytes / std::min(kind.element_bytes, 4);
   const int packs = std::min(kColumnRegisters / (arrays * registers_per_pack), int{kMaxPersistentPacks});
   if (!keeps) return packs;

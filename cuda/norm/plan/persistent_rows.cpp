@@ -10,7 +10,8 @@ constexpr const PersistentPolicy& policy = kPolicy.persistent;
 
 int register_packs(const Rows& rows, bool keeps) {
   const auto& [norm, pass, device, tuning] = static_cast<const Problem&>(rows);
-  return packs_in_registers({element_bytes(norm), norm.centred, norm.silu, pass.saves == Saves::output, pass.step},
+  return packs_in_registers({element_bytes(norm), norm.centred, norm.silu, pass.saves == Saves::output, pass.step,
+                             norm.x_dtype != norm.y_dtype},
                             keeps);
 }
 
@@ -43,7 +44,7 @@ bool fits_two_warps(const Rows& rows, int packs, int most) {
 
 /// Whether fewer threads keep up with memory, since the rows cost few instructions for each byte or are few.
 bool is_light(const Rows& rows, int packs, int threads_per_row) {
-  if (rows.segments.unaligned || rows.pass.step != Step::none) return false;
+  if (rows.segments.unaligned || (rows.pass.step != Step::none && !rows.pass.is_mixed)) return false;
   return !rows.norm.centred || element_bytes(rows.norm) == 4 ||
          rows.packs_to_fill(policy.light_threads) < policy.min_steps ||
          (threads_per_row <= kWarpSize && packs > register_packs(rows, true));
@@ -132,7 +133,8 @@ int step_nanoseconds(const Rows& rows, const RowPlan& plan, int64_t resident) {
       rows.bytes() > rows.device.l2_bytes && rows.device.bandwidth > kPolicy.memory.min_paced_bandwidth;
   const int pace = tuned_or(rows.tuning.pace, is_large ? kPolicy.memory.pace : -1);
   if (pace < 0 || plan.strategy == Strategy::two_pass || plan.blocks > resident) return 0;
-  const int narrow = rows.pass.saves == Saves::output ? 2 : 1;  // tensors of y's type
+  const bool has_third = rows.pass.saves == Saves::output || rows.pass.step == Step::scaled_add;
+  const int narrow = 1 + (rows.pass.is_mixed ? 1 : 0) + (has_third ? 1 : 0);  // tensors of y's type
   const int bytes = (rows.pass.tensors_moved - narrow) * element_bytes(norm) + narrow * size_of(norm.y_dtype);
   const int64_t elements = plan.persistent.step_elements * plan.persistent.runs;
   return static_cast<int>(1e11 * static_cast<double>(elements * bytes) / (pace * rows.device.bandwidth));

@@ -28,16 +28,7 @@ struct Pass {
   Step step = Step::none;
   int64_t run_length = 0;  // if not 0, each run of so many rows has parameters of its own
   int tensors_moved = 3;   // of those that a backward pass may read and write; this changes no bit
-
-  static Pass of(const NormForward& job) {
-    return {.has_parameters = job.weight || job.bias, .input_count = job.residual != nullptr ? 2 : 1};
-  }
-  static Pass of(const NormBackward& job) {
-    return {.backward = true,
-            .saves = job.from_output ? Saves::output : Saves::input,
-            .has_parameters = job.weight || job.bias,
-            .input_count = job.dsum != nullptr ? 3 : 2};
-  }
+  bool is_mixed = false;   // beside f32 rows, it has a branch or a copy of y's 16-bit dtype
 };
 
 /// Overrides of the plan's choices, with which tests force a path and the benchmark tries candidates.

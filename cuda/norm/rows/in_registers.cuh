@@ -26,6 +26,7 @@ class RowInRegisters {
   using Acc = typename Config::Acc;
   static constexpr int V = Config::kVector;
   static constexpr Step kStep = Config::kStep;
+  static constexpr bool kIsMixed = !std::is_same_v<In, Out>;
   using Values = Pack<Acc, V>;
   using Held = std::conditional_t<kStep == Step::gate_first, Acc, In>;  // x·silu(gate) is not rounded
   using Parameters = RawParameters<P, PerElement ? V : 1>;
@@ -58,10 +59,11 @@ class RowInRegisters {
     first_parameter_ = PerElement ? set * width() + first_ : set * unsigned(job_.channels);
   }
 
-  NORMA_DEVICE const In* start_of(int input) const {
+  template <class T = In>
+  NORMA_DEVICE const T* start_of(int input) const {
     const RowTensor& tensor = tensors_.inputs[input];
-    return keep_in_register(tensor.strided ? tensor.strided_row<In>(row_) + first_
-                                           : static_cast<In*>(tensor.data) + offset());
+    return keep_in_register(tensor.strided ? tensor.strided_row<T>(row_) + first_
+                                           : static_cast<T*>(tensor.data) + offset());
   }
 
   /// The block's first thread has L2 fetch the x of a block that is so many further on.
@@ -79,7 +81,8 @@ class RowInRegisters {
       const In* gate = start_of(kStagedGate);
       each_element<Packs>([&](int pack) { gates_[pack] = load_at(gate, pack); });
     } else if (kStep == Step::scaled_add || (kStep == Step::none && !Config::kMaskOrSilu && job_.residual != nullptr)) {
-      add_residual(raw);
+      kStep == Step::scaled_add || (kIsMixed && tensors_.has_narrow_branch) ? add_branch<Out>(raw)
+                                                                            : add_branch<In>(raw);
     }
     each_element<kAhead>([&](int pack) { request_parameters(pack); });
     if (kStep == Step::rotary && left_ > 0) rotation_ = Rotation<Acc, V>::of(tensors_, row_, first_);
@@ -130,6 +133,7 @@ class RowInRegisters {
           z = rotation_.turned(z, first_half, 1);
         }
         store_pack(y + at, z);
+        if (kIsMixed && tensors_.wide_y != nullptr) store_pack(static_cast<In*>(tensors_.wide_y) + offset() + at, z);
         if (pack + kAhead < Packs) request_parameters(pack + kAhead);
       });
     };
@@ -159,21 +163,27 @@ class RowInRegisters {
       body(pack, distance_to(pack));
     }
   }
-  NORMA_DEVICE Raw<In, V> load_at(const In* start, int pack) const {
+  template <class T>
+  NORMA_DEVICE Raw<T, V> load_at(const T* start, int pack) const {
     if (!has(pack)) return {};
     // A usual load is a little faster, but the parameters that come late must be found in L1.
-    return kAhead < Packs ? load_once<In, V>(start + distance_to(pack)) : load_raw<In, V>(start + distance_to(pack));
+    if constexpr (kAhead < Packs && std::is_same_v<T, In>) {
+      return load_once<T, V>(start + distance_to(pack));
+    } else {
+      return load_raw<T, V>(start + distance_to(pack));
+    }
   }
 
-  /// The rounded sum takes x's place.
-  NORMA_DEVICE void add_residual(Pack<Raw<In, V>, Packs>& x) const {
+  /// The rounded sum takes the stream's place.
+  template <class Branch>
+  NORMA_DEVICE void add_branch(Pack<Raw<In, V>, Packs>& x) const {
     constexpr int kBatch = std::min(Packs, 4);  // for which there are registers
-    const In* const residual = start_of(kStagedResidual);
+    const Branch* const first = start_of<Branch>(kStagedResidual);
     In* const sum = static_cast<In*>(job_.sum) + offset();
     each_element<Packs / kBatch>([&](int batch) {
-      const auto raw = make_pack<kBatch>([&](int i) { return load_at(residual, batch * kBatch + i); });
+      const auto raw = make_pack<kBatch>([&](int i) { return load_at(first, batch * kBatch + i); });
       const auto add = [&](int pack, int at) {
-        const Values branch = widen<Acc, In, V>(x[pack]), stream = widen<Acc, In, V>(raw[pack % kBatch]);
+        const Values stream = widen<Acc, In, V>(x[pack]), branch = widen<Acc, Branch, V>(raw[pack % kBatch]);
         Values scale = make_pack<V>([](int) { return Acc{1}; });
         if constexpr (kStep == Step::scaled_add) scale = branch_scales_at<In>(tensors_, first_parameter_ + at);
         x[pack] = narrow<In>(make_pack<V>([&](int e) { return fma(branch[e], scale[e], stream[e]); }));

@@ -32,26 +32,37 @@ RowTensor rows_of(const NormJob& job, int role, bool& fits) {
   return tensor;
 }
 
+bool is_narrow(const NormJob& job, int role) {
+  return job.has(role) && job.x_dtype == DType::f32 && size_of(job.tensors[role].dtype) == 2;
+}
+bool is_mixed(const NormJob& job) {
+  return job.has(Role::rounded) || is_narrow(job, Role::x) || is_narrow(job, Role::dx);
+}
+
 /// Nothing, unless the kernels know the job's combination of steps and dtypes.
 std::optional<Step> step_of(const NormJob& job) {
-  const RowSteps& steps = *job.steps;
+  const RowSteps steps = job.steps != nullptr ? *job.steps : RowSteps();
   Step step = Step::none;
   for (const auto& [has, one] :
        {std::pair(steps.activation == Activation::silu, Step::silu),
         std::pair(job.has(Role::gate), steps.gate_first ? Step::gate_first : Step::gate),
         std::pair(job.has(Role::cos), Step::rotary), std::pair(job.has(Role::branch_scale), Step::scaled_add),
+        std::pair(is_mixed(job) && !job.has(Role::branch_scale), Step::add),
         std::pair(steps.rounded.has_value(), Step::round)}) {
     if (has && std::exchange(step, one) != Step::none) return {};
   }
   if (steps.activation == Activation::relu || (job.has(Role::shift) && !job.centred)) return {};
-  const bool adds = job.has(Role::residual) || job.has(Role::dsum);
-  if (adds && step != Step::none && step != Step::scaled_add) return {};
-  for (const int role : {Role::x, Role::gate}) {
-    if (job.has(role) && job.tensors[role].dtype != job.x_dtype) return {};
-  }
-  if (step == Step::round && size_of(job.x_dtype) > 2) return {};
-  if (job.y_dtype != job.x_dtype && (step != Step::none || job.x_dtype != DType::f32 || size_of(job.y_dtype) > 2))
+  const bool adds = job.has(Role::residual) || job.has(Role::dsum),
+             has_branch = step == Step::add || step == Step::scaled_add;
+  if (adds && step != Step::none && !has_branch) return {};
+  const auto is = [&](int role, DType dtype) { return !job.has(role) || job.tensors[role].dtype == dtype; };
+  const bool is_branch_narrow = step == Step::scaled_add || (step == Step::add && is_narrow(job, Role::x));
+  if (!is(Role::x, is_branch_narrow ? job.y_dtype : job.x_dtype) || !is(Role::gate, job.x_dtype)) return {};
+  if (!is(Role::rounded, job.y_dtype) || (has_branch && !job.has(Role::rounded) && !is(Role::dx, job.y_dtype)))
     return {};
+  if (step == Step::round && size_of(job.x_dtype) > 2) return {};
+  if (job.y_dtype == job.x_dtype) return is_mixed(job) ? std::nullopt : std::optional(step);
+  if ((step != Step::none && !has_branch) || job.x_dtype != DType::f32 || size_of(job.y_dtype) > 2) return {};
   return step;
 }
 
@@ -60,11 +71,14 @@ bool has_runs(const NormJob& job) {
 }
 
 /// The kernels work in the tensors' own dtypes, and take the factors of a run as its weight and its bias.
-NormJob with_steps_as_options(NormJob job) {
+NormJob in_terms_of_kernels(NormJob job) {
   auto& tensors = job.tensors;
-  job.x_dtype = tensors[Role::sum].dtype;
+  if (job.steps != nullptr) job.x_dtype = tensors[Role::sum].dtype;
   job.y_dtype = tensors[job.is_backward() ? Role::dy : Role::y].dtype;
-  job.silu = job.steps->activation == Activation::silu;
+  if (!job.is_backward() && job.has(Role::rounded)) job.y_dtype = tensors[Role::rounded].dtype;
+  // With no parameters, a row has come as one channel, but the branch's sums are for each column.
+  if (job.is_backward() && job.channels == 1) std::swap(job.channels, job.positions);
+  job.silu = job.steps != nullptr && job.steps->activation == Activation::silu;
   if (!has_runs(job)) return job;
   job.weight = tensors[Role::scale], job.bias = tensors[Role::shift], job.weight_offset = job.steps->scale_offset;
   tensors[Role::dweight] = std::exchange(tensors[Role::dscale], {});
@@ -78,40 +92,59 @@ Pass pass_of(const NormJob& job, Step step, bool backward) {
           .saves = job.from_output ? Saves::output : Saves::input,
           .has_parameters = job.weight || job.bias,
           .input_count = backward && step == Step::scaled_add ? kMaxInputs : (backward ? 2 : 1) + (has_second ? 1 : 0),
-          .step = backward && step == Step::round ? Step::none : step,
-          .run_length = has_runs(job) ? job.steps->run : 0};
+          .step = step == (backward ? Step::round : Step::add) ? Step::none : step,
+          .run_length = has_runs(job) ? job.steps->run : 0,
+          .is_mixed = is_mixed(job)};
 }
 
-bool run_with(Queue& queue, const NormJob& job, Step step) {
+bool run_forward(Queue& queue, const NormJob& job, Step step) {
   bool fits = true;
   const auto rows = [&](int role) { return rows_of(job, role, fits); };
   const bool adds = job.has(Role::residual);
-  const Array dbranch_scale = job.tensors[Role::dbranch_scale];
-  RowTensors tensors =
-      job.is_backward()
-          ? RowTensors{{rows(Role::sum), rows(Role::dy), rows(job.has(Role::gate) ? Role::gate : Role::dsum),
-                        dbranch_scale ? rows(Role::x) : RowTensor()},
-                       {rows(job.input_grad()), rows(step == Step::scaled_add ? Role::dx : Role::dgate)}}
-          : RowTensors{{rows(job.input()), rows(adds ? Role::residual : Role::gate)},
-                       {rows(Role::y), adds ? rows(Role::sum) : RowTensor()}};
-  tensors.cos = rows(Role::cos), tensors.sin = rows(Role::sin), tensors.branch_scale = job.tensors[Role::branch_scale];
-  if (!fits) return false;
-  const RowExtras extras{pass_of(job, step, job.is_backward()), tensors, dbranch_scale};
-  job.is_backward() ? run_rows(queue, job.backward(), extras) : run_rows(queue, job.forward(), extras);
-  return true;
+  RowTensors tensors{{rows(adds ? Role::residual : Role::sum), rows(adds ? Role::x : Role::gate)},
+                     {rows(Role::y), adds ? rows(Role::sum) : RowTensor()},
+                     rows(Role::cos),
+                     rows(Role::sin),
+                     job.tensors[Role::branch_scale]};
+  tensors.has_narrow_branch = is_narrow(job, Role::x);
+  NormForward forward = job.forward();
+  if (job.has(Role::rounded)) tensors.wide_y = std::exchange(forward.y, job.tensors[Role::rounded].data);
+  if (fits) run_rows(queue, forward, {pass_of(job, step, false), tensors});
+  return fits;
+}
+
+bool run_backward(Queue& queue, const NormJob& job, Step step) {
+  bool fits = true;
+  const auto rows = [&](int role) { return rows_of(job, role, fits); };
+  RowTensors tensors{{rows(Role::sum), rows(Role::dy), rows(job.has(Role::gate) ? Role::gate : Role::dsum),
+                      job.has(Role::dbranch_scale) ? rows(Role::x) : RowTensor()},
+                     {rows(job.input_grad()), rows(Role::dgate)},
+                     rows(Role::cos),
+                     rows(Role::sin),
+                     job.tensors[Role::branch_scale],
+                     job.tensors[Role::dbranch_scale],
+                     job.tensors[Role::branch_sums]};
+  if (job.has(Role::rounded)) {
+    tensors.outputs[1] = {.data = job.tensors[Role::rounded].data};
+  } else if (step == Step::add || step == Step::scaled_add) {
+    tensors.outputs[0] = rows(Role::dresidual), tensors.outputs[1] = rows(Role::dx);
+  }
+  if (fits) run_rows(queue, job.backward(), {pass_of(job, step, true), tensors});
+  return fits;
 }
 
 }  // namespace
 
 bool run_rows(Queue& queue, const NormJob& given) {
-  if (given.steps == nullptr) return run_with(queue, given, Step::none);
-  const NormJob job = with_steps_as_options(given);
+  const auto run = given.is_backward() ? run_backward : run_forward;
+  if (given.steps == nullptr && !is_mixed(given)) return run(queue, given, Step::none);
+  const NormJob job = in_terms_of_kernels(given);
   const std::optional<Step> step = step_of(job);
   const auto fuses = [&](bool backward) {
     return can_fuse_step({job, pass_of(job, *step, backward), queue.properties(), tuning()});
   };
   // On users' buffers, a backward pass also comes after a forward pass that was refused.
-  return step && fuses(true) && (job.is_backward() || fuses(false)) && run_with(queue, job, *step);
+  return step && fuses(true) && (job.is_backward() || fuses(false)) && run(queue, job, *step);
 }
 
 }  // namespace norma::gpu

@@ -79,6 +79,8 @@ NormKernel<Job, RowPlan> RowKernels<In, Job, Out>::find(const Job& job, const Ro
     }
     if (job.has_mask_or_silu())
       return row_kernel<Job, In, In, Centre::mean, Extras::mask_or_silu, Form::any>(job, plan);
+  } else if constexpr (!kIsBackward<Job>) {
+    if (plan.step == Step::scaled_add) return kernel_in_registers<ScaledAdd<In, Out>, true>(job, plan);
   }
   return job.centred ? row_kernel_in_form<Job, In, Out, Centre::mean>(job, plan)
                      : row_kernel_in_form<Job, In, Out, Centre::zero>(job, plan);

@@ -10,6 +10,12 @@
 
 namespace norma::gpu {
 
+template <class Config>
+constexpr PersistentKind persistent_kind() {
+  return {sizeof(typename Config::In), Config::kCentred, Config::kMaskOrSilu,
+          Config::kFromOutput,         Config::kStep,    !std::is_same_v<typename Config::In, typename Config::Out>};
+}
+
 /// One task of a block. With `Keeps`, x̂ and g stay in registers from a row's sums to its dx. Without, they are found
 /// again from the stage, which leaves registers for more columns.
 template <class Config, bool Keeps>
@@ -21,10 +27,11 @@ class PersistentBackward {
   using Stats = StatsOf<Config>;
   static constexpr int V = Config::kVector, kFields = Stats::kUnmaskedFields;
   static constexpr Step kStep = Config::kStep;
-  static constexpr int kPacks =
-      packs_in_registers({sizeof(In), Config::kCentred, Config::kMaskOrSilu, Config::kFromOutput, kStep}, Keeps);
+  static constexpr int kPacks = packs_in_registers(persistent_kind<Config>(), Keeps);
   static constexpr bool kGated = kStep == Step::gate || kStep == Step::gate_first;
-  static constexpr bool kHasDsum = (kStep == Step::none && !Config::kMaskOrSilu) || kStep == Step::scaled_add;
+  static constexpr bool kHasBranch = kStep == Step::add || kStep == Step::scaled_add;
+  static constexpr bool kSumsBranch = kHasBranch && !std::is_same_v<In, Out>;
+  static constexpr bool kHasDsum = (kStep == Step::none && !Config::kMaskOrSilu) || kHasBranch;
   static constexpr int kPrefetchedSteps = 2;  // more would delay the first dy
   using Values = Pack<Acc, V>;
   using Columns = Values[kPacks];
@@ -100,6 +107,7 @@ class PersistentBackward {
     write_partials(dweights_, params_.dweight);
     if (Config::kCentred) write_partials(dbiases_, params_.dbias);
     if (kStep == Step::scaled_add) write_partials(dbranch_scales_, tensors_.dbranch_scale);
+    if (kSumsBranch) write_partials(branch_sums_, tensors_.branch_sums);
   }
 
  private:
@@ -136,7 +144,7 @@ class PersistentBackward {
       copy<Saved>(stage, kStagedX, row);
       copy<Out>(stage, kStagedDy, row);
       if (kGated || has_dsum()) copy<In>(stage, kStagedDsum, row);
-      if (kStep == Step::scaled_add && tensors_.inputs[kStagedBranch]) copy<In>(stage, kStagedBranch, row);
+      if (kStep == Step::scaled_add && tensors_.inputs[kStagedBranch]) copy<Out>(stage, kStagedBranch, row);
       const Acc* saved = static_cast<const Acc*>(job_.stats) + row.index * kFields;
       if (threads_.rank() % kWarpSize == 0)
         each_element<kFields>([&](int i) { start_copy<Acc, 1>(fields_in(stage) + i, saved + i, is_async()); });
@@ -253,7 +261,7 @@ class PersistentBackward {
           const Values dsum = staged<In>(stage, kStagedDsum, pack);
           each_element<V>([&](int e) { grad[e] += dsum[e]; });
         }
-        if constexpr (kGated || kStep == Step::scaled_add) through_step(grad, x_hat, stage, row, pack);
+        if constexpr (kGated || kHasBranch) through_step(grad, x_hat, stage, row, pack);
         if (!tensors_.outputs[0]) return;
         if (!stages_output()) return store_pack(dx + place_.distance_to(pack), grad, valid);
         store_raw<In, V, Space::shared>(results() + result_offset_ + place_.distance_to(pack), narrow<In>(grad), valid);
@@ -265,14 +273,14 @@ class PersistentBackward {
 
   /// Writes the second output. `grad` is that of the norm's input, and becomes that of x.
   NORMA_DEVICE void through_step(Values& grad, const Values& x_hat, char* stage, const ThreadRow& row, int pack) {
-    Values second;
+    Values second = grad;
     if constexpr (kStep == Step::scaled_add) {
       second = make_pack<V>([&](int e) { return grad[e] * branch_scales_[pack][e]; });
       if (tensors_.inputs[kStagedBranch]) {
-        const Values branch = staged<In>(stage, kStagedBranch, pack);
+        const Values branch = staged<Out>(stage, kStagedBranch, pack);
         each_element<V>([&](int e) { dbranch_scales_[pack][e] = fma(grad[e], branch[e], dbranch_scales_[pack][e]); });
       }
-    } else {
+    } else if constexpr (kGated) {
       // The gate's gradient is that of the gated product, times the other factor and the slope of SiLU.
       const Values gate = staged<In>(stage, kStagedGateInBackward, pack);
       const Values other = staged<In>(stage, kStep == Step::gate ? kStagedDy : kStagedX, pack);
@@ -283,8 +291,9 @@ class PersistentBackward {
         if (kStep == Step::gate_first) grad[e] *= gate[e] * sigmoid;
       });
     }
+    if (kSumsBranch) each_element<V>([&](int e) { branch_sums_[pack][e] += second[e]; });
     if (tensors_.outputs[1])
-      store_pack(place_.template address<In>(tensors_.outputs[1], row) + place_.distance_to(pack), second);
+      store_pack(place_.template address<Out>(tensors_.outputs[1], row) + place_.distance_to(pack), second);
   }
 
   // The short unaligned rows of a warp are neighbours. Their results meet in shared memory, to leave in whole packs.
@@ -356,7 +365,7 @@ class PersistentBackward {
 
   // Those that a kernel does not use cost nothing.
   Columns weights_, biases_, inverse_weights_, branch_scales_, x_hats_, gs_;
-  Columns dweights_ = {}, dbiases_ = {}, dbranch_scales_ = {};
+  Columns dweights_ = {}, dbiases_ = {}, dbranch_scales_ = {}, branch_sums_ = {};
   Rotation<Acc, V> rotation_;
 };
 

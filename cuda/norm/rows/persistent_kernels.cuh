@@ -7,8 +7,7 @@ namespace norma::gpu {
 
 template <class Config>
 NormKernel<NormBackward, RowPlan> plain_persistent_kernel(const RowPlan& plan) {
-  constexpr PersistentKind kKind{sizeof(typename Config::In), Config::kCentred, Config::kMaskOrSilu,
-                                 Config::kFromOutput, Config::kStep};
+  constexpr PersistentKind kKind = persistent_kind<Config>();
   constexpr int kKept = packs_in_registers(kKind, true);
   constexpr bool kAlways = kKept == packs_in_registers(kKind, false);
   return plan.persistent.keeps ? backward_persistent<Config, (kKept > 0)> : backward_persistent<Config, kAlways>;
@@ -17,6 +16,11 @@ NormKernel<NormBackward, RowPlan> plain_persistent_kernel(const RowPlan& plan) {
 /// The kernel of the form `any` takes the rare variants, whose rows the planner has made unaligned.
 template <class In, class Out, Centre Around, Saves Saving>
 NormKernel<NormBackward, RowPlan> persistent_kernel(const RowPlan& plan) {
+  if constexpr (!std::is_same_v<In, Out>) {
+    if (plan.step == Step::add)
+      return plain_persistent_kernel<Variant<In, Out, Around, Extras::none, Saving, Form::plain, Step::add>>(plan);
+    if (plan.step == Step::scaled_add) return plain_persistent_kernel<ScaledAdd<In, Out>>(plan);
+  }
   if constexpr (!std::is_same_v<In, double>) {
     if (plan.form == Form::plain)
       return plain_persistent_kernel<Variant<In, Out, Around, Extras::none, Saving, Form::plain>>(plan);

@@ -55,7 +55,7 @@ Preparation prepare_rows(Queue& queue, RowParams<Job>& params) {
 
 /// The preparation, one or two passes of the main kernel, and the parameters' gradients.
 template <class Acc, class Job>
-void run_launches(Queue& queue, RowParams<Job>& params, Array dbranch_scale) {
+void run_launches(Queue& queue, RowParams<Job>& params, Affine<Array> branch_grads) {
   const Job& job = params.job;
   const RowPlan& plan = params.plan;
   const ParameterPlan& parameters = plan.parameters;
@@ -65,7 +65,8 @@ void run_launches(Queue& queue, RowParams<Job>& params, Array dbranch_scale) {
   if constexpr (kIsBackward<Job>) {
     params.dweight = partial_grad_of<Acc>(queue, parameters, job.dweight);
     params.dbias = partial_grad_of<Acc>(queue, parameters, job.dbias);
-    params.tensors.dbranch_scale = partial_grad_of<Acc>(queue, parameters, dbranch_scale);
+    params.tensors.dbranch_scale = partial_grad_of<Acc>(queue, parameters, branch_grads.weight);
+    params.tensors.branch_sums = partial_grad_of<Acc>(queue, parameters, branch_grads.bias);
   }
 
   const auto kernel = with_float_type(job.x_dtype, [&]<class In>(In /*type*/) { return find_kernel<In>(job, plan); });
@@ -81,7 +82,7 @@ void run_launches(Queue& queue, RowParams<Job>& params, Array dbranch_scale) {
 
   if constexpr (kIsBackward<Job>) {
     sum_partial_grads<Acc>(queue, parameters, {params.dweight, params.dbias}, {job.dweight, job.dbias});
-    sum_partial_grads<Acc>(queue, parameters, {params.tensors.dbranch_scale}, {dbranch_scale});
+    sum_partial_grads<Acc>(queue, parameters, {params.tensors.dbranch_scale, params.tensors.branch_sums}, branch_grads);
   }
 }
 
@@ -89,15 +90,15 @@ void run_launches(Queue& queue, RowParams<Job>& params, Array dbranch_scale) {
 
 template <class Job>
 void run_rows(Queue& queue, const Job& job, const RowExtras& extras) {
-  Problem problem = problem_of(queue, job);
-  problem.pass = extras.pass;
+  Problem problem = problem_of(queue, job, extras.pass);
   const auto is_there = [](const RowTensor& tensor) { return tensor.data != nullptr; };
   problem.pass.tensors_moved = static_cast<int>(std::ranges::count_if(extras.tensors.inputs, is_there) +
                                                 std::ranges::count_if(extras.tensors.outputs, is_there));
   auto params = params_for<RowParams<Job>>(queue, job, plan_rows(problem));
   params.tensors = extras.tensors;
-  with_wide_float_type(job.x_dtype,
-                       [&]<class Acc>(Acc /*type*/) { run_launches<Acc>(queue, params, extras.dbranch_scale); });
+  with_wide_float_type(job.x_dtype, [&]<class Acc>(Acc /*type*/) {
+    run_launches<Acc>(queue, params, {extras.tensors.dbranch_scale, extras.tensors.branch_sums});
+  });
 }
 
 template void run_rows(Queue& queue, const NormForward& job, const RowExtras& extras);

@@ -12,7 +12,6 @@ namespace norma::gpu {
 struct RowExtras {
   Pass pass;
   RowTensors tensors;
-  Array dbranch_scale = {};
 };
 
 /// False, with nothing done, if no kernel has the job's steps.

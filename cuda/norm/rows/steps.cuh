@@ -6,19 +6,22 @@
 
 namespace norma::gpu {
 
+/// The branch has y's type.
+template <class In, class Out>
+using ScaledAdd = Variant<In, Out, Centre::mean, Extras::none, Saves::input, Form::plain, Step::scaled_add>;
+
 /// Calls visit(Variant{}) with the one variant that a step is compiled in.
 template <class In, class Visit>
 auto with_step(Step step, Visit visit) {
   const auto with = [&]<Step Fused>() {
-    constexpr Centre kCentre = Fused == Step::scaled_add ? Centre::mean : Centre::zero;
     constexpr Extras kExtras = Fused == Step::silu ? Extras::mask_or_silu : Extras::none;
-    return visit(Variant<In, In, kCentre, kExtras, Saves::input, Form::plain, Fused>{});
+    return visit(Variant<In, In, Centre::zero, kExtras, Saves::input, Form::plain, Fused>{});
   };
   if (step == Step::silu) return with.template operator()<Step::silu>();
   if (step == Step::gate) return with.template operator()<Step::gate>();
   if (step == Step::gate_first) return with.template operator()<Step::gate_first>();
   if (step == Step::rotary) return with.template operator()<Step::rotary>();
-  return with.template operator()<Step::scaled_add>();
+  return visit(ScaledAdd<In, In>{});
 }
 
 /// x·silu(gate).

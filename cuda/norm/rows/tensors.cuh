@@ -35,7 +35,7 @@ struct RowTensor {
 /// The order of the inputs, here and in shared memory.
 enum StagedInput : int {
   kStagedX = 0,
-  kStagedResidual = 1,
+  kStagedResidual = 1,  // the branch, since the stream is in x's place
   kStagedGate = 1,
   kStagedDy = 1,
   kStagedDsum = 2,
@@ -46,11 +46,13 @@ enum StagedInput : int {
 
 struct RowTensors {
   RowTensor inputs[kMaxInputs];
-  /// The first is y or dx. The second is the residual's sum, or the gradient of the gate or of the scaled branch.
+  /// The first is y or dx. The second is the residual's sum, or the gradient of the gate or of the branch.
   RowTensor outputs[2];
-  RowTensor cos, sin;        // of f32, and half as wide
-  Array branch_scale = {};   // a row for each run
-  Array dbranch_scale = {};  // its partial gradients
+  RowTensor cos, sin;                          // of f32, and half as wide
+  Array branch_scale = {};                     // a row for each run
+  Array dbranch_scale = {}, branch_sums = {};  // which a kernel writes as partial sums
+  bool has_narrow_branch = false;              // of y's type
+  void* wide_y = nullptr;                      // gets y in x's type too
 };
 
 }  // namespace norma::gpu
