@@ -103,14 +103,14 @@ std::unique_ptr<Block> CachingAllocator::take_new(std::size_t capacity) {
   return block;
 }
 
-void CachingAllocator::note_use(Block& block) {
-  if (!system_.current_timeline) return;
+const Timeline* CachingAllocator::note_use(Block& block) {
+  if (!system_.current_timeline) return nullptr;
   std::shared_ptr<Timeline> timeline = system_.current_timeline();
   const std::lock_guard lock(mutex_);
-  if (std::find(block.timelines.begin(), block.timelines.end(), timeline) != block.timelines.end()) return;
+  if (std::ranges::find(block.timelines, timeline) != block.timelines.end()) return timeline.get();
   // A weight outlives many guards and graphs; it need not remember those whose work is over.
   std::erase_if(block.timelines, [](const auto& used) { return used->finished(); });
-  block.timelines.push_back(std::move(timeline));
+  return block.timelines.emplace_back(std::move(timeline)).get();
 }
 
 void CachingAllocator::follow_users(const Block& block) {

@@ -55,8 +55,8 @@ class NORMA_INTERNAL_API CachingAllocator {
   using Handle = std::unique_ptr<Block, std::function<void(Block*)>>;
   /// Throws OutOfMemory if the system refuses even after the cache has been emptied.
   Handle allocate(std::size_t bytes);
-  /// Notes that the calling thread is about to queue work on the block.
-  void note_use(Block& block);
+  /// Notes that the calling thread is about to queue work on the block, and returns that work's timeline, if any.
+  const Timeline* note_use(Block& block);
   /// Orders the calling thread's next work after the work that other timelines have queued on the block.
   void follow_users(const Block& block);
   void empty_cache();

@@ -107,9 +107,10 @@ NORMA_INLINE A gelu_logit(A x) {
 
 template <class A>
 NORMA_INLINE A gelu_tanh_slope(A x) {
-  const A logit = gelu_logit(x);
-  const A slope = sigmoid_slope(logit) * x;
-  return sigmoid(logit) + slope * A(kGeluLinear) + slope * x * x * A(3 * kGeluCubic);
+  // One exponential gives both the sigmoid and its slope.
+  const A e = exp(-std::abs(gelu_logit(x))), upper = reciprocal(1 + e), lower = e * upper;
+  const A slope = lower * upper * x;
+  return (x < 0 ? lower : upper) + slope * A(kGeluLinear) + slope * x * x * A(3 * kGeluCubic);
 }
 
 }  // namespace norma::backend::math

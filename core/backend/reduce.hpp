@@ -19,7 +19,8 @@ struct Reduce {
   double divisor = 1;
 };
 
-/// dx = slope(in, x), for an activation's `_grad` operation, and the sums of dx. All three are contiguous.
+/// dx = slope(in, x), for `multiply` or an activation's `_grad`, and the sums of dx. All three are contiguous, and dx
+/// may be absent.
 struct SlopeSums : Reduce {
   MapOp slope;
   Array x, dx;

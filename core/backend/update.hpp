@@ -6,8 +6,10 @@
 namespace norma::backend {
 
 struct UpdateRule {
-  enum class Kind { sgd, adamw, average } kind;  // an average changes only the first moment, and has no gradient
-  double beta1 = 0;                              // SGD's momentum
+  /// An average changes only the first moment, and has no gradient. `scale` writes the gradient times its factor in the
+  /// parameter's place, and has no state.
+  enum class Kind { sgd, adamw, average, scale } kind;
+  double beta1 = 0;  // SGD's momentum
   double beta2 = 0, eps = 0;
   bool nesterov = false;
 };
@@ -16,13 +18,13 @@ struct UpdateRule {
 struct UpdateTarget {
   Array parameter;
   const void* grad;
-  void *first_moment, *second_moment;
-  int64_t* step;  // the steps so far; the update counts one more
+  void *first_moment = nullptr, *second_moment = nullptr;
+  int64_t* step = nullptr;  // the steps so far; the update counts one more
   int64_t count;
-  double lr_scale, weight_decay;
-  float* master;              // a 16-bit parameter's values before they were rounded, and else null
+  double lr_scale = 0, weight_decay = 0;
+  float* master = nullptr;    // a 16-bit parameter's values before they were rounded, and else null
   const double* grad_factor;  // of a clip, or null
-  Array rounded;              // on a GPU, an f32 parameter's new values may be written in 16 bits too
+  Array rounded = {};         // on a GPU, an f32 parameter's new values may be written in 16 bits too
 };
 
 /// A gradient times its factor, with the bits that it would have in memory.

@@ -111,8 +111,15 @@ class CpuBackend final : public Backend {
 
   void update(const UpdateRule& rule, const double* lr, std::span<const UpdateTarget> targets) override {
     for (const UpdateTarget& target : targets) {
-      ++*target.step;
-      kernels().update(rule, *lr, target);
+      if (rule.kind == UpdateRule::Kind::scale) {
+        Map scale =
+            copy_rows({const_cast<void*>(target.grad), target.parameter.dtype}, 0, 1, target.count, target.parameter);
+        scale.op = MapOp::multiply, scale.in[1].value = *target.grad_factor;
+        kernels().map(scale);
+      } else {
+        ++*target.step;
+        kernels().update(rule, *lr, target);
+      }
     }
   }
 

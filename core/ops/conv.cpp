@@ -46,8 +46,6 @@ bool has_patches(const Convolution& c, Device device) {
 
 /// With one tap and the channels last, each pass is a product of its operands as they lie in memory.
 bool is_product(const Convolution& c, Device device) {
-  static const bool off = getenv("NO_PRODUCT");
-  if (off) return false;
   return c.layout == Layout::channels_last && c.y.kernel * c.x.kernel == 1 && has_patches(c, device);
 }
 

@@ -123,17 +123,37 @@ Tensor keep_where(const Tensor& condition, bool wanted, const Tensor& x, double 
                       });
 }
 
+/// Writes the sums of slope(dy, x) over the axes from `first` up to the last one, and dx if it is defined. False if the
+/// device has no kernel for that.
+bool sum_slopes(const Tensor& sums, const Tensor& dx, MapOp slope, const Tensor& dy, const Tensor& x, int first) {
+  if (x.dtype() != dy.dtype() || !x.is_contiguous() || !dy.is_contiguous()) return false;
+  const backend::Reduce reduce{backend::ReduceOp::sum, around(x.shape(), first, x.rank() - 2), array_of(dy),
+                               array_of(sums)};
+  return backend_of(x).sum_slopes({reduce, slope, array_of(x), array_of(dx)});
+}
+
 /// Writes dx, and as its by-product the gradient of a bias that x has, if the device can.
 bool write_with_sums(const Tensor& dx, MapOp grad_op, const Tensor& dy, const Tensor& x) {
-  if (!x.impl().storage->has_bias || x.rank() < 2 || x.dtype() != dy.dtype() || !x.is_contiguous() ||
-      !dy.is_contiguous() || !takes_by_products(dx))
-    return false;
+  if (!x.impl().storage->has_bias || x.rank() < 2 || !takes_by_products(dx)) return false;
   const Tensor sums = empty({1, x.size(-1)}, {DType::f32, x.device()});
-  const backend::Reduce reduce{backend::ReduceOp::sum, around(x.shape(), 0, x.rank() - 2), array_of(dy),
-                               array_of(sums)};
-  if (!backend_of(x).sum_slopes({reduce, grad_op, array_of(x), array_of(dx)})) return false;
+  if (!sum_slopes(sums, dx, grad_op, dy, x, 0)) return false;
   leave_by_products(dx, {}, sums);
   return true;
+}
+
+/// The gradient of a factor of this shape. If rows of x share it, as they do a gate, it may be summed in the same pass.
+Tensor factor_gradient(const Tensor& dy, const Tensor& x, const Shape& shape) {
+  if (!x.device().is_cuda() || is_recorded(dy, x) || checkpoint_run() != 0 || x.shape() != dy.shape() || x.rank() < 2 ||
+      x.numel() == 0)
+    return dy * x;
+  for (int first = x.rank() - 2; first >= 0 && shape != x.shape(); --first) {
+    Shape summed = x.shape();
+    for (int axis = first; axis < x.rank() - 1; ++axis) summed = summed.with(axis, 1);
+    if (summed.numel() != shape.numel() || !broadcasts_to(shape, summed)) continue;
+    const Tensor sums = empty(shape, dy.options());
+    return sum_slopes(sums, {}, MapOp::multiply, dy, x, first) ? sums : dy * x;
+  }
+  return dy * x;
 }
 
 Tensor same(const Tensor& dy) { return dy; }
@@ -169,7 +189,9 @@ Tensor operator*(const Tensor& a, const Tensor& b) {
   if (!is_recorded(a, b)) return y;
   // Each factor is needed only for the other's gradient.
   const auto times = [](const Tensor& factor, const Tensor& other) {
-    return [factor = save(is_recorded(other) ? factor : Tensor())](const Tensor& dy) { return dy * factor.get(); };
+    return [factor = save(is_recorded(other) ? factor : Tensor()), shape = other.shape()](const Tensor& dy) {
+      return factor_gradient(dy, factor.get(), shape);
+    };
   };
   return record_binary("multiply", std::move(y), a, b, times(b, a), times(a, b));
 }

@@ -5,7 +5,6 @@
 
 #include "core/base/trace.hpp"
 #include "core/tensor/capture_record.hpp"
-#include "core/tensor/map.hpp"
 
 namespace norma::optim {
 
@@ -58,22 +57,30 @@ Tensor clip_grad_norm(const std::vector<Tensor>& parameters, double max_norm) {
   const Tensor factor = empty({}, {DType::f64, options.device});
   backend_of(norm).clip({targets, max_norm, array_of(norm), array_of(factor).as<double>()});
 
-  // An optimizer applies the factor on its way, and `grad()` does for any other reader.
+  // An optimizer applies the factor on its way, and `grad()` does for any other reader. But a buffer is scaled now if
+  // its address may be in use, or if a replay has to find it as the capture did.
   const std::set<const Storage*> owned = buffers_owned_by(grads);
   const CaptureRecord* capture_record = CaptureRecord::current();
+  std::vector<backend::UpdateTarget> scaled;
   for (std::size_t i = 0; i < grads.size(); ++i) {
     Storage& storage = *grads[i].impl().storage;
     if (!owned.contains(&storage)) {
-      clipped[i].set_grad(map_like(grads[i], MapOp::multiply, {grads[i], factor}));
-    } else if (storage.is_exposed || (capture_record != nullptr && capture_record->has_found_grad(clipped[i]))) {
-      // Its address may be in use, or a replay has to find it as the capture did.
+      clipped[i].set_grad(empty(grads[i].shape(), grads[i].options()));
+    } else if (storage.is_exposed || storage.capture != nullptr ||
+               (capture_record != nullptr && capture_record->has_changed(storage))) {
       backend_of(norm).allocator().follow_users(*storage.block);
-      map_into(grads[i].impl(), MapOp::multiply, grads[i].dtype(), {grads[i], factor});
       ++storage.version;
     } else {
       grads[i].impl().factor = factor;
+      continue;
     }
+    scaled.push_back({.parameter = array_of(clipped[i].grad()),
+                      .grad = targets[i].grad.data,
+                      .count = targets[i].count,
+                      .grad_factor = array_of(factor).as<double>()});
   }
+  if (!scaled.empty())
+    backend_of(norm).update({backend::UpdateRule::Kind::scale}, array_of(factor).as<double>(), scaled);
   return norm;
 }
 

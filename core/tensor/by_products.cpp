@@ -16,7 +16,7 @@ bool takes_by_products(const Tensor& tensor) {
 
 void leave_by_products(const Tensor& tensor, Tensor rounded, Tensor column_sums) {
   Storage& storage = *tensor.impl().storage;
-  storage.by_products = {std::move(rounded), std::move(column_sums), storage.version};
+  storage.by_products = {std::move(rounded), std::move(column_sums), storage.version, storage.capture};
 }
 
 Tensor rounded_by_product(const Tensor& tensor, DType dtype) {
@@ -25,7 +25,9 @@ Tensor rounded_by_product(const Tensor& tensor, DType dtype) {
   if (tensor.dtype() != DType::f32 || size_of(dtype) != 2 || checkpoint_run() != 0) return {};
   storage.rounded_to.store(dtype, std::memory_order_relaxed);
   const Tensor& rounded = storage.by_products.rounded;
-  if (!storage.by_products_hold() || !rounded.defined() || rounded.dtype() != dtype) return {};
+  if (!rounded.defined() || rounded.dtype() != dtype) return {};
+  array_of(tensor);  // which notes a capture
+  if (!storage.by_products_hold()) return {};
   if (CaptureRecord* capture_record = CaptureRecord::current()) capture_record->note_rounded(tensor, rounded);
   View view = tensor.impl();
   view.storage = rounded.impl().storage, view.dtype = dtype;
@@ -33,9 +35,11 @@ Tensor rounded_by_product(const Tensor& tensor, DType dtype) {
 }
 
 Tensor column_sums_by_product(const Tensor& tensor) {
-  const Storage& storage = *tensor.impl().storage;
-  const Tensor& parts = storage.by_products.column_sums;
-  if (!parts.defined() || !storage.by_products_hold() || !takes_by_products(tensor)) return {};
+  Storage& storage = *tensor.impl().storage;
+  if (!storage.by_products.column_sums.defined() || !storage.by_products_hold() || !takes_by_products(tensor))
+    return {};
+  // As their sole owner, a bias takes the sums with no copy.
+  const Tensor parts = std::exchange(storage.by_products.column_sums, {});
   if (parts.size(1) != tensor.size(-1)) return {};
   return parts.size(0) == 1 ? parts.reshape(parts.size(1)) : sum(parts, 0);
 }
@@ -45,6 +49,8 @@ Tensor next_rounded_copy(const Tensor& parameter) {
   Tensor rounded = std::exchange(storage.by_products, {}).rounded;
   const DType dtype = storage.rounded_to.exchange(DType::f32, std::memory_order_relaxed);
   if (dtype == DType::f32 || !takes_by_products(parameter)) return {};
+  array_of(parameter);
+  if (storage.capture != nullptr) return {};
   // A tape may still need the old values.
   if (!rounded.defined() || rounded.dtype() != dtype || rounded.impl().storage.use_count() > 1) {
     const MemoryStats memory = memory_stats(parameter.device());

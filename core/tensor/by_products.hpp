@@ -17,7 +17,7 @@ inline void drop_by_products(const Tensor& tensor) { tensor.impl().storage->by_p
 /// The same view of the buffer's rounded copy, which is only to be read. It is undefined if there is none of this
 /// dtype.
 [[nodiscard]] Tensor rounded_by_product(const Tensor& tensor, DType dtype);
-/// The sum over all axes but the last, or undefined.
+/// The sum over all axes but the last, or undefined. Only the first caller gets it.
 [[nodiscard]] Tensor column_sums_by_product(const Tensor& tensor);
 /// Where an optimizer is to write the rounded copy of a parameter's next values, or undefined.
 [[nodiscard]] Tensor next_rounded_copy(const Tensor& parameter);

@@ -47,9 +47,9 @@ void CaptureRecord::note_grad(const Tensor& leaf, bool reads) {
   if (!grads_.contains(&leaf.impl())) grads_.emplace(&leaf.impl(), Grad{leaf, reads, Identity(leaf.impl().grad)});
 }
 
-bool CaptureRecord::has_found_grad(const Tensor& leaf) const {
-  const auto found = grads_.find(&leaf.impl());
-  return found != grads_.end() && found->second.was_read && found->second.before.address != nullptr;
+bool CaptureRecord::has_changed(const Storage& storage) const {
+  const auto found = buffers_.find(&storage);
+  return found != buffers_.end() && !found->second.is_new && found->second.version != storage.version;
 }
 
 void CaptureRecord::note_rounded(const Tensor& original, const Tensor& rounded) {
@@ -63,13 +63,17 @@ bool CaptureRecord::RoundedCopy::holds_for(const Storage& storage) const {
   return storage.by_products_hold() && present.defined() && &present.impl() == &rounded.impl();
 }
 
+void CaptureRecord::RoundedCopy::leave_with(Storage& storage) const {
+  if (storage.capture == nullptr && !holds_for(storage)) storage.by_products = {rounded, {}, storage.version};
+}
+
 void CaptureRecord::round_again() const {
   for (const auto& [impl, copy] : rounded_) {
     const auto original = copy.original.lock();
     if (!original || copy.holds_for(*original)) continue;
     map_into(*impl, MapOp::copy, DType::f32, {make_tensor({original, DType::f32, impl->shape, impl->strides})});
     ++impl->storage->version;
-    original->by_products = {copy.rounded, {}, original->version};
+    copy.leave_with(*original);
   }
 }
 
@@ -113,8 +117,7 @@ void CaptureRecord::repeat_effects() const {
   }
   for (const auto& [impl, copy] : rounded_) {
     const auto original = copy.original.lock();
-    if (original && copy.holds_after && !copy.holds_for(*original))
-      original->by_products = {copy.rounded, {}, original->version};
+    if (original && copy.holds_after) copy.leave_with(*original);
   }
 }
 

@@ -27,8 +27,8 @@ class CaptureRecord {
   void note_grad(const Tensor& leaf, bool reads);
   /// The work reads or writes `rounded` as the by-product of `original`.
   void note_rounded(const Tensor& original, const Tensor& rounded);
-  /// Whether the work has read a gradient that this leaf had before.
-  bool has_found_grad(const Tensor& leaf) const;
+  /// Whether the work has changed this buffer, which was there before it.
+  bool has_changed(const Storage& storage) const;
   /// Ends the noting, and forgets the buffers that lived only inside the work.
   void finish();
 
@@ -72,6 +72,7 @@ class CaptureRecord {
     Tensor rounded;
     bool holds_after = false;
     bool holds_for(const Storage& storage) const;
+    void leave_with(Storage& storage) const;
   };
   void note(const std::shared_ptr<Storage>& storage, bool is_new);
 

@@ -63,10 +63,13 @@ backend::Array array_of(const View& view) {
   Storage& storage = *view.storage;
   if (storage.data == nullptr) return {nullptr, view.dtype};
   if (storage.unloaded) note_use_of_unloaded(storage);
-  if (CaptureRecord* capture_record = CaptureRecord::current()) capture_record->note_use(view.storage);
+  CaptureRecord* capture_record = CaptureRecord::current();
+  if (capture_record != nullptr) capture_record->note_use(view.storage);
   if (storage.device.is_cuda()) {
     backend::Backend& gpu = backend::backend_of(storage.device);
-    storage.block ? gpu.allocator().note_use(*storage.block) : gpu.follow_default_stream();
+    const backend::Timeline* timeline = storage.block ? gpu.allocator().note_use(*storage.block) : nullptr;
+    if (!storage.block) gpu.follow_default_stream();
+    if (capture_record == nullptr && timeline != nullptr && timeline->is_capture()) storage.capture = timeline;
   }
   return backend::Array{storage.data, view.dtype} + view.offset;
 }

@@ -29,6 +29,7 @@ struct ByProducts {
   Tensor rounded;      // all of an f32 buffer, in a 16-bit dtype
   Tensor column_sums;  // [parts, columns], to be added up
   std::uint64_t version = 0;
+  const backend::Timeline* capture = nullptr;
 };
 
 struct Storage {
@@ -45,7 +46,11 @@ struct Storage {
   std::uint64_t maker = checkpoint_run(), origin = maker != 0 ? 0 : new_serial();
 
   ByProducts by_products;
-  bool by_products_hold() const { return by_products.version == version && !is_exposed; }
+  /// The last capture that has used it and is not a Graph's. Its replays may write it while its version stays.
+  std::atomic<const backend::Timeline*> capture = nullptr;
+  bool by_products_hold() const {
+    return by_products.version == version && by_products.capture == capture && !is_exposed;
+  }
   // Hints of which by-products will be used.
   std::atomic<DType> rounded_to = DType::f32;  // by a product, since an optimizer last wrote it
   bool has_bias = false;                       // a bias that needs a gradient has been added to its rows

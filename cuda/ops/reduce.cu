@@ -63,7 +63,7 @@ struct SlopeColumns {
         [&](const Both& raw, int64_t j) {
           const auto grads = widen<float, T, V>(raw[0]), at = widen<float, T, V>(raw[1]);
           const auto values = make_pack<V>([&](int e) { return evaluate<Slope>(grads[e], at[e], 0.0F); });
-          store_pack(dx + start + j * pitch, values);
+          if (dx != nullptr) store_pack(dx + start + j * pitch, values);
           each_element<V>([&](int e) { totals[e].add(values[e], j); });
         });
   }
@@ -200,7 +200,8 @@ bool sum_slopes(Queue& queue, const SlopeSums& job) {
     };
     return ((job.slope == Slopes && run.template operator()<Slopes>()) || ...);
   };
-  return run_if.operator()<MapOp::relu_grad, MapOp::silu_grad, MapOp::gelu_grad, MapOp::gelu_tanh_grad>();
+  return run_if.
+  operator()<MapOp::multiply, MapOp::relu_grad, MapOp::silu_grad, MapOp::gelu_grad, MapOp::gelu_tanh_grad>();
 }
 
 void reduce(Queue& queue, const Reduce& job) {

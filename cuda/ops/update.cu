@@ -46,13 +46,18 @@ NORMA_DEVICE void update_block(const UpdateRule& rule, const double* lr, const U
   T* parameter = target.parameter.as<T>();
   A* first_moment = static_cast<A*>(target.first_moment);
   A* second_moment = static_cast<A*>(target.second_moment);
-  const auto values = load(parameter);
   const auto grads = load(static_cast<const T*>(target.grad));
+  const A factor = target.grad_factor != nullptr ? static_cast<A>(*target.grad_factor) : 1;
+  if (rule.kind == UpdateRule::Kind::scale) {
+    return each_element<kElementsPerThread>([&](int e) {
+      if (exists(e)) parameter[start + e * kThreads] = convert<T>(scaled_grad(grads[e], factor));
+    });
+  }
+  const auto values = load(parameter);
   auto first = load(first_moment);
   auto second = load(second_moment);
   constexpr bool kHasMaster = !std::is_same_v<T, A>;
   [[maybe_unused]] const auto master = load(kHasMaster ? target.master : nullptr);
-  const A factor = target.grad_factor != nullptr ? static_cast<A>(*target.grad_factor) : 1;
 
   auto* updater = reinterpret_cast<Updater<A>*>(shared_memory());
   if (threadIdx.x == 0) {

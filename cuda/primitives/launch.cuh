@@ -61,11 +61,7 @@ template <class... Parameters>
 void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
             const std::type_identity_t<Parameters>&... arguments) {
   if (queue.is_dry_run()) return;
-  if (grid.shared_bytes > kDefaultSharedLimit) {
-    check(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, queue.properties().shared_per_block),
-        "cudaFuncSetAttribute");
-  }
+  if (grid.shared_bytes > kDefaultSharedLimit) queue.allow_shared_memory(reinterpret_cast<const void*>(kernel));
   cudaLaunchAttribute attributes[2] = {cluster_attribute(grid.cluster)};
   cudaLaunchAttribute& attribute = attributes[grid.cluster > 1 ? 1 : 0] = {};
   if (grid.start == Start::cooperative) {

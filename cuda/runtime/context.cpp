@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <set>
 #include <utility>
 
 #include "core/base/fail.hpp"
@@ -192,6 +193,17 @@ Queue::Queue(Context& context, Workspace workspace, bool is_dry_run, bool allows
 Queue::Queue(Context& context, Workspace workspace)
     : Queue(context, workspace, false, context.timeline().has_whole_gpu()) {}
 Queue Queue::dry_run(Context& context, bool allows_cooperative) { return {context, {}, true, allows_cooperative}; }
+
+void Queue::allow_shared_memory(const void* kernel) const {
+  static std::mutex mutex;
+  static auto* const allowed = new std::set<std::pair<const void*, int>>;
+  const std::lock_guard lock(mutex);
+  // A green context may have attributes of its own.
+  if (allows_cooperative_ && allowed->contains({kernel, context_.device()})) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, properties().shared_per_block),
+        "cudaFuncSetAttribute");
+  if (allows_cooperative_) allowed->emplace(kernel, context_.device());
+}
 
 void* Queue::take(std::size_t bytes) {
   if (!workspace_ && !is_dry_run_) return scratch_.emplace_back(context_.allocator().allocate(bytes))->data;

@@ -80,6 +80,8 @@ class Queue {
   T* scratch(int64_t count) {
     return count == 0 ? nullptr : static_cast<T*>(take(count * sizeof(T)));
   }
+  /// Lets a kernel have all the shared memory of a block.
+  void allow_shared_memory(const void* kernel) const;
   /// The bytes of a workspace that the scratch so far takes up.
   std::size_t workspace_used() const { return workspace_used_; }
 

@@ -47,11 +47,17 @@ bool is_capturing(cudaStream_t stream) {
 StreamTimeline::StreamTimeline(int device, cudaStream_t stream, bool is_ordered)
     : device_(device), stream_(stream), is_ordered_(is_ordered) {
   const DeviceScope scope(device_);
-  check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cudaEventCreate");
   has_whole_gpu_ = !is_in_green_context(stream);
 }
 
+cudaEvent_t StreamTimeline::event() {
+  // A failure shows in the call that gets no event.
+  if (event_ == nullptr) cudaEventCreateWithFlags(&event_, cudaEventDisableTiming);
+  return event_;
+}
+
 StreamTimeline::~StreamTimeline() {
+  if (event_ == nullptr) return;
   const DeviceScope scope(device_, std::nothrow);
   cudaEventDestroy(event_);
 }
@@ -64,7 +70,7 @@ void StreamTimeline::follow_default_stream() {
   if (is_capturing(cudaStreamLegacy) || is_capturing(stream_)) return;
   if (cudaStreamQuery(cudaStreamLegacy) != cudaErrorNotReady) return;
   const std::lock_guard lock(mutex_);
-  check(cudaEventRecord(event_, cudaStreamLegacy), "cudaEventRecord");
+  check(cudaEventRecord(event(), cudaStreamLegacy), "cudaEventRecord");
   check(cudaStreamWaitEvent(stream_, event_), "cudaStreamWaitEvent");
 }
 
@@ -84,7 +90,7 @@ std::shared_ptr<backend::Timeline> StreamTimeline::current() {
 void StreamTimeline::close() noexcept {
   const DeviceScope scope(device_, std::nothrow);
   const std::lock_guard lock(mutex_);
-  if (!is_capturing(stream_)) cudaEventRecord(event_, stream_);
+  if (!is_capturing(stream_)) cudaEventRecord(event(), stream_);
   closed_ = true;
 }
 
@@ -102,8 +108,8 @@ bool StreamTimeline::can_precede(const Timeline* next) const {
 void StreamTimeline::precede(Timeline& next) {
   const DeviceScope scope(device_);
   const std::lock_guard lock(mutex_);
-  if (!closed_) check(cudaEventRecord(event_, stream_), "cudaEventRecord");
-  check(cudaStreamWaitEvent(static_cast<StreamTimeline&>(next).stream_, event_), "cudaStreamWaitEvent");
+  if (!closed_) check(cudaEventRecord(event(), stream_), "cudaEventRecord");
+  check(cudaStreamWaitEvent(static_cast<StreamTimeline&>(next).stream_, event()), "cudaStreamWaitEvent");
 }
 
 bool StreamTimeline::finished() const {
@@ -111,7 +117,7 @@ bool StreamTimeline::finished() const {
   if (!closed_) return false;
   const DeviceScope scope(device_, std::nothrow);
   const RelaxedCapture relaxed;
-  return cudaEventQuery(event_) == cudaSuccess;
+  return event_ == nullptr || cudaEventQuery(event_) == cudaSuccess;
 }
 
 }  // namespace norma::gpu

@@ -38,6 +38,9 @@ class StreamTimeline final : public backend::Timeline, public std::enable_shared
   bool finished() const override;
 
  private:
+  /// Most guards need none, and it takes as long to make as a launch. The caller holds the mutex.
+  cudaEvent_t event();
+
   int device_;
   cudaStream_t stream_;
   bool is_ordered_;

@@ -1,6 +1,7 @@
 // Mixed precision on a GPU, where one kernel does the work of several operations. Each case is compared with f64.
 #include "core/tensor/tensor_impl.hpp"
 #include "tests/support/test.hpp"
+#include "tests/support/user_stream.hpp"
 
 namespace {
 
@@ -52,7 +53,7 @@ struct MixedBlocks {
                                              : add_rms_norm(branch, stream, width, weight, options);
         y = result.out, stream = result.sum;
       } else {
-        stream = stream + branch;
+        stream = stream + (is_modulated ? factor.to(branch.dtype()) * branch : branch);
         y = centred ? layer_norm(stream, width, weight, bias, options) : rms_norm(stream, width, weight, options);
       }
     }
@@ -195,4 +196,33 @@ GPU_TEST("by-products: an optimizer's rounded weights follow each kind of write,
   const Tensors expected = train(exposed);
   CHECK(identical(train(direct), expected));
   CHECK(identical(train(replayed), expected));
+}
+
+GPU_TEST("by-products: a graph that the user has captured neither reads stale rounded weights nor leaves any") {
+  const TensorOptions on = {.device = Device::cuda()};
+  const UserStream stream;
+  const gpu::StreamGuard guard(stream.get());
+  const Tensor x = randn({4096, 512}, on);
+  Tensor weight = randn({512, 512}, on).set_requires_grad(), y = zeros(x.shape(), on);
+  optim::AdamW optimizer({weight});
+  const Autocast autocast(DType::bf16);
+  const auto step = [&] {
+    Tape tape;
+    tape.backward(mse_loss(linear(x, weight), x));
+    optimizer.step();
+  };
+  step();
+  REQUIRE(has_rounded_copy(weight));
+  cudaGraph_t graph = stream.record([&] { y.copy_from(linear(x, weight)), weight.fill(1); });
+  cudaGraphExec_t replay = nullptr;
+  REQUIRE(cudaGraphInstantiate(&replay, graph, 0) == cudaSuccess);
+  for (int i = 0; i < 2; ++i) {
+    step();
+    const Tensor expected = linear(x, weight.clone()).to(DType::f32);
+    REQUIRE(cudaGraphLaunch(replay, stream.get()) == cudaSuccess);
+    CHECK(identical(y, expected));
+    CHECK(identical(linear(x, weight), linear(x, ones({512, 512}, on))));
+  }
+  cudaGraphExecDestroy(replay);
+  cudaGraphDestroy(graph);
 }

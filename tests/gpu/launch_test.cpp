@@ -19,7 +19,7 @@ std::size_t launches_of(const std::function<void()>& body) {
 }  // namespace
 
 GPU_TEST("launches: one for the optimizer, which counts each parameter's steps") {
-  for (const int count : {10, CUDART_VERSION >= 12010 ? 384 : 48}) {
+  for (const int count : {10, CUDART_VERSION >= 12010 ? 288 : 36}) {
     Tensors parameters;
     for (int i = 0; i < count; ++i) {
       parameters.push_back(
@@ -34,8 +34,8 @@ GPU_TEST("launches: one for the optimizer, which counts each parameter's steps")
   }
 }
 
-GPU_TEST("launches: two for clip_grad_norm, and one for an average of weights") {
-  for (const int count : {10, CUDART_VERSION >= 12010 ? 384 : 48}) {
+GPU_TEST("launches: three for clip_grad_norm in a capture of the user's, and one for an average of weights") {
+  for (const int count : {10, CUDART_VERSION >= 12010 ? 288 : 36}) {
     Tensors parameters;
     StateDict named;
     for (int i = 0; i < count; ++i) {
@@ -43,7 +43,7 @@ GPU_TEST("launches: two for clip_grad_norm, and one for an average of weights") 
       parameters.back().set_grad(parameters.back().clone());
       named[std::to_string(i)] = parameters.back();
     }
-    CHECK(launches_of([&] { optim::clip_grad_norm(parameters, 1); }) == 2);
+    CHECK(launches_of([&] { optim::clip_grad_norm(parameters, 1); }) == 3);
     optim::WeightAverage average(named);
     CHECK(launches_of([&] { average.step(); }) == 1);
   }
