@@ -6,6 +6,8 @@
 #include <memory>
 #include <mutex>
 #include <norma/device.hpp>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -31,6 +33,9 @@ struct Block {
   std::size_t capacity = 0;
   std::vector<std::shared_ptr<Timeline>> timelines;  // where it has been used since it was handed out
 };
+
+/// The caller's memory for a job's scratch, aligned to 16 bytes. With none, scratch comes from the allocator.
+using Workspace = std::optional<std::span<std::byte>>;
 
 /// Keeps freed blocks by size class, so that a steady loop asks the system for nothing.
 class NORMA_INTERNAL_API CachingAllocator {

@@ -22,7 +22,6 @@
 #include "core/backend/sort.hpp"
 #include "core/backend/update.hpp"
 #include "core/backend/window.hpp"
-#include "core/backend/workspace.hpp"
 
 namespace norma::backend {
 

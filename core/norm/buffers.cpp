@@ -34,54 +34,38 @@ void require_dtypes_of_job(const NormCall& call) {
 /// Inference keeps its statistics at the start of the workspace.
 int64_t room_for_stats(int64_t stats) { return backend::round_up(stats, 256); }
 
-/// The largest workspace of the forward pass and of each backward pass, for one choice of parameters. `added` stands
-/// for the residual and the sum's gradient, or is null.
-int64_t largest_workspace(NormCall call, Array weight, Array bias, Array added, Array somewhere) {
-  // plan_norm asks only whether they are there.
-  call.in[Role::weight] = weight ? call.in[Role::x] : Tensor();
-  call.in[Role::bias] = bias ? call.in[Role::x] : Tensor();
-  backend::NormJob job(plan_norm(call, call.in[Role::x].dtype()));
-  job.weight = weight, job.bias = bias, job.stats = somewhere.data;
-  job.padding = call.in[Role::padding_mask].defined() ? somewhere.as<std::uint8_t>() : nullptr;
+/// The larger workspace of the two passes, with all gradients. Parameters, if there are any, have a dtype that has to
+/// be converted. `adds` stands for a residual and for the sum's gradient.
+int64_t largest_workspace(NormCall call, bool has_parameters, bool adds) {
+  const Tensor x = call.in[Role::x];
+  call.in[Role::weight] = has_parameters ? x : Tensor();  // plan_norm asks only whether it is there
+  backend::NormJob job(plan_norm(call, x.dtype()));
+  alignas(256) static std::uint8_t never_read;
+  const Array somewhere{&never_read}, added = adds ? somewhere : Array();
+  if (has_parameters) job.weight = {&never_read, x.dtype() == DType::f64 ? DType::f32 : DType::f64};
+  if (job.centred) job.bias = job.weight;
+  job.stats = &never_read;
+  job.padding = call.in[Role::padding_mask].defined() ? &never_read : nullptr;
   job.derive();
   auto& tensors = job.tensors;
   tensors[JobRole::x] = tensors[JobRole::residual] = added, tensors[JobRole::sum] = tensors[JobRole::y] = somewhere;
+  const int64_t forward = room_for_stats(stats_bytes(call)) + backend_of(x).workspace_bytes(job);
 
-  backend::Backend& device = backend_of(call.in[Role::x]);
-  int64_t largest = room_for_stats(stats_bytes(call)) + device.workspace_bytes(job);
-  const DType x_dtype = job.x_dtype;
   job.from_output = call.memory_efficient;
-  enum Wanted { dx = 1, dweight = 2, dbias = 4 };
-  for (int wanted = 1; wanted <= (dx | dweight | dbias); ++wanted) {
-    if (((wanted & dweight) != 0 && !weight) || ((wanted & dbias) != 0 && !bias)) continue;
-    tensors = {}, tensors[JobRole::sum] = tensors[JobRole::dy] = somewhere;
-    if ((wanted & dx) != 0) tensors[JobRole::dx] = somewhere, tensors[JobRole::dsum] = added;
-    if ((wanted & dweight) != 0) tensors[JobRole::dweight] = weight;
-    if ((wanted & dbias) != 0) tensors[JobRole::dbias] = bias;
-    job.x_dtype = job.from_output && (wanted & dx) == 0 ? job.y_dtype : x_dtype;
-    largest = std::max(largest, device.workspace_bytes(job));
-  }
-  return largest;
+  tensors = {}, tensors[JobRole::sum] = tensors[JobRole::dy] = tensors[JobRole::dx] = somewhere;
+  tensors[JobRole::dsum] = added, tensors[JobRole::dweight] = job.weight, tensors[JobRole::dbias] = job.bias;
+  const int64_t backward = backend_of(x).workspace_bytes(job);
+  if (job.from_output) job.x_dtype = job.y_dtype;  // as it seems to a call that wants no dx
+  return std::max({forward, backward, backend_of(x).workspace_bytes(job)});
 }
 
 BufferSizes sizes_of(const NormCall& call, Weight takes_weight, Residual takes_residual = Residual::never) {
   require_dtypes_of_job(call);
   BufferSizes result{stats_bytes(call), 0};
   if (!call.is_plain || result.stats == 0) return result;
-  alignas(256) static std::array<std::uint8_t, 16> never_read;
-  const Array somewhere{never_read.data()};
-  const auto consider = [&](Array weight, Array bias) {
-    result.workspace = std::max(result.workspace, largest_workspace(call, weight, bias, {}, somewhere));
-    if (takes_residual == Residual::never) return;
-    result.workspace = std::max(result.workspace, largest_workspace(call, weight, bias, somewhere, somewhere));
-  };
-  if (takes_weight != Weight::always) consider({}, {});
-  if (takes_weight == Weight::never) return result;
-  for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
-    const Array aligned{somewhere.data, dtype};
-    for (const Array parameter : {aligned, aligned + 1}) {
-      consider(parameter, {});
-      if (call.norm.centred) consider(parameter, parameter), consider({}, parameter);
+  for (const bool has_parameters : {takes_weight == Weight::always, takes_weight != Weight::never}) {
+    for (const bool adds : {false, takes_residual == Residual::optional}) {
+      result.workspace = std::max(result.workspace, largest_workspace(call, has_parameters, adds));
     }
   }
   return result;

@@ -142,7 +142,7 @@ bool can_add_in_job(const NormCall& call) {
 /// The plain norm's node has the final values too, which its backward pass does not read.
 Tensor added_in_job(NormCall bare, const Tensor& residual, bool has_relu, const Tensor& stats) {
   const std::string_view name = bare.name;
-  const Tensor y = record_norm(std::move(bare), {.stats = stats, .addend = residual, .then_relu = has_relu}).out;
+  Tensor y = record_norm(std::move(bare), {.stats = stats, .addend = residual, .then_relu = has_relu}).out;
   if (!is_recorded(y, residual)) return y;
   const auto backward = [name, has_relu, at = save(has_relu ? y.detach() : Tensor())](const BackwardContext& context) {
     const Tensor& dy = context.grads[0];

@@ -51,6 +51,7 @@ Tensor clip_grad_norm(const std::vector<Tensor>& parameters, double max_norm) {
   if (clipped.empty()) return zeros({}, options);
 
   std::vector<backend::ClipTarget> targets;
+  targets.reserve(grads.size());
   for (const Tensor& grad : grads)
     targets.push_back({array_of(grad), grad.numel(), targets.empty() ? 0 : end_chunk(targets.back())});
   Tensor norm = empty({}, options);

@@ -14,7 +14,7 @@ endif()
 
 message(STATUS "Norma: attention and convolutions use cuDNN")
 cmake_path(GET NORMA_CUDNN_LIBRARY PARENT_PATH folder)
-add_library(norma_cudnn OBJECT attention.cpp convolution.cpp plan.cpp session.cpp)
+add_library(norma_cudnn OBJECT attention.cpp convolution.cpp plan.cpp)
 norma_set_cuda_options(norma_cudnn)
 norma_join_sources(norma_cudnn)
 # The frontend takes minutes to optimise, and little of it runs once a plan is built.

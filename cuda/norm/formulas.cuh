@@ -1,5 +1,4 @@
-// The norms' arithmetic on one pack. `c` gives each element's coefficients, as c.stats(e), c.weight(e) and c.bias(e).
-// `padded` has a bit for each element that is padding.
+// The norms' arithmetic on one pack. `padded` has a bit for each element that is padding.
 #pragma once
 
 #include "core/backend/math.hpp"
@@ -70,13 +69,8 @@ NORMA_DEVICE Sums sum_over(ThreadGroup& threads, Sums sums) {
 template <class Config, int V>
 struct RowCoefficients {
   using Acc = typename Config::Acc;
-  StatsOf<Config> all_stats;
+  StatsOf<Config> stats;
   Pack<Acc, V> weights, biases, inverse_weights;
-
-  NORMA_DEVICE const StatsOf<Config>& stats(int /*e*/) const { return all_stats; }
-  NORMA_DEVICE Acc weight(int e) const { return weights[e]; }
-  NORMA_DEVICE Acc bias(int e) const { return biases[e]; }
-  NORMA_DEVICE Acc inverse_weight(int e) const { return inverse_weights[e]; }
 };
 
 /// In f32, this takes four instructions.
@@ -108,26 +102,28 @@ NORMA_DEVICE void add_deviations(DeviationSums<Acc>& sums, Pack<Acc, V> d, Acc s
 }
 
 /// x̂ = (x − mean)·r, or (y − β) / γ if the output was saved in x's place.
-template <class Config, class Acc, int V, class Coefficients>
-NORMA_DEVICE Pack<Acc, V> normalised(const Pack<Acc, V>& x, const Coefficients& c, unsigned padded, const Norm& norm) {
+template <class Config, class Acc, int V>
+NORMA_DEVICE Pack<Acc, V> normalised(const Pack<Acc, V>& x, const RowCoefficients<Config, V>& c, unsigned padded,
+                                     const Norm& norm) {
   Pack<Acc, V> x_hat = make_pack<V>([&](int e) {
     if constexpr (Config::kFromOutput) {
-      return (Config::kCentred ? x[e] - c.bias(e) : x[e]) * c.inverse_weight(e);
+      return (Config::kCentred ? x[e] - c.biases[e] : x[e]) * c.inverse_weights[e];
     } else {
-      const StatsOf<Config>& s = c.stats(e);
+      const StatsOf<Config>& s = c.stats;
       return Config::kCentred ? fma(fma(x[e], s.scale, -s.centre), s.r, -s.residue * s.r) : x[e] * s.scale * s.r;
     }
   });
-  if constexpr (Config::kMaskOrSilu) clear(x_hat, norm.zero_padding || c.stats(0).count == 0 ? padded : 0);
+  if constexpr (Config::kMaskOrSilu) clear(x_hat, norm.zero_padding || c.stats.count == 0 ? padded : 0);
   return x_hat;
 }
 
 /// y = x̂·γ + β, and then SiLU and the mask.
-template <class Config, class Acc, int V, class Coefficients>
-NORMA_DEVICE Pack<Acc, V> output_of(const Pack<Acc, V>& x, const Coefficients& c, unsigned padded, const Norm& norm) {
+template <class Config, class Acc, int V>
+NORMA_DEVICE Pack<Acc, V> output_of(const Pack<Acc, V>& x, const RowCoefficients<Config, V>& c, unsigned padded,
+                                    const Norm& norm) {
   Pack<Acc, V> y = normalised<Config>(x, c, padded, norm);
   if constexpr (Config::kStep == Step::round) y = widen<Acc, typename Config::In, V>(narrow<typename Config::In>(y));
-  each_element<V>([&](int e) { y[e] = Config::kCentred ? fma(y[e], c.weight(e), c.bias(e)) : y[e] * c.weight(e); });
+  each_element<V>([&](int e) { y[e] = Config::kCentred ? fma(y[e], c.weights[e], c.biases[e]) : y[e] * c.weights[e]; });
   if constexpr (Config::kMaskOrSilu) {
     if (norm.silu) each_element<V>([&](int e) { y[e] *= quick_sigmoid(y[e]); });
     clear(y, norm.zero_padding ? padded : 0);
@@ -147,9 +143,9 @@ struct GradInputs {
   }
 };
 
-template <class Config, class Acc, int V, class Coefficients>
-NORMA_DEVICE GradInputs<Acc, V> grad_inputs_of(const Pack<Acc, V>& x, Pack<Acc, V> dy, const Coefficients& c,
-                                               unsigned padded, const Norm& norm) {
+template <class Config, class Acc, int V>
+NORMA_DEVICE GradInputs<Acc, V> grad_inputs_of(const Pack<Acc, V>& x, Pack<Acc, V> dy,
+                                               const RowCoefficients<Config, V>& c, unsigned padded, const Norm& norm) {
   Pack<Acc, V> x_hat = normalised<Config>(x, c, padded, norm);
   if constexpr (Config::kMaskOrSilu) {
     // Padding may hold anything, and 0·NaN is NaN.
@@ -157,7 +153,7 @@ NORMA_DEVICE GradInputs<Acc, V> grad_inputs_of(const Pack<Acc, V>& x, Pack<Acc, 
     clear(dy, norm.zero_padding ? padded : 0);
     if (norm.silu) {
       each_element<V>([&](int e) {
-        const Acc z = fma(x_hat[e], c.weight(e), c.bias(e));
+        const Acc z = fma(x_hat[e], c.weights[e], c.biases[e]);
         dy[e] *= silu_slope(z, quick_sigmoid(z));
       });
     }
@@ -170,23 +166,6 @@ template <class Config, class Acc>
 NORMA_DEVICE Acc input_grad_of(Acc g, Acc x_hat, DxTerms<Acc> terms, const StatsOf<Config>& stats,
                                bool padded = false) {
   return (padded ? g : fma(-x_hat, terms.slope, Config::kCentred ? g - terms.offset : g)) * stats.r * stats.scale;
-}
-
-/// dx = r·(g − offset − x̂·slope), with g = dy·γ. `dx_terms(e)` gives the DxTerms of an element's group.
-template <class Config, class Acc, int V, class Coefficients, class TermsOfElement>
-NORMA_DEVICE Pack<Acc, V> input_grad_of(const GradInputs<Acc, V>& inputs, const Coefficients& c,
-                                        TermsOfElement dx_terms, unsigned padded, const Norm& norm) {
-  const Pack<Acc, V> g = make_pack<V>([&](int e) { return rounded_product(inputs.dy[e], c.weight(e)); });
-  Pack<Acc, V> dx = make_pack<V>([&](int e) {
-    const auto [offset, slope] = dx_terms(e);
-    return fma(-inputs.x_hat[e], slope, Config::kCentred ? g[e] - offset : g[e]);
-  });
-  // A padded element has no part in the statistics.
-  if (Config::kMaskOrSilu && padded != 0)
-    each_element<V>([&](int e) { dx[e] = (padded >> e & 1) != 0 ? g[e] : dx[e]; });
-  each_element<V>([&](int e) { dx[e] = dx[e] * c.stats(e).r * c.stats(e).scale; });
-  if constexpr (Config::kMaskOrSilu) clear(dx, norm.zero_padding || c.stats(0).count == 0 ? padded : 0);
-  return dx;
 }
 
 }  // namespace norma::gpu

@@ -55,22 +55,23 @@ NORMA_DEVICE void sum_parameter_grads(const ParameterSums& plan, unsigned block,
   if (dbias) dbias.store_float(first_parameter + threads.index(), total.g);
 }
 
-/// The small kernel that ends most backward passes.
+/// The small kernel that ends most backward passes. It may add up those of a first pass `beside` the second one, which
+/// has waited for them before it lets this kernel start. Only the kernels after this one then need it to wait.
 template <class Acc>
 __global__ void __launch_bounds__(kMaxThreads)
-    sum_partials(const __grid_constant__ ParameterSums plan, const Acc* dweights, const Acc* dbiases, Array dweight,
-                 Array dbias) {
-  wait_for_earlier_kernels();
-  sum_parameter_grads<Acc>(plan, blockIdx.x, dweight, dbias, [&](int64_t index) {
+    sum_partials(const __grid_constant__ ParameterSums plan, Affine<Array> partials, Affine<Array> grads, bool beside) {
+  beside ? let_next_kernel_start() : wait_for_earlier_kernels();
+  sum_parameter_grads<Acc>(plan, blockIdx.x, grads.weight, grads.bias, [&](int64_t index) {
     return [&, index](int64_t first, int i, bool present) {
       const int64_t pitch = plan.count * plan.inner, at = first * pitch + index, step = plan.z * pitch;
-      const auto term = [&](const Acc* partials) {
-        const Acc* address = keep_in_register(partials + at + i * step);  // else the load gets a branch
-        return present & (partials != nullptr) ? *address : 0;
+      const auto term = [&](Array terms) {
+        const Acc* address = keep_in_register(terms.as<Acc>() + at + i * step);  // else the load gets a branch
+        return present & (terms.data != nullptr) ? __ldcg(address) : 0;
       };
-      return GradSums<Acc>{term(dbiases), term(dweights)};
+      return GradSums<Acc>{term(partials.bias), term(partials.weight)};
     };
   });
+  if (beside && blockIdx.x == 0) wait_for_earlier_results();
 }
 
 /// The block's threads lie in rows of `across`, a power of two. This adds up each column of them, and calls

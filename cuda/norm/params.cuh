@@ -70,8 +70,8 @@ struct NormParams {
 template <class Job, class AnyPlan>
 using NormKernel = void (*)(NormParams<Job, AnyPlan>);
 
-/// These find the row kernel for a plan. They are compiled in rows/instances, in a file for each dtype.
-template <class In, class Job, class Out = In>
+/// These find the row kernel for a plan. cuda/CMakeLists.txt compiles them in a unit for each dtype.
+template <class Job, class In, class Out = In>
 struct RowKernels {
   static NormKernel<Job, RowPlan> find(const Job& job, const RowPlan& plan);
 };

@@ -95,11 +95,12 @@ Array partial_grad_of(Queue& queue, const ParameterPlan& plan, Array grad) {
 }
 
 template <class Acc>
-void sum_partial_grads(Queue& queue, const ParameterPlan& plan, Affine<Array> partials, Affine<Array> grads) {
+void sum_partial_grads(Queue& queue, const ParameterPlan& plan, Affine<Array> partials, Affine<Array> grads,
+                       bool beside = false) {
   if (!has_partial_grads(plan) || (!grads.weight && !grads.bias)) return;
   const ParameterSums& sums = plan.sums;
-  if (sizeof(Acc) == 4 && sums.inner == 1 && sums.rows <= PartialRows::kMostRows && sums.rows >= PartialRows::kDown &&
-      sums.count % 4 == 0 && sums.count < 1 << 20) {
+  if (!beside && sizeof(Acc) == 4 && sums.inner == 1 && sums.rows <= PartialRows::kMostRows &&
+      sums.rows >= PartialRows::kDown && sums.count % 4 == 0 && sums.count < 1 << 20) {
     if (!grads.weight) std::swap(grads.weight, grads.bias), std::swap(partials.weight, partials.bias);
     const int packs = static_cast<int>(sums.count / 4), blocks = ceil_div(packs, PartialRows::kAcross);
     return launch(
@@ -112,7 +113,7 @@ void sum_partial_grads(Queue& queue, const ParameterPlan& plan, Affine<Array> pa
          {grads.weight, grads.bias}});
   }
   launch(queue, sum_partials<Acc>, {sums.blocks, dim3(sums.x * sums.y * sums.z), sums.shared_bytes, Start::early}, sums,
-         partials.weight.as<Acc>(), partials.bias.as<Acc>(), grads.weight, grads.bias);
+         partials, grads, beside);
 }
 
 inline Problem problem_of(Queue& queue, const Norm& norm, const Pass& pass) {

@@ -9,6 +9,7 @@
 namespace norma::gpu {
 namespace {
 
+constexpr const SoftmaxPolicy& policy = kSoftmaxPolicy;
 constexpr int kMostThreads = 1024;
 /// Shared memory has the ThreadGroup's scratch, the block's partial for its cluster, and then the packs.
 constexpr int kPacksOffset = kThreadGroupSharedBytes + kLineBytes;
@@ -215,8 +216,7 @@ int thread_group_for(int64_t count) {
 
 int inputs_of(const Softmax& job) { return reads_rows_of_dy(job.op) ? 2 : 1; }
 
-int slices_for(const Softmax& job, int64_t row_packs, const DeviceProperties& device, const SoftmaxPolicy& policy,
-               int largest_cluster) {
+int slices_for(const Softmax& job, int64_t row_packs, const DeviceProperties& device, int largest_cluster) {
   const int64_t short_slices = ceil_div<int64_t>(row_packs, policy.threads * policy.packs);
   if (job.op == SoftmaxOp::cross_entropy_grad) return static_cast<int>(std::min<int64_t>(short_slices, kMostThreads));
   if (!has_clusters(device)) return 1;
@@ -227,11 +227,10 @@ int slices_for(const Softmax& job, int64_t row_packs, const DeviceProperties& de
   return threads_for(wanted, kPortableCluster);
 }
 
-RowPlan plan_rows(const Softmax& job, const DeviceProperties& device, const SoftmaxPolicy& policy,
-                  int largest_cluster) {
+RowPlan plan_rows(const Softmax& job, const DeviceProperties& device, int largest_cluster) {
   if (job.width <= policy.short_row) return {thread_group_for(job.width)};
   const int64_t row_bytes = job.width * size_of(job.x.dtype), row_packs = ceil_div(row_bytes, kPackBytes);
-  RowPlan plan{.slices = slices_for(job, row_packs, device, policy, largest_cluster)};
+  RowPlan plan{.slices = slices_for(job, row_packs, device, largest_cluster)};
   const int64_t slice = ceil_div(row_packs, plan.slices);
   const int64_t packs =
       std::clamp<int64_t>(job.rows * row_packs / (device.sm_count * policy.threads_to_fill_sm), 1, policy.packs);
@@ -264,8 +263,8 @@ Grid grid_of(const Softmax& job, const RowPlan& plan, int block_threads, int64_t
 
 using SoftmaxKernel = void (*)(Softmax, RowPlan, Loss*, Fault*);
 
-void mean_loss(Queue& queue, const Softmax& job, SoftmaxKernel kernel, const SoftmaxPolicy& policy) {
-  RowPlan plan = plan_rows(job, queue.properties(), policy, kPortableCluster);
+void mean_loss(Queue& queue, const Softmax& job, SoftmaxKernel kernel) {
+  RowPlan plan = plan_rows(job, queue.properties(), kPortableCluster);
   Grid grid = grid_of(job, plan, policy.block_threads, policy.most_partial_losses);
   if (job.rows * job.width <= policy.logits_of_one_block) {
     const int threads = policy.one_block_threads;
@@ -279,23 +278,21 @@ void mean_loss(Queue& queue, const Softmax& job, SoftmaxKernel kernel, const Sof
   launch(queue, mean_loss_kernel, starting_early(grid_of_thread_groups(1, kMostThreads)), job, losses, grid.blocks);
 }
 
-void run_softmax(Queue& queue, const Softmax& job, const SoftmaxPolicy& policy) {
+}  // namespace
+
+void softmax(Queue& queue, const Softmax& job) {
   SoftmaxKernel kernel = nullptr;
   with_float_type(job.x.dtype, [&](auto type) {
     with_softmax_op(job.op, [&](auto op) { kernel = softmax_kernel<decltype(type), decltype(op)::value>; });
   });
-  if (job.op == SoftmaxOp::cross_entropy) return mean_loss(queue, job, kernel, policy);
+  if (job.op == SoftmaxOp::cross_entropy) return mean_loss(queue, job, kernel);
   for (const int largest_cluster : {kLargestCluster, kPortableCluster}) {
-    const RowPlan plan = plan_rows(job, queue.properties(), policy, largest_cluster);
+    const RowPlan plan = plan_rows(job, queue.properties(), largest_cluster);
     const Grid grid = grid_of(job, plan, policy.block_threads, kMaxBlocks);
     if (grid.cluster <= kPortableCluster || allow_large_cluster(queue, kernel, grid)) {
       return launch(queue, kernel, grid, job, plan, nullptr, nullptr);
     }
   }
 }
-
-}  // namespace
-
-void softmax(Queue& queue, const Softmax& job) { run_softmax(queue, job, kSoftmaxPolicy); }
 
 }  // namespace norma::gpu

@@ -16,10 +16,9 @@ bool allow_large_cluster(const Queue& queue, void (*kernel)(Parameters...), cons
   cudaLaunchAttribute attribute = cluster_attribute(grid.cluster);
   const cudaLaunchConfig_t config{dim3(grid.cluster), grid.threads, static_cast<std::size_t>(grid.shared_bytes),
                                   queue.stream(),     &attribute,   1};
-  const int most_shared = queue.properties().shared_per_block;
+  queue.allow_shared_memory(reinterpret_cast<const void*>(kernel));
   int clusters = 0;
-  if (cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared) != cudaSuccess ||
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1) != cudaSuccess ||
+  if (cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1) != cudaSuccess ||
       cudaOccupancyMaxActiveClusters(&clusters, kernel, &config) != cudaSuccess) {
     cudaGetLastError();  // a refusal is an answer, and no error for a later call to find
   }

@@ -2,7 +2,6 @@
 
 #include "core/base/fail.hpp"
 #include "cuda/cudnn/cudnn.hpp"
-#include "cuda/runtime/capture.hpp"
 #include "cuda/runtime/jobs.hpp"
 #include "cuda/runtime/known_faults.hpp"
 #include "cuda/runtime/timeline.hpp"

@@ -1,8 +1,7 @@
-#include "cuda/runtime/capture.hpp"
-
 #include <exception>
 
 #include "core/base/fail.hpp"
+#include "cuda/runtime/jobs.hpp"
 
 namespace norma::gpu {
 namespace {

@@ -9,7 +9,6 @@
 #include "core/backend/allocator.hpp"
 #include "core/backend/fault.hpp"
 #include "core/backend/gemm.hpp"
-#include "core/backend/workspace.hpp"
 #include "cuda/runtime/device_properties.hpp"
 
 namespace norma::gpu {

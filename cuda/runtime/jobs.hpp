@@ -29,6 +29,8 @@ struct Windows;
 
 namespace norma::gpu {
 
+/// As a CUDA graph. Each launch goes to the stream that the calling thread has at that time.
+std::function<void()> capture(Context& context, const std::function<void()>& body);
 void map(Queue& queue, const Map& job);
 void reduce(Queue& queue, const Reduce& job);
 bool sum_slopes(Queue& queue, const SlopeSums& job);

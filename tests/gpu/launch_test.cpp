@@ -41,6 +41,7 @@ GPU_TEST("launches: three for clip_grad_norm in a capture of the user's, and one
     for (int i = 0; i < count; ++i) {
       parameters.push_back(ones(1 + 50 * i, {i % 2 == 0 ? DType::f32 : DType::bf16, Device::cuda()}));
       parameters.back().set_grad(parameters.back().clone());
+      CHECK(parameters.back().grad().data_ptr() != nullptr);  // so the run before the capture defers no factor
       named[std::to_string(i)] = parameters.back();
     }
     CHECK(launches_of([&] { optim::clip_grad_norm(parameters, 1); }) == 3);

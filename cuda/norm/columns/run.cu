@@ -7,22 +7,6 @@
 namespace norma::gpu {
 namespace {
 
-/// Adds up the partial gradients of a first pass while the second one runs. That one has waited for them before it
-/// lets this kernel start, so only the kernels after this one need it to wait.
-template <class Acc>
-__global__ void __launch_bounds__(kMaxThreads)
-    sum_beside_second_pass(const __grid_constant__ ParameterSums plan, Affine<Array> partials, Affine<Array> grads) {
-  let_next_kernel_start();
-  sum_parameter_grads<Acc>(plan, blockIdx.x, grads.weight, grads.bias, [&](int64_t index) {
-    return [&, index](int64_t first, int i, bool present) {
-      const int64_t at = (first + (present ? i * plan.z : 0)) * plan.count + index;
-      const auto term = [&](Array terms) { return terms && present ? __ldcg(terms.as<Acc>() + at) : 0; };
-      return GradSums<Acc>{term(partials.bias), term(partials.weight)};
-    };
-  });
-  if (blockIdx.x == 0) wait_for_earlier_results();
-}
-
 /// From the gradients of each sample's weight and bias to those of the job. The threads of a group share a channel.
 template <class Acc>
 __global__ void modulation_grads(const __grid_constant__ NormBackward job, const Acc* dweights, const Acc* dbiases,
@@ -68,12 +52,8 @@ void run_backward(Queue& queue, const NormBackward& job) {
   params.dweight = partial_grad_of<Acc>(queue, parameters, job.dweight);
   params.dbias = partial_grad_of<Acc>(queue, parameters, job.dbias);
   run_sweeps<Acc>(queue, params);
-  const Affine<Array> partials{params.dweight, params.dbias}, grads{job.dweight, job.dbias};
-  if (params.plan.strategy != Strategy::two_pass || !has_partial_grads(parameters) || !(job.dweight || job.dbias))
-    return sum_partial_grads<Acc>(queue, parameters, partials, grads);
-  const ParameterSums& sums = parameters.sums;
-  launch(queue, sum_beside_second_pass<Acc>, {sums.blocks, dim3(sums.y * sums.z), sums.shared_bytes, Start::early},
-         sums, partials, grads);
+  sum_partial_grads<Acc>(queue, parameters, {params.dweight, params.dbias}, {job.dweight, job.dbias},
+                         params.plan.strategy == Strategy::two_pass);
 }
 
 }  // namespace

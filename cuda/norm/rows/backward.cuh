@@ -32,7 +32,7 @@ class RowBackward : public RowWorker<Config, NormBackward> {
     if (this->is_present() && this->is(Phase::apply))
       dx_terms_ = static_cast<const DxTerms<Acc>*>(params.dx_terms)[chunk.row];
     this->load_channel();
-    coefficients.all_stats = saved.get(job);
+    coefficients.stats = saved.get(job);
   }
   NORMA_DEVICE void after_loads() const {
     tile.template look_ahead<In>(job.x);
@@ -48,7 +48,7 @@ class RowBackward : public RowWorker<Config, NormBackward> {
     if (!plan.parameters.per_group) {
       const bool writes = chunk.lanes.rank() == 0 && chunk.segment < plan.tiling.segments && this->is_present();
       const int64_t partial = chunk.row * plan.tiling.segments * plan.tiling.chunks_per_segment + chunk.index;
-      sums = store_partial_grads<Config::kCentred>(params, sum_over<Config>(chunk.lanes, sums), coefficients.weight(0),
+      sums = store_partial_grads<Config::kCentred>(params, sum_over<Config>(chunk.lanes, sums), coefficients.weights[0],
                                                    partial, writes);
       if (!writes) sums = {0, 0};
     }
@@ -61,9 +61,9 @@ class RowBackward : public RowWorker<Config, NormBackward> {
       // Asking for slice 0 would mean the same, but the masked kernel would then spill that in a worse place.
       const bool writes = this->leads() && chunk.index == 0;
       if (plan.parameters.per_group) {
-        sums = store_partial_grads<Config::kCentred>(params, sums, coefficients.weight(0), chunk.row, writes);
+        sums = store_partial_grads<Config::kCentred>(params, sums, coefficients.weights[0], chunk.row, writes);
       }
-      dx_terms_ = coefficients.all_stats.dx_terms(sums, job);
+      dx_terms_ = coefficients.stats.dx_terms(sums, job);
     }
     if (job.dx == nullptr) return;
     const RowTensor& result = params.tensors.outputs[0];
@@ -71,8 +71,16 @@ class RowBackward : public RowWorker<Config, NormBackward> {
                        ? keep_in_register(result.strided_row<In>(chunk.row) + chunk.origin)
                        : tile.template start_in<In>(job.dx);
     chunk.each_pack(tile, [&](int at, unsigned valid) {
-      const auto of_element = [&](int) { return dx_terms_; };
-      auto grad = input_grad_of<Config>(inputs_at(at), coefficients, of_element, this->padded(at), job);
+      const GradInputs<Acc, V> inputs = inputs_at(at);
+      const unsigned padded = this->padded(at);
+      const auto with_padding = [&](unsigned bits) {
+        return make_pack<V>([&](int e) {
+          const Acc g = rounded_product(inputs.dy[e], coefficients.weights[e]);
+          return input_grad_of<Config>(g, inputs.x_hat[e], dx_terms_, coefficients.stats, (bits >> e & 1) != 0);
+        });
+      };
+      auto grad = padded == 0 ? with_padding(0) : with_padding(padded);
+      clear(grad, job.zero_padding || coefficients.stats.count == 0 ? padded : 0);
       if (!Config::kMaskOrSilu && job.dsum != nullptr) {
         const auto dsum = tile.template staged<Acc, In>(kStagedDsum, at);
         each_element<V>([&](int e) { grad[e] += dsum[e]; });

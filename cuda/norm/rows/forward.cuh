@@ -46,7 +46,7 @@ class RowForward : public RowWorker<Config, NormForward> {
         request_parameters(ahead_[i], first + i * pack_stride());
       });
     }
-    if (this->is(Phase::apply)) coefficients.all_stats = saved.get(job);
+    if (this->is(Phase::apply)) coefficients.stats = saved.get(job);
   }
 
   NORMA_DEVICE void after_loads() const {
@@ -60,8 +60,8 @@ class RowForward : public RowWorker<Config, NormForward> {
 
   NORMA_DEVICE void apply(const Partial& moments) {
     if (this->is(Phase::both)) {
-      coefficients.all_stats = StatsOf<Config>::of(moments, job);
-      if (this->leads() && this->task.slice == 0) coefficients.all_stats.save(job.stats, chunk.row, job);
+      coefficients.stats = StatsOf<Config>::of(moments, job);
+      if (this->leads() && this->task.slice == 0) coefficients.stats.save(job.stats, chunk.row, job);
     }
     Out* const y = tile.template start_in<Out>(job.y);
     if constexpr (Config::kByElement) {

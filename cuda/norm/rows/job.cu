@@ -109,7 +109,7 @@ bool run_forward(Queue& queue, const NormJob& job, Step step) {
   tensors.has_narrow_branch = is_narrow(job, Role::x);
   NormForward forward = job.forward();
   if (job.has(Role::rounded)) tensors.wide_y = std::exchange(forward.y, job.tensors[Role::rounded].data);
-  if (fits) run_rows(queue, forward, {pass_of(job, step, false), tensors});
+  if (fits) run_rows(queue, forward, pass_of(job, step, false), tensors);
   return fits;
 }
 
@@ -129,7 +129,7 @@ bool run_backward(Queue& queue, const NormJob& job, Step step) {
   } else if (step == Step::add || step == Step::scaled_add) {
     tensors.outputs[0] = rows(Role::dresidual), tensors.outputs[1] = rows(Role::dx);
   }
-  if (fits) run_rows(queue, job.backward(), {pass_of(job, step, true), tensors});
+  if (fits) run_rows(queue, job.backward(), pass_of(job, step, true), tensors);
   return fits;
 }
 

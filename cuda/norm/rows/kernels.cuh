@@ -60,8 +60,8 @@ NormKernel<Job, RowPlan> row_kernel_in_form(const Job& job, const RowPlan& plan)
   return row_kernel<Job, In, Out, Around, Extras::none, Form::any>(job, plan);
 }
 
-template <class In, class Job, class Out>
-NormKernel<Job, RowPlan> RowKernels<In, Job, Out>::find(const Job& job, const RowPlan& plan) {
+template <class Job, class In, class Out>
+NormKernel<Job, RowPlan> RowKernels<Job, In, Out>::find(const Job& job, const RowPlan& plan) {
   if constexpr (std::is_same_v<In, Out>) {
     if constexpr (!std::is_same_v<In, double>) {
       if constexpr (!kIsBackward<Job>) {

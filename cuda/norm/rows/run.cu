@@ -13,7 +13,7 @@ NormKernel<Job, RowPlan> find_kernel(const Job& job, const RowPlan& plan) {
     if constexpr (kIsBackward<Job>) {
       if (plan.persistent.enabled) return PersistentKernels<In, Out>::find(job, plan);
     }
-    return RowKernels<In, Job, Out>::find(job, plan);
+    return RowKernels<Job, In, Out>::find(job, plan);
   };
   if constexpr (std::is_same_v<In, float>) {
     if (job.y_dtype == DType::f16) return with_result(F16{});
@@ -89,19 +89,18 @@ void run_launches(Queue& queue, RowParams<Job>& params, Affine<Array> branch_gra
 }  // namespace
 
 template <class Job>
-void run_rows(Queue& queue, const Job& job, const RowExtras& extras) {
-  Problem problem = problem_of(queue, job, extras.pass);
+void run_rows(Queue& queue, const Job& job, Pass pass, const RowTensors& tensors) {
   const auto is_there = [](const RowTensor& tensor) { return tensor.data != nullptr; };
-  problem.pass.tensors_moved = static_cast<int>(std::ranges::count_if(extras.tensors.inputs, is_there) +
-                                                std::ranges::count_if(extras.tensors.outputs, is_there));
-  auto params = params_for<RowParams<Job>>(queue, job, plan_rows(problem));
-  params.tensors = extras.tensors;
+  pass.tensors_moved = static_cast<int>(std::ranges::count_if(tensors.inputs, is_there) +
+                                        std::ranges::count_if(tensors.outputs, is_there));
+  auto params = params_for<RowParams<Job>>(queue, job, plan_rows(problem_of(queue, job, pass)));
+  params.tensors = tensors;
   with_wide_float_type(job.x_dtype, [&]<class Acc>(Acc /*type*/) {
-    run_launches<Acc>(queue, params, {extras.tensors.dbranch_scale, extras.tensors.branch_sums});
+    run_launches<Acc>(queue, params, {tensors.dbranch_scale, tensors.branch_sums});
   });
 }
 
-template void run_rows(Queue& queue, const NormForward& job, const RowExtras& extras);
-template void run_rows(Queue& queue, const NormBackward& job, const RowExtras& extras);
+template void run_rows(Queue& queue, const NormForward& job, Pass pass, const RowTensors& tensors);
+template void run_rows(Queue& queue, const NormBackward& job, Pass pass, const RowTensors& tensors);
 
 }  // namespace norma::gpu

@@ -8,15 +8,9 @@
 
 namespace norma::gpu {
 
-/// What a row kernel needs beside its NormForward or NormBackward.
-struct RowExtras {
-  Pass pass;
-  RowTensors tensors;
-};
-
 /// False, with nothing done, if no kernel has the job's steps.
 bool run_rows(Queue& queue, const NormJob& job);
 template <class Job>
-void run_rows(Queue& queue, const Job& job, const RowExtras& extras);
+void run_rows(Queue& queue, const Job& job, Pass pass, const RowTensors& tensors);
 
 }  // namespace norma::gpu
