@@ -1,6 +1,7 @@
 // The module norma_torch._C. An eager call comes straight here, since `torch.ops` would take as long as a small norm.
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
@@ -39,6 +40,7 @@ c10::IValue converted(PyObject* value, int index) {
     return sizes;
   }
   if (index == Call::kind && PyUnicode_CheckExact(value)) return std::string_view(PyUnicode_AsUTF8(value));
+  if (index == Call::out_dtype && THPDtype_Check(value)) return reinterpret_cast<THPDtype*>(value)->scalar_type;
   return torch::jit::toIValue(value, arguments()[index].real_type());
 }
 

@@ -39,6 +39,8 @@ def read_dtype(x: Tensor, use: Use, usual: torch.dtype) -> torch.dtype:
 
 
 def _autocast_dtype(name: str, x: Tensor, use: Use) -> torch.dtype:
+    if use.layer is None and x.dtype is torch.float32:  # the usual case, which a step that the host limits can feel
+        return torch.float32
     device = "cuda" if x.is_cuda else "cpu"
     is_widened = (name, device) in _WIDENED and x.dtype is not torch.float64 and torch.is_autocast_enabled(device)
     return read_dtype(x, use, torch.float32 if is_widened else x.dtype)
