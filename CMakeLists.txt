@@ -36,7 +36,7 @@ file(GLOB cold_sources RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS
   core/base/*.cpp core/capture/*.cpp core/io/*.cpp core/ops/attention/*.cpp core/optim/*.cpp layers/*.cpp)
 list(APPEND cold_sources core/autograd/differences.cpp core/autograd/gradcheck.cpp core/norm/composed.cpp
   core/tensor/print.cpp)
-foreach(name axes composed_elementwise composed_reductions create cumsum curvature gather linear_cross_entropy pairs resize sort)
+foreach(name axes composed_elementwise composed_reductions create cumsum curvature linear_cross_entropy pairs resize sort)
   list(APPEND cold_sources core/ops/${name}.cpp)
 endforeach()
 list(REMOVE_ITEM sources ${cold_sources} ${NORMA_CPU_KERNEL_SOURCES} core/backend/no_cuda.cpp)

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/base/setting.hpp"
 #include "core/tensor/tensor_impl.hpp"
 
 namespace norma::detail {
@@ -23,11 +24,9 @@ class Collector final : public nn::Visitor {
   }
   void optional(std::string_view name) override { inventory_.optional_names.insert(full(name)); }
   void module(std::string_view name, nn::Module& child) override {
-    const std::string outer = prefix_;
-    if (!name.empty()) prefix_ = full(name) + ".";
+    const Setting inside(prefix_, name.empty() ? prefix_ : full(name) + ".");
     inventory_.modules.push_back(&child);
     child.visit(*this);
-    prefix_ = outer;
   }
 
  private:

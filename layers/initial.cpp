@@ -31,14 +31,10 @@ Tensor random_parameter(backend::Sequence sequence, const Shape& shape, double s
   return parameter;
 }
 
-void require_spread(std::string_view op, std::string_view name, double value) {
-  if (!(value >= 0) || std::isinf(value)) fail("{}: {} is {}, but needs to be finite and 0 or more", op, name, value);
-}
-
 }  // namespace
 
 detail::BuildScope::BuildScope(const nn::BuildOptions& options) {
-  if (!is_floating(options.dtype)) fail("build_module: got dtype {}, but needs f64, f32, f16 or bf16", options.dtype);
+  require_floating_dtype("build_module", options.dtype);
   outer_ = std::exchange(build_options, options);
   outer_reads_unloaded_ = std::exchange(unloaded_reads(), {.are_allowed = true}).are_allowed;
 }
@@ -58,12 +54,12 @@ void detail::BuildScope::finish(nn::Module& model) {
 }
 
 Tensor uniform_parameter(const Shape& shape, double bound) {
-  require_spread("uniform_parameter", "the bound", bound);
+  detail::checked_non_negative("uniform_parameter", "the bound", bound);
   return random_parameter(backend::Sequence::uniform, shape, 2 * bound, bound);
 }
 
 Tensor normal_parameter(const Shape& shape, double deviation) {
-  require_spread("normal_parameter", "the deviation", deviation);
+  detail::checked_non_negative("normal_parameter", "the deviation", deviation);
   return random_parameter(backend::Sequence::normal, shape, deviation, 0);
 }
 

@@ -1,6 +1,5 @@
 #include "layers/loading.hpp"
 
-#include <algorithm>
 #include <norma/ops.hpp>
 
 #include "core/tensor/tensor_impl.hpp"
@@ -8,7 +7,12 @@
 namespace norma::detail {
 namespace {
 
-using Assignment = Loading::Assignment;
+/// A tensor of the module, and the entry of the state that it takes its values from.
+struct Assignment {
+  Tensor target;
+  std::string key;
+  Tensor source;
+};
 
 /// Whether two sources would give their target different values. NaN equals NaN here.
 bool contradict(const Assignment& first, const Assignment& second) {
@@ -53,33 +57,53 @@ StateDict stripped_entries(std::string_view op, const StateDict& state, const nn
   return entries;
 }
 
+void assign_all(std::vector<Assignment> assignments, bool shares) {
+  // One of this module's own tensors may be overwritten before it is read.
+  std::set<const Storage*> overwritten;
+  for (const Assignment& match : assignments) overwritten.insert(match.target.impl().storage.get());
+  for (auto& [target, key, source] : assignments) {
+    if (overwritten.contains(source.impl().storage.get())) source = copy_of(source, source.options());
+  }
+  std::set<const Storage*> shared;  // each by one tensor only, or loading would tie weights
+  for (auto& [target, key, source] : assignments) {
+    const bool fits = source.dtype() == target.dtype() && source.device() == target.device() && source.is_contiguous();
+    if (shares && fits && shared.insert(source.impl().storage.get()).second) {
+      rebind(target, source);
+    } else {
+      target.copy_from(source);
+    }
+  }
+}
+
 }  // namespace
 
-Loading::Loading(std::string_view op, nn::Module& module, const StateDict& state, const nn::LoadOptions& options)
-    : shares_(options.share) {
+nn::LoadResult load_module(std::string_view op, nn::Module& module, const StateDict& state,
+                           const nn::LoadOptions& options, const std::function<void()>& after_checks) {
   FlatModule flat(module);
   std::erase_if(flat.entries, [&](const FlatModule::Entry& entry) {
     return entry.role == FlatModule::Role::unsaved_buffer || is_chosen(options.skip, {entry.name});
   });
   StateDict unused = stripped_entries(op, state, options);
+  std::vector<Assignment> assignments;
+  nn::LoadResult result;
   std::set<const TensorImpl*> given;
   std::vector<std::string> problems;
   for (const auto& [name, target, role, repeats] : flat.entries) {
     auto found = unused.extract(name);
     if (found.empty() && flat.other_names.contains(name)) found = unused.extract(flat.other_names[name]);
     if (found.empty() || !found.mapped().defined()) continue;
-    const Assignment& match = assignments_.emplace_back(Assignment{target, found.key(), found.mapped()});
+    const Assignment& match = assignments.emplace_back(Assignment{target, found.key(), found.mapped()});
     given.insert(&target.impl());
     if (match.source.shape() == target.shape()) continue;
     problems.push_back(fmt::format("{:?} has shape {}, but needs {}", match.key, match.source.shape(), target.shape()));
   }
   for (const auto& [name, target, role, repeats] : flat.entries) {
     if (given.contains(&target.impl()) || flat.optional_names.contains(name)) continue;
-    result_.missing.push_back(name);
+    result.missing.push_back(name);
     if (options.strict) problems.push_back(fmt::format("{:?} is missing", name));
   }
   for (const auto& [key, tensor] : unused) {
-    result_.unexpected.push_back(key);
+    result.unexpected.push_back(key);
     if (options.strict) problems.push_back(fmt::format("{:?} is unexpected", key));
   }
   if (!problems.empty()) fail("{}: {}", op, fmt::join(problems, "; "));
@@ -89,26 +113,10 @@ Loading::Loading(std::string_view op, nn::Module& module, const StateDict& state
         "into the child that they belong to",
         op, first_key(state), first_key(module.state_dict()));
   }
-  refuse_broken_ties(op, assignments_);
-}
-
-nn::LoadResult Loading::run() && {
-  // One of this module's own tensors may be overwritten before it is read.
-  std::set<const Storage*> overwritten;
-  for (const Assignment& match : assignments_) overwritten.insert(match.target.impl().storage.get());
-  for (auto& [target, key, source] : assignments_) {
-    if (overwritten.contains(source.impl().storage.get())) source = copy_of(source, source.options());
-  }
-  std::set<const Storage*> shared;  // each by one tensor only, or loading would tie weights
-  for (auto& [target, key, source] : assignments_) {
-    const bool fits = source.dtype() == target.dtype() && source.device() == target.device() && source.is_contiguous();
-    if (shares_ && fits && shared.insert(source.impl().storage.get()).second) {
-      rebind(target, source);
-    } else {
-      target.copy_from(source);
-    }
-  }
-  return std::move(result_);
+  refuse_broken_ties(op, assignments);
+  if (after_checks) after_checks();
+  assign_all(std::move(assignments), options.share);
+  return result;
 }
 
 }  // namespace norma::detail

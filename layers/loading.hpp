@@ -1,26 +1,13 @@
 #pragma once
 
+#include <functional>
+
 #include "layers/flat_module.hpp"
 
 namespace norma::detail {
 
-/// The two halves of Module::load_state_dict. The constructor checks everything, and changes nothing.
-class Loading {
- public:
-  Loading(std::string_view op, nn::Module& module, const StateDict& state, const nn::LoadOptions& options);
-  nn::LoadResult run() &&;
-
-  /// A tensor of the module, and the entry of the state that it takes its values from.
-  struct Assignment {
-    Tensor target;
-    std::string key;
-    Tensor source;
-  };
-
- private:
-  std::vector<Assignment> assignments_;
-  nn::LoadResult result_;
-  bool shares_;
-};
+/// Module::load_state_dict. It checks everything, then calls `after_checks`, and only then changes the module.
+nn::LoadResult load_module(std::string_view op, nn::Module& module, const StateDict& state,
+                           const nn::LoadOptions& options, const std::function<void()>& after_checks = {});
 
 }  // namespace norma::detail

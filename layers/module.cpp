@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <norma/nn/module.hpp>
 
 #include "core/autograd/tape.hpp"
@@ -64,13 +63,7 @@ std::vector<Tensor> Module::unlisted_leaves(const Tensor& loss) {
   if (tape == nullptr || !tape->needs_grad(loss)) {
     fail("unlisted_leaves: got a loss with no history, but needs a result of the live tape, before its backward");
   }
-  std::set<const detail::TensorImpl*> known;
-  for (const Tensor& parameter : parameters()) known.insert(&parameter.impl());
-  std::vector<Tensor> unlisted;
-  for (const Tensor& leaf : tape->leaves_of(loss)) {
-    if (known.insert(&leaf.impl()).second) unlisted.push_back(leaf);
-  }
-  return unlisted;
+  return tape->other_leaves_of(loss, parameters());
 }
 
 StateDict Module::state_dict() {
@@ -82,7 +75,7 @@ StateDict Module::state_dict() {
 }
 
 LoadResult Module::load_state_dict(const StateDict& state, const LoadOptions& options) {
-  return detail::Loading("load_state_dict", *this, state, options).run();
+  return detail::load_module("load_state_dict", *this, state, options);
 }
 
 void Module::to(Device device) {
@@ -92,7 +85,7 @@ void Module::to(Device device) {
 }
 
 void Module::to(DType dtype) {
-  if (!is_floating(dtype)) fail("Module::to: got dtype {}, but needs f64, f32, f16 or bf16", dtype);
+  detail::require_floating_dtype("Module::to", dtype);
   for (auto& entry : FlatModule(*this).entries) {
     const DType wanted = entry.role == FlatModule::Role::statistic ? backend::wide_dtype(dtype) : dtype;
     if (entry.tensor.dtype() == wanted || !is_floating(entry.tensor.dtype())) continue;

@@ -40,9 +40,8 @@ Metadata load_training(const std::filesystem::path& path, Module& model, optim::
          path.string(), name);
   }
   Metadata metadata = load_metadata(path);
-  detail::Loading weights("load_training", model, parts["model"], {});
-  optimizer.load_state_dict(parts["optimizer"]);
-  std::move(weights).run();
+  detail::load_module("load_training", model, parts["model"], {},
+                      [&] { optimizer.load_state_dict(parts["optimizer"]); });
   set_rng_state(device_of(model.state_dict()), random["device"]);
   set_rng_state(Device::cpu(), random["cpu"]);
   return metadata;

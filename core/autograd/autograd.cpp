@@ -1,5 +1,6 @@
 // The public side of the tape: its scopes, record(), save(), and a tensor's gradient.
 #include <norma/create.hpp>
+#include <norma/ops/create.hpp>
 #include <utility>
 
 #include "core/autograd/pass.hpp"
@@ -55,9 +56,7 @@ std::vector<Tensor> Tape::gradients(const Tensor& loss, const std::vector<Tensor
   }
   std::vector<Tensor> grads = impl_->backward(loss, unit_grad_of("gradients", loss), options, &inputs);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (grads[i].defined()) continue;
-    grads[i] = detail::empty_in(detail::layout_of(inputs[i]), inputs[i].shape(), inputs[i].options());
-    grads[i].fill(0);
+    if (!grads[i].defined()) grads[i] = ops::zeros_like(inputs[i]);
   }
   return grads;
 }

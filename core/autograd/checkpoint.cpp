@@ -39,15 +39,15 @@ void run_checkpointed(const std::function<void()>& first, std::function<void()> 
   auto repeat = [again = std::move(again), saved = std::move(saved), draws, autocast = scope_state().autocast] {
     for (const Saved& input : saved) (void)input.get();
     const ScopeGuard as_before({.autocast = autocast, .ends_autocast = true});
-    const Draws::Scope repeated(*draws);
+    const Setting repeated = draws->start();
     again();
   };
-  const Draws::Scope kept(*draws);
+  const Setting kept = draws->start();
   tape->checkpoint(first, std::move(repeat));
 }
 
 Tensor TapeImpl::run_once(const std::function<void()>& function, bool is_second) {
-  const CheckpointRun run(is_second);
+  const Setting run = start_checkpoint_run(is_second);
   const Setting inside(activity_, {.in_checkpoint = true});
   function();
   return activity_.last_result;

@@ -37,21 +37,11 @@ void TapeImpl::note_sources(const Tensor& result, std::span<const Tensor> inputs
 
 void TapeImpl::refuse_cuts(const Tensor& output, bool has_loss_scale) const {
   refuse(cut_of(output), "backward");
-  const int64_t root = edge_to(output).slot;
-  if (cuts_.empty() || root < 0) return;
-  std::vector<bool> reached(slots_.size());
-  reached[root] = true;
-  std::size_t edge = edges_.size(), slot = slots_.size(), cut = cuts_.size();
-  for (std::size_t node = nodes_.size(); node-- > 0;) {
-    bool contributes = false;
-    for (; slot > nodes_[node].first_slot; --slot) contributes = contributes || reached[slot - 1];
-    for (; edge > nodes_[node].first_edge; --edge) {
-      if (contributes && edges_[edge - 1].slot >= 0) reached[edges_[edge - 1].slot] = true;
-    }
-    for (; cut > 0 && cuts_[cut - 1].node == node; --cut) {
-      const bool is_mended = has_loss_scale && cuts_[cut - 1].cut == Cut::underflow;
-      if (contributes && !is_mended) refuse(cuts_[cut - 1].cut, nodes_[node].name);
-    }
+  if (cuts_.empty()) return;
+  const std::vector<bool> reached = reached_nodes(output);
+  for (auto input = cuts_.rbegin(); input != cuts_.rend(); ++input) {
+    const bool is_mended = has_loss_scale && input->cut == Cut::underflow;
+    if (reached[input->node] && !is_mended) refuse(input->cut, nodes_[input->node].name);
   }
 }
 

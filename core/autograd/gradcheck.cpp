@@ -49,6 +49,12 @@ struct Variable {
   Values typical_grads;       // their root mean squares
 };
 
+std::vector<Tensor> tensors_of(const std::vector<Variable>& variables) {
+  std::vector<Tensor> tensors(variables.size());
+  std::ranges::transform(variables, tensors.begin(), &Variable::tensor);
+  return tensors;
+}
+
 /// From the best to the worst.
 enum class Verdict { agrees, too_uncertain, not_smooth, not_finite, differs };
 
@@ -122,7 +128,7 @@ class Checker {
  private:
   /// Every call draws the same random numbers, so a function such as dropout can be checked.
   Tensor call() const {
-    const detail::Draws::Scope same(draws_);
+    const detail::Setting same = draws_.start();
     Tensor output = function_(inputs_);
     detail::require_defined("gradcheck", "the result", output);
     if (output.dtype() != DType::f64) {
@@ -154,12 +160,8 @@ class Checker {
 
   Tensor unlisted_leaf() const {
     const Tape tape;
-    const Tensor output = call();
-    for (const Tensor& leaf : detail::recording_tape()->leaves_of(output)) {
-      const auto is_leaf = [&](const Variable& variable) { return &variable.tensor.impl() == &leaf.impl(); };
-      if (std::ranges::none_of(variables_, is_leaf)) return leaf;
-    }
-    return {};
+    const std::vector<Tensor> unlisted = detail::recording_tape()->other_leaves_of(call(), tensors_of(variables_));
+    return unlisted.empty() ? Tensor() : unlisted[0];
   }
 
   /// Why a second call has another result than the first, or nothing if it has the same.
@@ -235,10 +237,7 @@ class Checker {
   void backward(const Direction& mix) {
     Values dy(output_.size());
     for (std::size_t i = 0; i < mix.weights.size(); ++i) dy[mix.first + i] = mix.weights[i];
-    std::vector<Tensor> leaves;
-    leaves.reserve(variables_.size());
-    for (const Variable& variable : variables_) leaves.push_back(variable.tensor);
-    Tape tape(leaves);
+    Tape tape(tensors_of(variables_));
     const Tensor output = call();
     if (output.requires_grad()) tape.backward(output, from_vector(dy, output.shape()).to(output.device()));
     for (Variable& variable : variables_) {
@@ -312,25 +311,21 @@ class Checker {
   }
 
   /// Among failures of one kind, that of a single output says more than that of a mix.
-  bool is_worse(const Comparison& a, const Comparison& b) const {
-    const auto rank = [&](const Comparison& c) {
-      return std::tuple(c.verdict, c.verdict != Verdict::agrees && c.mix < single_outputs_, c.share);
-    };
-    return rank(a) > rank(b);
+  auto badness(const Comparison& c) const {
+    return std::tuple(c.verdict, c.verdict != Verdict::agrees && c.mix < single_outputs_, c.share);
   }
 
   Comparison worst_of(const std::vector<Comparison>& comparisons) const {
-    return *std::min_element(comparisons.begin(), comparisons.end(),
-                             [&](const Comparison& a, const Comparison& b) { return is_worse(a, b); });
+    return std::ranges::max(comparisons, {}, [&](const Comparison& c) { return badness(c); });
   }
 
   void check_along(Variable& variable, const Direction& v) {
     Comparison found = worst_of(compare(variable, v, options_.step, false));
     // The search is dear, so once the gradient is known to be wrong, it is only for what looks worse still.
-    if (found.verdict != Verdict::agrees && (worst_.verdict != Verdict::differs || is_worse(found, worst_))) {
+    if (found.verdict != Verdict::agrees && (worst_.verdict != Verdict::differs || badness(found) > badness(worst_))) {
       found = worst_of(compare(variable, v, options_.step, true));
     }
-    if (worst_variable_ != nullptr && !is_worse(found, worst_)) return;
+    if (worst_variable_ != nullptr && !(badness(found) > badness(worst_))) return;
     worst_ = found;
     worst_variable_ = &variable;
     worst_direction_ = v;
@@ -426,8 +421,7 @@ class Checker {
 /// come from the usual backward pass and its derivatives from a recorded one, so the two have to agree as well.
 GradcheckReport check_second_order(const detail::TensorFunction& function, const std::vector<Tensor>& inputs,
                                    std::vector<Variable> variables, Tensor dy, const GradcheckOptions& options) {
-  std::vector<Tensor> leaves(variables.size());
-  std::ranges::transform(variables, leaves.begin(), &Variable::tensor);
+  const std::vector<Tensor> leaves = tensors_of(variables);
   variables.push_back({"dy", dy.set_requires_grad()});
   const detail::TensorFunction gradients = [&](const std::vector<Tensor>& values) {
     std::optional<Tape> own;

@@ -1,5 +1,4 @@
 // What a recorded backward pass does that the usual one does not.
-#include <algorithm>
 #include <utility>
 
 #include "core/autograd/pass.hpp"

@@ -156,19 +156,31 @@ std::vector<Tensor> TapeImpl::backward(const Tensor& output, const Tensor& outpu
   return grads;
 }
 
-std::vector<Tensor> TapeImpl::leaves_of(const Tensor& output) const {
-  std::vector<Tensor> leaves;
-  std::vector<bool> is_reached(slots_.size());
-  const auto follow = [&](const Edge& edge) {
-    if (edge.leaf.defined()) leaves.push_back(edge.leaf);
-    if (edge.slot >= 0) is_reached[edge.slot] = true;
-  };
-  follow(edge_to(output));
+std::vector<bool> TapeImpl::reached_nodes(const Tensor& output) const {
+  std::vector<bool> nodes(nodes_.size()), slots(slots_.size());
+  if (const int64_t root = edge_to(output).slot; root >= 0) slots[root] = true;
   for (std::size_t node = nodes_.size(); node-- > 0;) {
     const Position first = position_of(node), next = position_of(node + 1);
-    bool leads_there = false;
-    for (std::size_t slot = first.slot; slot < next.slot; ++slot) leads_there = leads_there || is_reached[slot];
-    for (std::size_t edge = first.edge; leads_there && edge < next.edge; ++edge) follow(edges_[edge]);
+    for (std::size_t slot = first.slot; slot < next.slot; ++slot) nodes[node] = nodes[node] || slots[slot];
+    for (std::size_t edge = first.edge; nodes[node] && edge < next.edge; ++edge) {
+      if (edges_[edge].slot >= 0) slots[edges_[edge].slot] = true;
+    }
+  }
+  return nodes;
+}
+
+std::vector<Tensor> TapeImpl::other_leaves_of(const Tensor& output, const std::vector<Tensor>& known) const {
+  std::unordered_set<const TensorImpl*> seen;
+  for (const Tensor& leaf : known) seen.insert(&leaf.impl());
+  std::vector<Tensor> leaves;
+  const auto follow = [&](const Edge& edge) {
+    if (edge.leaf.defined() && seen.insert(&edge.leaf.impl()).second) leaves.push_back(edge.leaf);
+  };
+  follow(edge_to(output));
+  const std::vector<bool> reached = reached_nodes(output);
+  for (std::size_t node = nodes_.size(); node-- > 0;) {
+    const Position first = position_of(node), next = position_of(node + 1);
+    for (std::size_t edge = first.edge; reached[node] && edge < next.edge; ++edge) follow(edges_[edge]);
   }
   return leaves;
 }

@@ -20,21 +20,6 @@ using FullBackward = std::function<std::vector<Tensor>(const BackwardContext&)>;
 /// The last argument of `record` and `record_one`, for an operation that has a second derivative.
 inline constexpr RecordOptions kTwiceDifferentiable = {.twice_differentiable = true};
 
-/// Gives a variable another value while it lives.
-template <class T>
-class Setting {
- public:
-  [[nodiscard]] Setting(T& variable, std::type_identity_t<T> value)
-      : variable_(variable), before_(std::exchange(variable, std::move(value))) {}
-  ~Setting() { variable_ = std::move(before_); }
-  Setting(const Setting&) = delete;
-  Setting& operator=(const Setting&) = delete;
-
- private:
-  T& variable_;
-  T before_;
-};
-
 /// Nodes in the order of their recording, which backward walks in reverse. Nodes do not own one another, so a
 /// long tape needs no recursion, to walk or to destroy.
 class TapeImpl {
@@ -75,8 +60,8 @@ class TapeImpl {
   std::vector<Tensor> backward(const Tensor& output, const Tensor& output_grad, const BackwardOptions& options,
                                const std::vector<Tensor>* inputs = nullptr);
 
-  /// The leaves that the gradient of `output` would reach. One may come several times.
-  std::vector<Tensor> leaves_of(const Tensor& output) const;
+  /// The leaves that the gradient of `output` would reach, except the `known` ones. Each comes once.
+  std::vector<Tensor> other_leaves_of(const Tensor& output, const std::vector<Tensor>& known) const;
 
   /// What `saved.get()` returns while this is the innermost tape.
   Tensor tied(const Saved& saved) const;
@@ -149,6 +134,8 @@ class TapeImpl {
   };
 
   bool is_result(const TensorImpl& impl) const { return impl.tape == id_ && impl.slot >= freed_slots_; }
+  /// For each node, whether the gradient of `output` would reach it.
+  std::vector<bool> reached_nodes(const Tensor& output) const;
   Cut cut_of(const Tensor& tensor) const;
   void refuse_cuts(const Tensor& output, bool has_loss_scale) const;
   static void refuse(Cut cut, std::string_view user);

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -89,7 +88,7 @@ void Replacement::find_target() {
     if (!S_ISREG(old.st_mode)) refuse(irregularity(old));
     // A rename would pass over the protection of a read-only file.
     if (faccessat(AT_FDCWD, path_.c_str(), W_OK, AT_EACCESS) != 0) refuse(last_error());
-    old_access_ = {old.st_mode & 0777, old.st_uid, old.st_gid};
+    old_file_ = old;
   } else if (errno != ENOENT || !path_.has_filename()) {
     refuse(last_error());
   }
@@ -103,7 +102,7 @@ void Replacement::find_target() {
 
 void Replacement::create_draft() {
   while (!file_) {
-    if (Descriptor created = open_file(draft_, O_WRONLY | O_CREAT | O_EXCL, old_access_ ? 0600 : 0666)) {
+    if (Descriptor created = open_file(draft_, O_WRONLY | O_CREAT | O_EXCL, old_file_ ? 0600 : 0666)) {
       if (lock_draft(created)) file_ = std::move(created);
       continue;
     }
@@ -134,11 +133,11 @@ void Replacement::write(std::string_view bytes) {
 }
 
 void Replacement::commit() {
-  if (old_access_) {
+  if (old_file_) {
     // Only root may give a file away, and some file systems have neither owners nor modes.
-    const auto give = [&](uid_t user) { return fchown(file_.get(), user, old_access_->group) == 0; };
-    if (!give(old_access_->user)) give(geteuid());
-    fchmod(file_.get(), old_access_->mode);
+    const auto give = [&](uid_t user) { return fchown(file_.get(), user, old_file_->st_gid) == 0; };
+    if (!give(old_file_->st_uid)) give(geteuid());
+    fchmod(file_.get(), old_file_->st_mode & 0777);
   }
   const auto flush = [](const Descriptor& file) {
     return uninterrupted([&] { return fsync(file.get()); }) == 0 || errno == EINVAL;  // EINVAL: it needs none

@@ -1,6 +1,8 @@
 // Whole-or-nothing output and checked input. Each error names the operation and the file.
 #pragma once
 
+#include <sys/stat.h>
+
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -61,10 +63,6 @@ class Replacement {
   void commit();
 
  private:
-  struct Access {
-    unsigned mode, user, group;
-  };
-
   void find_target();
   void create_draft();
   bool lock_draft(const Descriptor& file) const;
@@ -72,7 +70,7 @@ class Replacement {
 
   std::string_view op_;
   std::filesystem::path path_, target_, draft_;
-  std::optional<Access> old_access_;
+  std::optional<struct stat> old_file_;
   Descriptor file_;  // of the draft, until it is renamed
 };
 

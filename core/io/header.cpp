@@ -53,17 +53,20 @@ Entry read_entry(const std::string& name, const Json& fields) {
 
   const Json& dtype = field("dtype");
   if (!dtype.is_string()) fail("tensor {} has {} in \"dtype\", but needs text", quote(name), kind_of(dtype));
-  const StoredType* type = stored_type_named(dtype.get<std::string>());
-  if (type == nullptr) {
+  const std::span<const StoredType> types = stored_types();
+  const auto type = std::ranges::find(types, dtype.get<std::string>(), &StoredType::name);
+  if (type == types.end()) {
+    std::vector<std::string_view> names(types.size());
+    std::ranges::transform(types, names.begin(), &StoredType::name);
     fail("tensor {} has dtype {}, but needs one of {}", quote(name), quote(dtype.get<std::string>()),
-         stored_type_names());
+         fmt::join(names, ", "));
   }
   const std::vector<std::int64_t> sizes = numbers("shape"), offsets = numbers("data_offsets");
   if (sizes.size() > kMaxRank) fail("tensor {} has more axes than the limit of {}", quote(name), kMaxRank);
   if (offsets.size() != 2)
     fail("tensor {} has {} in \"data_offsets\", but needs two numbers", quote(name),
          offsets.size() < 2 ? "fewer than two" : "more than two");
-  return {name, type, sizes, static_cast<uint64_t>(offsets[0]), static_cast<uint64_t>(offsets[1])};
+  return {name, &*type, sizes, static_cast<uint64_t>(offsets[0]), static_cast<uint64_t>(offsets[1])};
 }
 
 Metadata read_metadata(const Json& pairs) {
@@ -100,10 +103,10 @@ Header plan_header(const StateDict& tensors, const Metadata& metadata) {
   for (const auto& [name, tensor] : tensors) {
     if (name == kMetadataKey) fail("got a tensor named {:?}, but the format keeps that name for itself", name);
     if (!tensor.defined()) fail("{} is undefined, but needs to be a tensor", quote(name));
-    header.entries.push_back({name, &stored_type_of(tensor.dtype()), tensor.shape()});
+    const StoredType& type = *std::ranges::find(stored_types(), tensor.dtype(), &StoredType::dtype);
+    header.entries.push_back({name, &type, tensor.shape()});
   }
-  std::stable_sort(header.entries.begin(), header.entries.end(),
-                   [](const Entry& a, const Entry& b) { return a.type < b.type; });
+  std::ranges::stable_sort(header.entries, {}, &Entry::type);
   uint64_t end = 0;
   for (Entry& entry : header.entries) {
     entry.begin = end;
@@ -146,8 +149,7 @@ Header parse_header(std::string text, uint64_t data_bytes) {
       entries.push_back(read_entry(key, value));
     }
   }
-  std::sort(entries.begin(), entries.end(),
-            [](const Entry& a, const Entry& b) { return std::tie(a.begin, a.end) < std::tie(b.begin, b.end); });
+  std::ranges::sort(entries, {}, [](const Entry& entry) { return std::pair(entry.begin, entry.end); });
   check_layout(entries, data_bytes);
   return header;
 }

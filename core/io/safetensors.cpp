@@ -44,6 +44,18 @@ std::string_view other_format(const Length& start) {
   return "";
 }
 
+/// What `parse` makes of the file's next bytes. Its errors get the file's name.
+template <class Parse>
+auto parse_next(io::InputFile& file, std::uint64_t bytes, const Parse& parse) {
+  std::string text(bytes, ' ');
+  file.read(text.data(), text.size());
+  try {
+    return parse(std::move(text));
+  } catch (const Error& error) {
+    file.refuse(error.what());
+  }
+}
+
 io::Header read_header(io::InputFile& file) {
   Length start = {};
   if (file.size() < start.size()) file.refuse(fmt::format("it has {} bytes, too few for a header", file.size()));
@@ -57,13 +69,7 @@ io::Header read_header(io::InputFile& file) {
   if (length > rest) {
     file.refuse(fmt::format("its header claims {} bytes, but only {} follow{}", length, rest, other_format(start)));
   }
-  std::string text(length, ' ');
-  file.read(text.data(), text.size());
-  try {
-    return io::parse_header(std::move(text), rest - length);
-  } catch (const Error& error) {
-    file.refuse(error.what());
-  }
+  return parse_next(file, length, [&](std::string text) { return io::parse_header(std::move(text), rest - length); });
 }
 
 /// JSON text has no zero byte, and the length of a header has four.
@@ -82,18 +88,9 @@ std::vector<std::filesystem::path> shards_of(std::string_view op, const std::fil
   if (index.size() > io::kMaxHeaderBytes) {
     index.refuse(fmt::format("the index has {} bytes, but the limit is {}", index.size(), io::kMaxHeaderBytes));
   }
-  std::string text(index.size(), ' ');
-  index.read(text.data(), text.size());
-  io::ShardIndex shards;
-  try {
-    shards = io::parse_shard_index(std::move(text));
-  } catch (const Error& error) {
-    index.refuse(error.what());
-  }
-
   std::vector<std::filesystem::path> paths;
   std::map<std::string, std::string> homes;
-  for (const auto& [shard, names] : shards) {
+  for (const auto& [shard, names] : parse_next(index, index.size(), io::parse_shard_index)) {
     paths.push_back(path.parent_path() / shard);
     if (std::error_code error; !exists(paths.back(), error) && !error) {
       index.refuse(fmt::format("its shard {} is missing, but needs to be in the same folder", io::quote(shard)));

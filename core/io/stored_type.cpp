@@ -74,22 +74,6 @@ constexpr std::array<StoredType, 17> kStoredTypes = {{
 
 }  // namespace
 
-const StoredType& stored_type_of(DType dtype) {
-  return *std::find_if(kStoredTypes.begin(), kStoredTypes.end(),
-                       [&](const StoredType& type) { return type.dtype == dtype; });
-}
-
-const StoredType* stored_type_named(std::string_view name) {
-  for (const StoredType& type : kStoredTypes) {
-    if (type.name == name) return &type;
-  }
-  return nullptr;
-}
-
-std::string stored_type_names() {
-  std::string names;
-  for (const StoredType& type : kStoredTypes) names.append(names.empty() ? "" : ", ").append(type.name);
-  return names;
-}
+std::span<const StoredType> stored_types() { return kStoredTypes; }
 
 }  // namespace norma::io

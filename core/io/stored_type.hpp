@@ -2,7 +2,7 @@
 #pragma once
 
 #include <norma/dtype.hpp>
-#include <string>
+#include <span>
 #include <string_view>
 
 namespace norma::io {
@@ -15,11 +15,8 @@ struct StoredType {
   void (*widen)(std::string_view stored, char* widened) = nullptr;
 };
 
-/// The type that a dtype is written as. The addresses of these are in the order of a file's data.
-const StoredType& stored_type_of(DType dtype);
-/// Null if Norma cannot read that type.
-const StoredType* stored_type_named(std::string_view name);
-/// All names, for a message.
-std::string stored_type_names();
+/// All that Norma reads. The first with a dtype is the one that it is written as, and those are in the order of a
+/// file's data.
+std::span<const StoredType> stored_types();
 
 }  // namespace norma::io

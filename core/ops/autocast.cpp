@@ -8,7 +8,7 @@
 namespace norma {
 
 Autocast::Autocast(DType dtype) {
-  if (!is_floating(dtype)) fail("Autocast: got dtype {}, but needs f64, f32, f16 or bf16", dtype);
+  detail::require_floating_dtype("Autocast", dtype);
   detail::enter({.owner = this, .autocast = dtype});
 }
 

@@ -35,14 +35,6 @@ Tensor with_new_axis(std::string_view op, const Tensor& x, int axis) {
   return with_unit_axes(op, x, sizes);
 }
 
-Tensor without_unit_axes(const Tensor& x, std::bitset<kMaxRank> named) {
-  Shape shape;
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    if (!named[axis] || x.size(axis) != 1) shape.push_back(x.size(axis));
-  }
-  return with_unit_axes("squeeze", x, shape);
-}
-
 }  // namespace
 
 Tensor unsqueeze(const Tensor& x, int axis) {
@@ -50,12 +42,16 @@ Tensor unsqueeze(const Tensor& x, int axis) {
   return with_new_axis("unsqueeze", x, axis);
 }
 
-Tensor squeeze(const Tensor& x) {
-  require_defined("squeeze", "x", x);
-  return without_unit_axes(x, std::bitset<kMaxRank>().set());
-}
+Tensor squeeze(const Tensor& x) { return squeeze(x, all_axes(x)); }
 
-Tensor squeeze(const Tensor& x, const Axes& axes) { return without_unit_axes(x, named_axes("squeeze", x, axes)); }
+Tensor squeeze(const Tensor& x, const Axes& axes) {
+  const std::vector<int> named = named_axes("squeeze", x, axes).axes;
+  Shape shape;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (x.size(axis) != 1 || !std::ranges::binary_search(named, axis)) shape.push_back(x.size(axis));
+  }
+  return with_unit_axes("squeeze", x, shape);
+}
 
 Tensor select(const Tensor& x, int axis, int64_t index) {
   require_defined("select", "x", x);
@@ -139,12 +135,10 @@ Tensor slice_scatter(const Tensor& x, const Tensor& source, int axis, std::optio
 
 Tensor flip(const Tensor& x, const Axes& axes) {
   const backend::Trace trace("flip");
-  const std::bitset<kMaxRank> named = named_axes("flip", x, axes);
-  if (named.none() || x.rank() == 0) return x.clone();
-  Tensor y = x;
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    const int64_t length = x.size(axis);
-    if (named[axis]) y = index_select_in_layout(y, axis, static_cast<double>(length - 1) - index_range(length, x));
+  const std::vector<int> named = named_axes("flip", x, axes).axes;
+  Tensor y = named.empty() ? x.clone() : x;
+  for (const int axis : named) {
+    y = index_select_in_layout(y, axis, static_cast<double>(x.size(axis) - 1) - index_range(x.size(axis), x));
   }
   return y;
 }

@@ -11,9 +11,6 @@ bool broadcasts_to(const Shape& from, const Shape& to);
 /// The shape without its last `dropped` axes.
 inline Shape leading_axes(const Shape& shape, int dropped) { return {shape.begin(), shape.end() - dropped}; }
 
-/// Throws unless a loss can compare the two element by element, which it cannot if both have to be repeated.
-void check_loss_pair(std::string_view op, const Tensor& prediction, const Tensor& target);
-
 /// The dtype that holds both: a float over an integer, the wider of two, and f32 for f16 with bf16.
 DType promote(DType a, DType b);
 

@@ -2,7 +2,6 @@
 // parts.
 #pragma once
 
-#include <bitset>
 #include <norma/create.hpp>
 #include <norma/ops.hpp>
 #include <norma/ops/elementwise.hpp>
@@ -11,7 +10,7 @@
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
 #include "core/ops/broadcast.hpp"
-#include "core/tensor/layout.hpp"
+#include "core/ops/views.hpp"
 
 namespace norma::detail {
 
@@ -21,16 +20,21 @@ inline Tensor at_least_1d(std::string_view op, const Tensor& x) {
   return x.rank() == 0 ? x.reshape(1) : x;
 }
 
-/// Which axes of x the list names. Throws unless it names each at most once.
-inline std::bitset<kMaxRank> named_axes(std::string_view op, const Tensor& x, const Axes& axes) {
+struct Reduction {
+  std::vector<int> axes;  // in rising order
+  Shape kept;             // x's shape with ones on those axes
+  Shape result;
+  int64_t length = 1;  // the elements that make one result
+};
+/// Throws unless the list names each axis at most once.
+Reduction describe_reduction(std::string_view op, const Shape& shape, const Axes& axes, bool keepdim = false);
+Axes all_axes(const Tensor& x);
+
+/// `describe_reduction` for the operations that take 0 and -1 as a scalar's axis. For a scalar, it lists no axis.
+inline Reduction named_axes(std::string_view op, const Tensor& x, const Axes& axes) {
   require_defined(op, "x", x);
-  std::bitset<kMaxRank> named;
-  for (const int given : axes) {
-    const int axis = checked_axis(op, given, x.rank() == 0 ? Shape(1) : x.shape());
-    if (named[axis]) fail("{}: got axes [{}], but needs each axis at most once", op, fmt::join(axes, ", "));
-    named[axis] = true;
-  }
-  return named;
+  Reduction named = describe_reduction(op, x.rank() == 0 ? Shape(1) : x.shape(), axes);
+  return x.rank() == 0 ? Reduction() : std::move(named);
 }
 
 /// 0, 1, ..., count − 1 as i64 on the device of `like`.
@@ -49,13 +53,8 @@ inline Tensor in_wide_dtype(const Tensor& x) { return x.to(backend::wide_dtype(x
 /// index_select with a vector of indices, which keeps a channels-last x so and moves its channels together.
 inline Tensor index_select_in_layout(const Tensor& x, int axis, const Tensor& indices) {
   if (layout_of(x) == Layout::row_major) return index_select(x, axis, indices);
-  std::vector<int> to_memory = {0}, from_memory = {0, x.rank() - 1};
-  for (int spatial = 2; spatial < x.rank(); ++spatial) {
-    to_memory.push_back(spatial);
-    from_memory.push_back(spatial - 1);
-  }
-  to_memory.push_back(1);
-  return index_select(x.permute(to_memory), from_memory[axis], indices).permute(from_memory).channels_last();
+  const int moved = axis == 1 ? x.rank() - 1 : std::max(axis - 1, 0);
+  return recorded_channels_to_front(index_select(recorded_channels_to_back(x), moved, indices));
 }
 
 }  // namespace norma::detail

@@ -124,11 +124,4 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
   return mean(losses).to(loss_dtype(dtype));
 }
 
-Tensor l1_loss(const Tensor& prediction, const Tensor& target) {
-  const backend::Trace trace("l1_loss");
-  check_loss_pair("l1_loss", prediction, target);
-  const DType dtype = promote(prediction.dtype(), target.dtype());
-  return mean(abs(in_wide_dtype(prediction) - target)).to(loss_dtype(dtype));
-}
-
 }  // namespace norma::ops

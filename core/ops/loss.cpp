@@ -95,6 +95,19 @@ Tensor label_weights(const Tensor& labels, const CrossEntropyOptions& options, D
   return where(counts, index_select(options.weight.to(wide), 0, where(counts, label, 0)), 0);
 }
 
+/// The dtype of the difference. Throws unless a loss can compare the two element by element, which it cannot if both
+/// have to be repeated.
+DType checked_loss_pair(std::string_view op, const Tensor& prediction, const Tensor& target) {
+  require_floating(op, "the prediction", prediction);
+  require_same_device(op, "the target", target, prediction);
+  const Shape pairs = broadcast_shapes(op, prediction.shape(), target.shape());
+  if (pairs.numel() <= std::max(prediction.numel(), target.numel())) return promote(prediction.dtype(), target.dtype());
+  fail(
+      "{}: the prediction has shape {} and the target {}, so both are repeated to {}; reshape one to the shape of the "
+      "other, or expand them if that is meant",
+      op, prediction.shape(), target.shape(), pairs);
+}
+
 }  // namespace
 
 void detail::check_labels(std::string_view op, const Shape& logits, const Tensor& beside, const Tensor& labels,
@@ -162,23 +175,17 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntr
   return reduced(row_losses(logits, labels, options), labels, options).to(loss_dtype(logits.dtype()));
 }
 
-void detail::check_loss_pair(std::string_view op, const Tensor& prediction, const Tensor& target) {
-  require_floating(op, "the prediction", prediction);
-  require_same_device(op, "the target", target, prediction);
-  const Shape pairs = broadcast_shapes(op, prediction.shape(), target.shape());
-  if (pairs.numel() <= std::max(prediction.numel(), target.numel())) return;
-  fail(
-      "{}: the prediction has shape {} and the target {}, so both are repeated to {}; reshape one to the shape of the "
-      "other, or expand them if that is meant",
-      op, prediction.shape(), target.shape(), pairs);
-}
-
 Tensor mse_loss(const Tensor& prediction, const Tensor& target) {
   const backend::Trace trace("mse_loss");
-  check_loss_pair("mse_loss", prediction, target);
+  const DType dtype = checked_loss_pair("mse_loss", prediction, target);
   // The square of a difference above 256 overflows f16.
-  const DType dtype = promote(prediction.dtype(), target.dtype());
   return mean(pow(prediction.to(backend::wide_dtype(dtype)) - target, 2)).to(loss_dtype(dtype));
+}
+
+Tensor ops::l1_loss(const Tensor& prediction, const Tensor& target) {
+  const backend::Trace trace("l1_loss");
+  const DType dtype = checked_loss_pair("l1_loss", prediction, target);
+  return mean(abs(in_wide_dtype(prediction) - target)).to(loss_dtype(dtype));
 }
 
 }  // namespace norma

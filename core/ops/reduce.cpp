@@ -1,50 +1,37 @@
-#include <algorithm>
-#include <norma/create.hpp>
-#include <norma/ops.hpp>
 #include <utility>
 
-#include "core/autograd/tape.hpp"
-#include "core/base/trace.hpp"
-#include "core/tensor/layout.hpp"
+#include "core/ops/compose.hpp"
 
 namespace norma {
 
 using namespace detail;
 using backend::ReduceOp;
 
-namespace {
-
-struct Reduction {
-  std::vector<int> axes;  // in rising order
-  Shape kept;             // x's shape with ones on those axes
-  Shape result;
-  int64_t length = 1;
-};
-
-Reduction describe(std::string_view op, const Tensor& x, const Axes& axes, bool keepdim) {
-  require_defined(op, "x", x);
+Reduction detail::describe_reduction(std::string_view op, const Shape& shape, const Axes& axes, bool keepdim) {
   std::array<bool, kMaxRank> reduced = {};
   for (const int axis : axes) {
-    if (std::exchange(reduced[checked_axis(op, axis, x.shape())], true)) {
+    if (std::exchange(reduced[checked_axis(op, axis, shape)], true)) {
       fail("{}: got axes [{}], but needs each axis at most once", op, fmt::join(axes, ", "));
     }
   }
   Reduction reduction;
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    reduction.kept.push_back(reduced[axis] ? 1 : x.size(axis));
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    reduction.kept.push_back(reduced[axis] ? 1 : shape[axis]);
     if (keepdim || !reduced[axis]) reduction.result.push_back(reduction.kept[axis]);
     if (!reduced[axis]) continue;
     reduction.axes.push_back(axis);
-    reduction.length *= x.size(axis);
+    reduction.length *= shape[axis];
   }
   return reduction;
 }
 
-Axes all_axes(const Tensor& x) {
+Axes detail::all_axes(const Tensor& x) {
   std::vector<int> axes;
   for (int axis = 0; x.defined() && axis < x.rank(); ++axis) axes.push_back(axis);
   return axes;
 }
+
+namespace {
 
 /// The kernels reduce one run of neighbouring axes. This is the last of those with the most elements, as {first, last}.
 std::pair<int, int> longest_run(const Shape& shape, const Shape& kept) {
@@ -88,7 +75,8 @@ Tensor run(ReduceOp op, const Tensor& x, const Reduction& reduction, DType dtype
 
 Tensor total(std::string_view name, const Tensor& x, const Axes& axes, bool keepdim, bool average) {
   const backend::Trace trace(name);
-  const Reduction reduction = describe(name, x, axes, keepdim);
+  require_defined(name, "x", x);
+  const Reduction reduction = describe_reduction(name, x.shape(), axes, keepdim);
   const double divisor = average ? static_cast<double>(reduction.length) : 1;
   const DType dtype = is_floating(x.dtype()) ? x.dtype() : (average ? DType::f32 : DType::i64);
   // A sum of i64 wraps around, which a mean must not.
@@ -100,7 +88,8 @@ Tensor total(std::string_view name, const Tensor& x, const Axes& axes, bool keep
 }
 
 Reduction describe_max(std::string_view op, const Tensor& x, const Axes& axes, bool keepdim) {
-  Reduction reduction = describe(op, x, axes, keepdim);
+  require_defined(op, "x", x);
+  Reduction reduction = describe_reduction(op, x.shape(), axes, keepdim);
   if (reduction.length == 0) fail("{}: got shape {}, but needs an element on each reduced axis", op, x.shape());
   return reduction;
 }

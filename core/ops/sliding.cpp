@@ -76,17 +76,6 @@ Shape Sliding::sized(int64_t planes, int64_t height, int64_t width) const {
   return axes == 2 ? sequence.with(-2, height) : sequence;
 }
 
-Tensor Sliding::with_four_axes(const Tensor& tensor) const {
-  View view = tensor.impl();
-  view.shape = {};
-  for (int axis = 0, own = 0; axis < 4; ++axis) {
-    const bool is_new = (axis == 0 && tensor.rank() == axes + 1) || (axis == 2 && axes == 1);
-    view.shape.push_back(is_new ? 1 : tensor.size(own));
-    view.strides[axis] = is_new ? 0 : tensor.stride(own++);
-  }
-  return make_tensor(std::move(view));
-}
-
 void Sliding::run(backend::WindowOp op, const Tensor& image, const Tensor& windows, const Tensor& chosen) const {
   if (windows.numel() == 0) return;
   backend::Windows job = {op, samples,         channels,          y,

@@ -18,8 +18,6 @@ struct Sliding {
   Shape result_shape(int64_t result_channels) const { return sized(result_channels, y.count, x.count); }
   Shape sized(int64_t planes, int64_t height, int64_t width) const;
 
-  /// A view of an image, a result or a weight that has a batch axis and a height. It is not recorded.
-  Tensor with_four_axes(const Tensor& tensor) const;
   /// A job for these samples and windows. Pooling has the input's layout, and goes to the device's library if it can.
   void run(backend::WindowOp op, const Tensor& image, const Tensor& windows, const Tensor& chosen = {}) const;
 

@@ -7,7 +7,6 @@
 #include "core/autograd/tape.hpp"
 #include "core/base/trace.hpp"
 #include "core/ops/broadcast.hpp"
-#include "core/tensor/map.hpp"
 
 namespace norma {
 

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cmath>
 #include <norma/autograd.hpp>
 #include <norma/create.hpp>
 #include <norma/optim.hpp>
@@ -14,11 +13,6 @@ namespace norma::optim {
 using namespace detail;
 
 namespace {
-
-double checked_rate(std::string_view op, std::string_view name, double value) {
-  if (!(value >= 0) || std::isinf(value)) fail("{}: {} is {}, but needs to be finite and 0 or more", op, name, value);
-  return value;
-}
 
 /// Slot 0 counts steps. Moments are f32 for a 16-bit parameter, whose own dtype would lose their small changes.
 TensorOptions slot_options(std::size_t slot, const Tensor& parameter) {
@@ -51,7 +45,7 @@ Optimizer::Optimizer(const char* name, std::vector<ParamGroup> groups, double lr
                      std::function<Shape(std::string_view, const Tensor&)> moment_shape)
     : name_(name),
       slots_(std::move(moments)),
-      lr_(checked_rate(name, "lr", lr)),
+      lr_(checked_non_negative(name, "lr", lr)),
       moment_shape_(std::move(moment_shape)) {
   slots_.insert(slots_.begin(), "step");
   slots_.emplace_back("master");
@@ -67,8 +61,8 @@ Optimizer::Optimizer(const char* name, std::vector<ParamGroup> groups, double lr
       while (!names.insert(unique).second) unique = fmt::format("{}.{}", &group - groups.data(), unique);
       entries_.push_back({unique,
                           std::move(parameter),
-                          checked_rate(name, "lr_scale", group.lr_scale),
-                          checked_rate(name, "weight_decay", group.weight_decay.value_or(weight_decay)),
+                          checked_non_negative(name, "lr_scale", group.lr_scale),
+                          checked_non_negative(name, "weight_decay", group.weight_decay.value_or(weight_decay)),
                           {}});
     }
   }
@@ -79,7 +73,7 @@ void Optimizer::zero_grad() {
 }
 
 void Optimizer::set_lr(double lr) {
-  lr_ = checked_rate("set_lr", "lr", lr);
+  lr_ = checked_non_negative("set_lr", "lr", lr);
   for (Tensor& stored : device_lrs_) stored.fill(lr);
 }
 

@@ -5,8 +5,7 @@
 namespace norma::detail {
 namespace {
 
-constinit thread_local std::uint64_t present_run = 0;
-constinit thread_local bool run_is_second = false;
+constinit thread_local CheckpointRun present_run;
 constinit thread_local std::uint64_t last_unsure_run = 0;
 
 }  // namespace
@@ -16,26 +15,19 @@ std::uint64_t new_serial() {
   return last.fetch_add(1, std::memory_order_relaxed) + 1;
 }
 
-std::uint64_t checkpoint_run() { return present_run; }
+std::uint64_t checkpoint_run() { return present_run.serial; }
 
-CheckpointRun::CheckpointRun(bool is_second) : outer_(present_run), outer_is_second_(run_is_second) {
-  if (!is_second && present_run != 0) return;
-  present_run = new_serial();
-  run_is_second = is_second;
+Setting<CheckpointRun> start_checkpoint_run(bool is_second) {
+  return {present_run, is_second || present_run.serial == 0 ? CheckpointRun{new_serial(), is_second} : present_run};
 }
 
-CheckpointRun::~CheckpointRun() {
-  present_run = outer_;
-  run_is_second = outer_is_second_;
-}
+bool is_changed_already(std::uint64_t maker) { return present_run.is_second && maker != present_run.serial; }
 
-bool is_changed_already(std::uint64_t maker) { return run_is_second && maker != present_run; }
-
-bool fingerprints_are_unsure() { return last_unsure_run >= present_run; }
+bool fingerprints_are_unsure() { return last_unsure_run >= present_run.serial; }
 
 std::uint64_t hash_of(const View& view) {
   if (view.storage->is_exposed || (view.storage->data != nullptr && !view.storage->block)) {
-    last_unsure_run = std::max(last_unsure_run, present_run);
+    last_unsure_run = std::max(last_unsure_run, present_run.serial);
   }
   std::uint64_t hash = fingerprint(view.storage->origin, view.storage->version.load(), view.dtype, view.offset);
   for (int axis = 0; axis < view.shape.rank(); ++axis) hash = fingerprint(hash, view.size(axis), view.strides[axis]);

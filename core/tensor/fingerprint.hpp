@@ -8,23 +8,18 @@
 #include <string_view>
 #include <type_traits>
 
+#include "core/base/setting.hpp"
 #include "core/tensor/tensor_impl.hpp"
 
 namespace norma::detail {
 
-/// While it lives, this thread is in a run of a checkpointed function. A first run inside another run is a part of
-/// that.
-class CheckpointRun {
- public:
-  [[nodiscard]] explicit CheckpointRun(bool is_second);
-  ~CheckpointRun();
-  CheckpointRun(const CheckpointRun&) = delete;
-  CheckpointRun& operator=(const CheckpointRun&) = delete;
-
- private:
-  std::uint64_t outer_;
-  bool outer_is_second_;
+struct CheckpointRun {
+  std::uint64_t serial = 0;
+  bool is_second = false;
 };
+/// While the result lives, this thread is in a run of a checkpointed function. A first run inside another run is a part
+/// of that.
+[[nodiscard]] Setting<CheckpointRun> start_checkpoint_run(bool is_second);
 
 /// Whether this thread is in a second run, and `maker` is not that run. The first run has then changed what `maker`
 /// made, such as running statistics, and the second one has to leave it alone.

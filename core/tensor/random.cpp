@@ -3,7 +3,6 @@
 
 #include <map>
 #include <norma/create.hpp>
-#include <utility>
 
 #include "core/base/locks.hpp"
 #include "core/base/trace.hpp"
@@ -46,18 +45,13 @@ Tensor draw(std::string_view op, backend::Sequence sequence, const Shape& shape,
   return result;
 }
 
-void require_floating(std::string_view op, DType dtype) {
-  if (!is_floating(dtype)) fail("{}: got dtype {}, but needs f64, f32, f16 or bf16", op, dtype);
-}
-
 }  // namespace
 
-detail::Draws::Scope::Scope(Draws& draws) : draws_(draws) {
-  draws.taken_ = 0;
-  draws.outer_ = std::exchange(innermost_draws, &draws);
+detail::Setting<detail::Draws*> detail::Draws::start() {
+  taken_ = 0;
+  outer_ = innermost_draws;
+  return {innermost_draws, this};
 }
-
-detail::Draws::Scope::~Scope() { innermost_draws = draws_.outer_; }
 
 detail::Draws::Draw detail::Draws::next(Device device) { return next_in(innermost_draws, device); }
 
@@ -80,12 +74,12 @@ void manual_seed(std::uint64_t seed) {
 }
 
 Tensor rand(const Shape& shape, const TensorOptions& options) {
-  require_floating("rand", options.dtype);
+  detail::require_floating_dtype("rand", options.dtype);
   return draw("rand", backend::Sequence::uniform, shape, options);
 }
 
 Tensor randn(const Shape& shape, const TensorOptions& options) {
-  require_floating("randn", options.dtype);
+  detail::require_floating_dtype("randn", options.dtype);
   return draw("randn", backend::Sequence::normal, shape, options);
 }
 

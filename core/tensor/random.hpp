@@ -3,6 +3,8 @@
 #include <norma/tensor.hpp>
 #include <vector>
 
+#include "core/base/setting.hpp"
+
 namespace norma::detail {
 
 /// Counts one draw of the CPU's random numbers, and returns a copy of the state from before it. With that state, any
@@ -19,18 +21,9 @@ class Draws {
     std::uint64_t serial = 0;
   };
 
-  /// While it lives, this thread repeats the draws that are kept, in their order, and then adds new ones. Scopes nest.
-  class Scope {
-   public:
-    [[nodiscard]] explicit Scope(Draws& draws);
-    ~Scope();
-    Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
-
-   private:
-    Draws& draws_;
-  };
-
+  /// While the result lives, this thread repeats the draws that are kept, in their order, and then adds new ones. Such
+  /// scopes nest.
+  [[nodiscard]] Setting<Draws*> start();
   /// This thread's next draw, whose state the caller advances. The caller holds `Lock::random`.
   static Draw next(Device device);
 

@@ -1,4 +1,4 @@
-#include <norma/create.hpp>
+#include <cmath>
 
 #include "core/tensor/capture_record.hpp"
 #include "core/tensor/unloaded.hpp"
@@ -93,11 +93,20 @@ void require_floating(std::string_view op, std::string_view name, const Tensor& 
   if (!is_floating(tensor.dtype())) fail("{}: {} is {}, but needs f64, f32, f16 or bf16", op, name, tensor.dtype());
 }
 
+void require_floating_dtype(std::string_view op, DType dtype) {
+  if (!is_floating(dtype)) fail("{}: got dtype {}, but needs f64, f32, f16 or bf16", op, dtype);
+}
+
 void require_same_device(std::string_view op, std::string_view name, const Tensor& tensor, const Tensor& first) {
   require_defined(op, name, tensor);
   if (tensor.device() != first.device()) {
     fail("{}: {} is on {}, but needs to be on {} with the first input", op, name, tensor.device(), first.device());
   }
+}
+
+double checked_non_negative(std::string_view op, std::string_view name, double value) {
+  if (!(value >= 0) || std::isinf(value)) fail("{}: {} is {}, but needs to be finite and 0 or more", op, name, value);
+  return value;
 }
 
 }  // namespace detail
