@@ -57,7 +57,7 @@ StateDict stripped_entries(std::string_view op, const StateDict& state, const nn
   return entries;
 }
 
-void assign_all(std::vector<Assignment> assignments, bool shares) {
+void assign_all(std::vector<Assignment>& assignments, bool shares) {
   // One of this module's own tensors may be overwritten before it is read.
   std::set<const Storage*> overwritten;
   for (const Assignment& match : assignments) overwritten.insert(match.target.impl().storage.get());
@@ -115,7 +115,7 @@ nn::LoadResult load_module(std::string_view op, nn::Module& module, const StateD
   }
   refuse_broken_ties(op, assignments);
   if (after_checks) after_checks();
-  assign_all(std::move(assignments), options.share);
+  assign_all(assignments, options.share);
   return result;
 }
 

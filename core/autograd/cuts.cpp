@@ -39,9 +39,10 @@ void TapeImpl::refuse_cuts(const Tensor& output, bool has_loss_scale) const {
   refuse(cut_of(output), "backward");
   if (cuts_.empty()) return;
   const std::vector<bool> reached = reached_nodes(output);
-  for (auto input = cuts_.rbegin(); input != cuts_.rend(); ++input) {
-    const bool is_mended = has_loss_scale && input->cut == Cut::underflow;
-    if (reached[input->node] && !is_mended) refuse(input->cut, nodes_[input->node].name);
+  for (std::size_t i = cuts_.size(); i-- > 0;) {
+    const auto [node, cut] = cuts_[i];
+    const bool is_mended = has_loss_scale && cut == Cut::underflow;
+    if (reached[node] && !is_mended) refuse(cut, nodes_[node].name);
   }
 }
 
