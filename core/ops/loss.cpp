@@ -179,7 +179,8 @@ Tensor mse_loss(const Tensor& prediction, const Tensor& target) {
   const backend::Trace trace("mse_loss");
   const DType dtype = checked_loss_pair("mse_loss", prediction, target);
   // The square of a difference above 256 overflows f16.
-  return mean(pow(prediction.to(backend::wide_dtype(dtype)) - target, 2)).to(loss_dtype(dtype));
+  const Tensor difference = prediction.to(backend::wide_dtype(dtype)) - target;
+  return mean(pow(difference, 2)).to(loss_dtype(dtype));
 }
 
 Tensor ops::l1_loss(const Tensor& prediction, const Tensor& target) {
