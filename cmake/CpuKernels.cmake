@@ -1,13 +1,13 @@
-# The CPU's vector code is compiled once for each instruction set, into objects of its own, and core/cpu/dispatch.cpp
+# The CPU's vector code is compiled once for each instruction set, into objects of its own, and core/cpu/backend.cpp
 # chooses among them at run time. So a native build compiles one of them, and a later full build adds only the others.
 set(NORMA_EXACT_SOURCES core/cpu/norm/rows.cpp core/cpu/norm/columns.cpp core/cpu/norm/steps.cpp core/cpu/reduce.cpp
-  core/cpu/update.cpp)
+  core/cpu/update.cpp core/cpu/clip.cpp core/cpu/gemv.cpp)
 # In these, each formula stands alone and most are polynomials, so the compiler may fuse a product and a sum.
 set(NORMA_FUSED_SOURCES core/cpu/elementwise.cpp core/cpu/softmax.cpp core/cpu/random.cpp core/cpu/window.cpp)
-set(NORMA_CPU_KERNEL_SOURCES ${NORMA_EXACT_SOURCES} ${NORMA_FUSED_SOURCES} core/cpu/dispatch.cpp)
+set(NORMA_CPU_KERNEL_SOURCES ${NORMA_EXACT_SOURCES} ${NORMA_FUSED_SOURCES} core/cpu/backend.cpp)
 
-# The rows take as long as the others together, and the dispatch includes itself.
-set_source_files_properties(core/cpu/norm/rows.cpp core/cpu/dispatch.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# The rows take as long as the others together, and backend.cpp includes itself.
+set_source_files_properties(core/cpu/norm/rows.cpp core/cpu/backend.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(NORMA_SANITIZE)
   # With these checks, each inlined vector stays in memory, and the norms take gigabytes and many minutes to compile.
   set_source_files_properties(core/cpu/norm/rows.cpp core/cpu/norm/columns.cpp core/cpu/norm/steps.cpp
@@ -44,7 +44,7 @@ function(norma_add_instruction_set name)
 endfunction()
 
 function(norma_add_cpu_kernels)
-  norma_add_part(norma_cpu_dispatch core/cpu/dispatch.cpp)
+  norma_add_part(norma_cpu_dispatch core/cpu/backend.cpp)
   if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     # The instruction set that the compiler's flags promise, such as NEON. The norms keep vectors in arrays, which the
     # sizeless vectors of SVE and RVV cannot be in.

@@ -1,3 +1,10 @@
+// The CPU's Backend. There is one for each instruction set that the library was built for, and cpu_backend() chooses
+// among them at run time.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "core/cpu/backend.cpp"
+#include <hwy/foreach_target.h>
+// After the line above, which includes this file again for each target.
+#include <hwy/highway.h>
 #include <sys/mman.h>
 
 #include <cstdlib>
@@ -7,22 +14,33 @@
 #include "core/base/locks.hpp"
 #include "core/cpu/kernels.hpp"
 
-namespace norma::cpu {
-namespace {
+namespace norma::cpu::HWY_NAMESPACE {
 
-void* allocate(std::size_t bytes) {
-  constexpr std::size_t kHugePage = 2 << 20;
-  const bool large = bytes >= 2 * kHugePage;
-  void* data = nullptr;
-  if (posix_memalign(&data, large ? kHugePage : 64, bytes) != 0) return nullptr;
-  if (large) madvise(data, bytes, MADV_HUGEPAGE);
-  return data;
-}
+// Each is defined in a file that is compiled once for each target; cmake/CpuKernels.cmake lists those.
+void map(const Map& job);
+void reduce(const Reduce& job);
+void softmax(const Softmax& job);
+void dropout(const Dropout& job);
+void generate(const Generate& job);
+void window_op(const Windows& job);
+void clip(const Clip& job);
+bool gemv(const Gemm& job);
+void update(const UpdateRule& rule, double lr, const UpdateTarget& target);
+void forward_rows(const NormForward& job);
+void backward_rows(const NormBackward& job);
+void row_steps(const NormJob& job);
+void forward_columns(const NormForward& job);
+void backward_columns(const NormBackward& job);
+
+namespace {
 
 class CpuBackend final : public Backend {
  public:
+  explicit CpuBackend(CachingAllocator& allocator) : allocator_(allocator) {}
+
   std::string name() const override {
-    return fmt::format("{}, {} thread{}", kernels().instruction_set, thread_count(), thread_count() == 1 ? "" : "s");
+    const char* instruction_set = HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET);
+    return fmt::format("{}, {} thread{}", instruction_set, thread_count(), thread_count() == 1 ? "" : "s");
   }
   CachingAllocator& allocator() override { return allocator_; }
   void synchronize() override {}
@@ -37,29 +55,32 @@ class CpuBackend final : public Backend {
     return body;
   }
 
-  void map(const Map& job) override { kernels().map(job); }
-  void reduce(const Reduce& job) override { kernels().reduce(job); }
+  void map(const Map& job) override { HWY_NAMESPACE::map(job); }
+  void reduce(const Reduce& job) override { HWY_NAMESPACE::reduce(job); }
   void scan(const Scan& job) override { cpu::scan(job); }
   void sort(const Sort& job) override { cpu::sort(job); }
-  void dropout(const Dropout& job) override { kernels().dropout(job); }
-  void clip(const Clip& job) override { cpu::clip(job); }
-  void softmax(const Softmax& job) override { kernels().softmax(job); }
-  void window_op(const Windows& job) override { kernels().window_op(job); }
+  void dropout(const Dropout& job) override { HWY_NAMESPACE::dropout(job); }
+  void clip(const Clip& job) override { HWY_NAMESPACE::clip(job); }
+  void softmax(const Softmax& job) override { HWY_NAMESPACE::softmax(job); }
+  void window_op(const Windows& job) override { HWY_NAMESPACE::window_op(job); }
   bool convolve(const Convolution& job) override { return cpu::convolve(job); }
   bool adds_to_result(const Gemm& job) const override { return size_of(job.dtype) > 2; }
   void gemm(std::span<const Gemm> jobs) override {
-    for (const Gemm& job : jobs) cpu::gemm(job);
+    for (const Gemm& job : jobs) {
+      if (!gemv(job)) cpu::gemm(job);
+      if (job.row_sums) reduce(row_sums_of(job));
+    }
   }
   bool rounds_operands(const GemmSizes& /*sizes*/) const override { return false; }
 
   // The CPU's scratch depends on the thread count, and comes from the allocator.
   bool norm(const NormJob& job, Workspace /*workspace*/) override {
     if (job.steps != nullptr) {
-      kernels().row_steps(job);
+      row_steps(job);
     } else if (job.is_backward()) {
-      (job.channels_last ? kernels().backward_columns : kernels().backward_rows)(job.backward());
+      (job.channels_last ? backward_columns : backward_rows)(job.backward());
     } else if (job.has(JobRole::sum)) {
-      (job.channels_last ? kernels().forward_columns : kernels().forward_rows)(job.forward());
+      (job.channels_last ? forward_columns : forward_rows)(job.forward());
     }
     if (!job.moments.mean) return true;
     with_wide_float_type(job.x_dtype, [&]<class A>(A /*type*/) {
@@ -105,7 +126,7 @@ class CpuBackend final : public Backend {
   }
 
   void generate(const Generate& job) override {
-    kernels().generate(job);
+    HWY_NAMESPACE::generate(job);
     if (job.state != nullptr) ++job.state->draws;
   }
 
@@ -115,27 +136,51 @@ class CpuBackend final : public Backend {
         Map scale =
             copy_rows({const_cast<void*>(target.grad), target.parameter.dtype}, 0, 1, target.count, target.parameter);
         scale.op = MapOp::multiply, scale.in[1].value = *target.grad_factor;
-        kernels().map(scale);
+        map(scale);
       } else {
         ++*target.step;
-        kernels().update(rule, *lr, target);
+        HWY_NAMESPACE::update(rule, *lr, target);
       }
     }
   }
 
  private:
-  CachingAllocator allocator_{{.device = "cpu",
-                               .allocate = allocate,
-                               .free = std::free,
-                               .overcommits = true,
-                               .mutex = &detail::mutex_of(detail::Lock::cpu_memory)}};
+  CachingAllocator& allocator_;
 };
 
-}  // namespace
+Backend& target_backend(CachingAllocator& allocator) {
+  static auto* const instance = new CpuBackend(allocator);
+  return *instance;
+}
 
+}  // namespace
+}  // namespace norma::cpu::HWY_NAMESPACE
+
+#if HWY_ONCE
+namespace norma::cpu {
+namespace {
+
+void* allocate(std::size_t bytes) {
+  constexpr std::size_t kHugePage = 2 << 20;
+  const bool large = bytes >= 2 * kHugePage;
+  void* data = nullptr;
+  if (posix_memalign(&data, large ? kHugePage : 64, bytes) != 0) return nullptr;
+  if (large) madvise(data, bytes, MADV_HUGEPAGE);
+  return data;
+}
+
+HWY_EXPORT(target_backend);
+
+}  // namespace
 }  // namespace norma::cpu
 
 norma::backend::Backend& norma::backend::cpu_backend() {
-  static auto* const instance = new cpu::CpuBackend;
-  return *instance;
+  using namespace cpu;
+  static auto* const allocator = new CachingAllocator({.device = "cpu",
+                                                       .allocate = allocate,
+                                                       .free = std::free,
+                                                       .overcommits = true,
+                                                       .mutex = &detail::mutex_of(detail::Lock::cpu_memory)});
+  return HWY_DYNAMIC_DISPATCH(target_backend)(*allocator);
 }
+#endif

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "core/base/fail.hpp"
-#include "core/cpu/gemv.hpp"
 #include "core/cpu/kernels.hpp"
 
 #ifdef NORMA_HAS_DNNL
@@ -69,7 +68,7 @@ void wide_gemm(const Gemm& job, const Matrix& a, const Matrix& b, A* out) {
     if (job.bias) {
       Map spread = copy_rows(job.bias + column, 0, part.m, part.n, {corner, dtype_of<A>()});
       spread.out.strides[1] = job.n;
-      kernels().map(spread);
+      cpu_backend().map(spread);
     }
     const Matrix rows = {a.values + row * (a.transposed ? 1 : a.pitch), a.transposed, a.pitch, 0};
     const Matrix columns = {b.values + column * (b.transposed ? b.pitch : 1), b.transposed, b.pitch, 0};
@@ -84,49 +83,12 @@ Matrix operand(Matrix matrix, int64_t index, int64_t rows, int64_t columns, Scra
   if (first.dtype == dtype_of<A>()) return {first, matrix.transposed, matrix.pitch, 0};
   if (matrix.transposed) std::swap(rows, columns);
   copy = Scratch<A>(rows * columns);
-  kernels().map(copy_rows(first, matrix.pitch, rows, columns, {copy.data(), dtype_of<A>()}));
+  cpu_backend().map(copy_rows(first, matrix.pitch, rows, columns, {copy.data(), dtype_of<A>()}));
   return {{copy.data(), dtype_of<A>()}, matrix.transposed, columns, 0};
-}
-
-/// Whether a 16-bit result has so few rows, or columns, that an f32 copy of the other operand would take most of the
-/// time.
-bool is_gemv(const Gemm& job) {
-  constexpr int64_t kMostVectors = 8, kShortestSide = 32;
-  return size_of(job.dtype) == 2 && std::min(job.m, job.n) <= kMostVectors && std::max(job.m, job.n) >= kShortestSide &&
-         has_avx2();
-}
-
-/// One product of a batch. With few columns, it computes the transpose, bᵀ·aᵀ.
-void gemm_as_gemv(const Gemm& job, int64_t index) {
-  const bool transposes = job.m > job.n;
-  Matrix few = transposes ? job.b : job.a, matrix = transposes ? job.a : job.b;
-  for (Matrix* operand : {&few, &matrix}) {
-    operand->values = operand->values + index * operand->batch_stride;
-    operand->transposed = operand->transposed != transposes;
-  }
-  const int64_t count = std::min(job.m, job.n), side = std::max(job.m, job.n);
-  const Scratch<float> vectors(count * job.k), products(count * side);
-  Map widen = copy_rows(few.values, few.pitch, count, job.k, {vectors.data(), DType::f32});
-  if (few.transposed) widen.in[0].strides = {few.pitch, 1};
-  kernels().map(widen);
-
-  gemv({count, side, job.k, vectors.data(), matrix, products.data()});
-
-  Map finish = copy_rows({products.data(), DType::f32}, side, count, side, job.out + index * job.m * job.n);
-  if (transposes) finish.out.strides = {count, 1};
-  if (job.bias) {
-    finish.op = MapOp::add;
-    finish.in[1] = {job.bias, {transposes ? 0 : 1, transposes ? 1 : 0}};
-  }
-  kernels().map(finish);
 }
 
 template <class A>
 void gemm_range(const Gemm& job, int64_t first, int64_t last) {
-  if (is_gemv(job)) {
-    for (int64_t index = first; index < last; ++index) gemm_as_gemv(job, index);
-    return;
-  }
   Scratch<A> left;
   Scratch<A> right;
   const Scratch<A> wide_out = job.out.dtype == dtype_of<A>() ? Scratch<A>() : Scratch<A>(job.m * job.n);
@@ -135,21 +97,17 @@ void gemm_range(const Gemm& job, int64_t first, int64_t last) {
     const Array result = wide_out.data() != nullptr ? Array{wide_out.data(), dtype_of<A>()} : out;
     wide_gemm<A>(job, operand(job.a, index, job.m, job.k, left), operand(job.b, index, job.k, job.n, right),
                  result.as<A>());
-    if (result.data != out.data) kernels().map(copy_rows(result, job.n, job.m, job.n, out));
+    if (result.data != out.data) cpu_backend().map(copy_rows(result, job.n, job.m, job.n, out));
   }
 }
 
 }  // namespace
 
 void gemm(const Gemm& job) {
-  // Where the batch has enough for each thread, they take whole products.
-  const bool shares_batch = shares_evenly(job.batch);
-  const int64_t bytes = job.batch * (job.m * job.k + job.k * job.n + job.m * job.n) * 8;
   with_wide_float_type(job.dtype, [&]<class A>(A /*type*/) {
-    parallel_for(job.batch, shares_batch && takes_our_threads<A>() ? bytes : 0,
+    parallel_for(job.batch, takes_our_threads<A>() ? shared_bytes(job) : 0,
                  [&](int64_t first, int64_t last) { gemm_range<A>(job, first, last); });
   });
-  if (job.row_sums) kernels().reduce(row_sums_of(job));
 }
 
 }  // namespace norma::cpu

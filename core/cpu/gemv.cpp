@@ -1,19 +1,23 @@
+// The products of one 16-bit matrix with a few vectors, which take as long as it takes to read the matrix.
 // The matrix is widened in registers, and the sums are f32.
-#include "core/cpu/gemv.hpp"
-
-#ifdef __x86_64__
-// One target, because older ones cannot load 16-bit vectors and memory is slower than this one.
-#define HWY_COMPILE_ONLY_STATIC
-#define HWY_BASELINE_TARGETS HWY_AVX2
 #include <algorithm>
 
+#include "core/cpu/kernels.hpp"
 #include "core/cpu/norm/pack.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace norma::cpu::HWY_NAMESPACE {
 namespace {
 
-using GemvTag = hn::ScalableTag<float>;
+/// out[count, side] = vectors[count, k] · matrix[k, side]
+struct Gemv {
+  int64_t count, side, k;
+  const float* vectors;
+  Matrix matrix;
+  float* out;
+};
+
+using GemvTag = hn::CappedTag<float, 8>;  // memory is slower than vectors of this size
 constexpr int64_t kGemvLanes = hn::MaxLanes(GemvTag());
 constexpr int64_t kGemvLine = kCacheLine / 2;
 
@@ -104,25 +108,52 @@ void gemv_range(const Gemv& job, int64_t first, int64_t last) {
   }
 }
 
+/// One product of a batch. With few columns, it computes the transpose, bᵀ·aᵀ.
+template <class T>
+void gemm_as_gemv(const Gemm& job, int64_t index) {
+  const bool transposes = job.m > job.n;
+  Matrix few = transposes ? job.b : job.a, matrix = transposes ? job.a : job.b;
+  for (Matrix* operand : {&few, &matrix}) {
+    operand->values = operand->values + index * operand->batch_stride;
+    operand->transposed = operand->transposed != transposes;
+  }
+  const int64_t count = std::min(job.m, job.n), side = std::max(job.m, job.n);
+  const Scratch<float> vectors(count * job.k), products(count * side);
+  Map widen = copy_rows(few.values, few.pitch, count, job.k, {vectors.data(), DType::f32});
+  if (few.transposed) widen.in[0].strides = {few.pitch, 1};
+  cpu_backend().map(widen);
+
+  const Gemv product{count, side, job.k, vectors.data(), matrix, products.data()};
+  parallel_for(ceil_div(side, kGemvLine), side * job.k * 2, [&](int64_t first, int64_t last) {
+    gemv_range<T>(product, first * kGemvLine, std::min(last * kGemvLine, side));
+  });
+
+  Map finish = copy_rows({products.data(), DType::f32}, side, count, side, job.out + index * job.m * job.n);
+  if (transposes) finish.out.strides = {count, 1};
+  if (job.bias) {
+    finish.op = MapOp::add;
+    finish.in[1] = {job.bias, {transposes ? 0 : 1, transposes ? 1 : 0}};
+  }
+  cpu_backend().map(finish);
+}
+
 }  // namespace
+
+/// Takes a 16-bit product with so few rows, or columns, that an f32 copy of the other operand would take most of the
+/// time. Returns false for any other, and for a target that cannot load 16-bit vectors.
+bool gemv(const Gemm& job) {
+  constexpr int64_t kMostVectors = 8, kShortestSide = 32;
+  if (std::min(job.m, job.n) > kMostVectors || std::max(job.m, job.n) < kShortestSide) return false;
+  return with_float_type(job.dtype, [&]<class T>(T /*type*/) {
+    if constexpr (kHalfVectors && sizeof(T) == 2) {
+      parallel_for(job.batch, shared_bytes(job), [&](int64_t first, int64_t last) {
+        for (int64_t index = first; index < last; ++index) gemm_as_gemv<T>(job, index);
+      });
+      return true;
+    }
+    return false;
+  });
+}
+
 }  // namespace norma::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-bool norma::cpu::has_avx2() {
-  static const bool found = (hwy::SupportedTargets() & HWY_AVX2) != 0;
-  return found;
-}
-
-void norma::cpu::gemv(const Gemv& job) {
-  constexpr int64_t kLine = HWY_NAMESPACE::kGemvLine;
-  const auto run =
-      job.matrix.values.dtype == DType::f16 ? HWY_NAMESPACE::gemv_range<F16> : HWY_NAMESPACE::gemv_range<BF16>;
-  parallel_for(ceil_div(job.side, kLine), job.side * job.k * 2,
-               [&](int64_t first, int64_t last) { run(job, first * kLine, std::min(last * kLine, job.side)); });
-}
-#else
-#include "core/base/fail.hpp"
-
-bool norma::cpu::has_avx2() { return false; }
-void norma::cpu::gemv(const Gemv& /*job*/) { fail("gemv: needs a processor with AVX2"); }
-#endif

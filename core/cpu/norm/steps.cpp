@@ -273,7 +273,7 @@ class StepBatch {
     if (tensor.step == stride * width) map.rank = 1, map.sizes = {map.count};
     map.in[0] = {tensor.array, {stride, tensor.step}}, map.out = {buffer.array, {1, width}};
     if (!inwards) std::swap(map.in[0], map.out);
-    kernels().map(map);
+    cpu_backend().map(map);
   }
 
   const NormJob job_;

@@ -19,7 +19,7 @@ const A* wide_values(Array source, double added, int64_t count, int64_t repeat, 
     job.sizes = {count, 1};
     job.in[0].strides = {1, 0};
   }
-  kernels().map(job);
+  cpu_backend().map(job);
   return copy.data();
 }
 
