@@ -17,7 +17,7 @@ struct Gemv {
   float* out;
 };
 
-using GemvTag = hn::CappedTag<float, 8>;  // memory is slower than vectors of this size
+using GemvTag = hn::CappedTag<float, 8>;  // with wider vectors, a large matrix in rows of k is read more slowly
 constexpr int64_t kGemvLanes = hn::MaxLanes(GemvTag());
 constexpr int64_t kGemvLine = kCacheLine / 2;
 

@@ -32,19 +32,13 @@ class Scratch {
   CachingAllocator::Handle block_;
 };
 
-/// A thread group of one, for the row routines that are shared with the GPU. One long chain of sums needs f64.
+/// A thread group of one, for the routines that are shared with the GPU.
 struct SingleThread {
-  template <class A>
-  using Total = double;
   static int rank() { return 0; }
   static int size() { return 1; }
   static bool any(bool flag) { return flag; }
   template <class T>
   static T sum(T value) {
-    return value;
-  }
-  template <class T>
-  static T max(T value) {
     return value;
   }
 };

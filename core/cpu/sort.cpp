@@ -1,14 +1,11 @@
 #include <algorithm>
+#include <utility>
 
 #include "core/cpu/kernels.hpp"
 
 void norma::cpu::sort(const Sort& job) {
-  // The index breaks ties, which makes any sort stable.
-  struct Entry {
-    std::uint64_t key;
-    int64_t index;
-    bool operator<(const Entry& other) const { return key != other.key ? key < other.key : index < other.index; }
-  };
+  // A key and its index. The index breaks ties, which makes any sort stable.
+  using Entry = std::pair<std::uint64_t, int64_t>;
   const Scratch<Entry> scratch(job.rows * job.length);
   parallel_for(job.rows, job.rows * job.length * 128, [&](int64_t first, int64_t last) {
     Entry* const entries = scratch.data() + first * job.length;
@@ -20,7 +17,7 @@ void norma::cpu::sort(const Sort& job) {
       } else {
         std::sort(entries, entries + job.length);
       }
-      for (int64_t i = 0; i < job.kept; ++i) job.indices[row * job.kept + i] = entries[i].index;
+      for (int64_t i = 0; i < job.kept; ++i) job.indices[row * job.kept + i] = entries[i].second;
     }
   });
 }

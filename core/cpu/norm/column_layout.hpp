@@ -37,6 +37,7 @@ class ColumnLayout {
 
   const Cuts& cuts() const { return cuts_; }
   int64_t bands() const { return bands_; }
+  int64_t parameters() const { return norm_.weight_per_group ? norm_.groups : norm_.all_channels(); }
   Panel panel(BlockTask block) const;
   ColumnTile tile(BlockTask block, int64_t index) const;
   /// The index of a panel's group among all samples' groups.

@@ -4,7 +4,7 @@
 #include <array>
 #include <numeric>
 
-#include "core/cpu/norm/column_parameters.hpp"
+#include "core/cpu/norm/column_partials.hpp"
 #include "core/cpu/norm/elements.hpp"
 #include "core/cpu/norm/strip.hpp"
 
@@ -132,7 +132,7 @@ template <class A, bool Centred>
 class Coefficients {
  public:
   HWY_NOINLINE Coefficients(const ColumnLayout& layout, const ColumnTile& tile, const void* stats,
-                            const ColumnParameters<A>& parameters)
+                            const WideParameters<A>& parameters)
       : tile_(tile),
         weight_(spread(parameters.weight(tile.panel.sample), weights_)),
         bias_(Centred ? spread(parameters.bias(tile.panel.sample), biases_) : nullptr) {
@@ -186,7 +186,7 @@ bool is_uniform(const ColumnTile& tile) {
 
 template <class T, bool Plain, class A = Wide<T>>
 RowStrip<T, true, Plain, A, A> uniform_strip(const ColumnTile& tile, const void* stats,
-                                             const ColumnParameters<A>& parameters) {
+                                             const WideParameters<A>& parameters) {
   const int64_t group = tile.panel.first_group;
   return {tile.columns,
           normaliser_of(Stats<A, true>::load(stats, tile.panel.sample * tile.norm.groups + group, tile.norm)),
@@ -240,7 +240,7 @@ class Forward final : public Statistics<T, Centred> {
   using Base::job_, Base::layout_;
 
  public:
-  explicit Forward(const NormForward& job) : Base(job), parameters_(job) {}
+  explicit Forward(const NormForward& job) : Base(job), parameters_(job, layout_.parameters(), 1) {}
 
  private:
   HWY_FLATTEN void apply(BlockTask block, int64_t index) const override {
@@ -256,7 +256,7 @@ class Forward final : public Statistics<T, Centred> {
     }
   }
 
-  ColumnParameters<A> parameters_;
+  WideParameters<A> parameters_;
 };
 
 /// Adds up the sums of a tile's columns that share a parameter.
@@ -278,7 +278,8 @@ class Backward final : TwoPasses {
   using A = Wide<T>;
 
  public:
-  explicit Backward(const NormBackward& job) : job_(job), layout_(job, 2), parameters_(job), partials_(job, layout_) {}
+  explicit Backward(const NormBackward& job)
+      : job_(job), layout_(job, 2), parameters_(job, layout_.parameters(), 1), partials_(job, layout_) {}
 
   void operator()() const {
     run(layout_.cuts(), layout_.cuts().groups * sizeof(DxTerms<A>));
@@ -318,7 +319,8 @@ class Backward final : TwoPasses {
   void merge(BlockTask block, int64_t first, int64_t last) const override {
     const Panel panel = layout_.panel(block);
     for (int64_t member = first; member < std::min(last, panel.groups); ++member) {
-      const GradSums<double> sums = partials_.of_group(panel.sample, panel.first_group + member, parameters_);
+      const GradSums<double> sums =
+          partials_.of_group(panel.sample, panel.first_group + member, parameters_.weight(panel.sample));
       static_cast<DxTerms<A>*>(block.workspace)[member] =
           negated_dx_terms<A, Centred>(sums, job_, layout_.row(panel, member));
     }
@@ -356,7 +358,7 @@ class Backward final : TwoPasses {
 
   const NormBackward& job_;
   ColumnLayout layout_;
-  ColumnParameters<A> parameters_;
+  WideParameters<A> parameters_;
   ColumnPartials<A> partials_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/backend/fault.hpp"
 #include "core/cpu/norm/elements.hpp"
 #include "core/cpu/norm/row_layout.hpp"
 #include "core/cpu/norm/short_rows.hpp"
@@ -72,9 +73,14 @@ class Stretches {
       : parameters_(norm, norm.all_channels(), PerElement ? norm.positions : 1),
         norm_(norm),
         stats_(stats),
-        from_output_(from_output) {}
-
-  const A* weight() const { return parameters_.weight(); }
+        from_output_(from_output) {
+    if (!from_output) return;
+    // The backward pass would divide by a weight of zero.
+    const A* weight = parameters_.weight();
+    const int64_t zero = std::find(weight, weight + norm.all_channels(), A{0}) - weight;
+    Fault fault{zero < norm.all_channels() ? Fault::Kind::zero_weight : Fault::Kind::none, zero};
+    throw_if_noted(fault);
+  }
 
   /// Calls visit(RowStrip, its start in the tile's strip, its channel) for each stretch of a row that has one kind of
   /// weight.
@@ -222,7 +228,6 @@ class Backward final : RowPasses<GradSums<Wide<T>>> {
         dbias_(layout_.template partial_gradient<A>(job.dbias)) {}
 
   void operator()() const {
-    if (job_.from_output) require_invertible(stretches_.weight(), job_.all_channels());
     Base::operator()();
     dweight_.finish();
     dbias_.finish();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/backend/modulation.hpp"
 #include "core/cpu/kernels.hpp"
 
 namespace norma::cpu {
@@ -31,6 +32,18 @@ template <class A>
 WideParameters<A>::WideParameters(const Norm& norm, int64_t count, int64_t repeat)
     : weight_(wide_values(norm.weight, norm.weight ? norm.weight_offset : 1, count, repeat, weight_copy_)) {
   if (norm.centred) bias_ = wide_values(norm.bias, 0, count, repeat, bias_copy_);
+  if (!norm.is_modulated()) return;
+  pitch_ = norm.all_channels();
+  const int64_t total = norm.samples * pitch_;
+  modulated_ = Scratch<A>(2 * total);
+  for (int64_t i = 0; i < total; ++i) {
+    const A scale = norm.sample_scale ? norm.sample_scale.load_float<A>(i) : 0;
+    const A shift = norm.sample_shift ? norm.sample_shift.load_float<A>(i) : 0;
+    modulated_.data()[i] = modulated_weight(weight_[i % pitch_], scale);
+    modulated_.data()[total + i] = modulated_bias(bias_[i % pitch_], scale, shift);
+  }
+  weight_ = modulated_.data();
+  bias_ = weight_ + total;
 }
 
 template <class A>
@@ -69,18 +82,9 @@ void PartialGradient<A>::finish() const {
   });
 }
 
-template <class A>
-void require_invertible(const A* weight, int64_t count) {
-  const int64_t zero = std::find(weight, weight + count, A{0}) - weight;
-  Fault fault{zero < count ? Fault::Kind::zero_weight : Fault::Kind::none, zero};
-  throw_if_noted(fault);
-}
-
 template class WideParameters<float>;
 template class WideParameters<double>;
 template class PartialGradient<float>;
 template class PartialGradient<double>;
-template void require_invertible(const float*, int64_t);
-template void require_invertible(const double*, int64_t);
 
 }  // namespace norma::cpu

@@ -28,19 +28,20 @@ struct Padding {
 };
 
 /// The weight plus its offset, and the bias, as wide values with each one repeated `repeat` times.
-/// A missing one reads as ones or zeros. An uncentred norm has no bias.
+/// A missing one reads as ones or zeros. An uncentred norm has no bias. A modulated norm has them for each sample.
 template <class A>
 class WideParameters {
  public:
   WideParameters(const Norm& norm, int64_t count, int64_t repeat);
   ~WideParameters();  // out of line, since each of many kernels would have a copy
-  const A* weight() const { return weight_; }
-  const A* bias() const { return bias_; }
+  const A* weight(int64_t sample = 0) const { return weight_ + sample * pitch_; }
+  const A* bias(int64_t sample = 0) const { return bias_ + sample * pitch_; }
 
  private:
-  Scratch<A> weight_copy_, bias_copy_;
+  Scratch<A> weight_copy_, bias_copy_, modulated_;
   const A* weight_;
   const A* bias_ = nullptr;
+  int64_t pitch_ = 0;
 };
 
 /// The partial sums of a parameter's gradient, as [rows, count, run]. There are none if `gradient` is null,
@@ -66,10 +67,6 @@ class PartialGradient {
   Scratch<A> scratch_;
   A* values_;
 };
-
-/// Throws if the backward pass would divide by a weight of zero.
-template <class A>
-void require_invertible(const A* weight, int64_t count);
 
 template <class A, bool Centred>
 [[gnu::noinline]] Moments<A> merge_moments(const Moments<A>* partials, int64_t count, const Norm& norm) {

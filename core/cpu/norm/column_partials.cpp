@@ -1,50 +1,20 @@
-#include "core/cpu/norm/column_parameters.hpp"
+#include "core/cpu/norm/column_partials.hpp"
 
 #include "core/backend/modulation.hpp"
 
 namespace norma::cpu {
-namespace {
-
-int64_t parameter_count(const Norm& norm) { return norm.weight_per_group ? norm.groups : norm.all_channels(); }
-
-}  // namespace
-
-template <class A>
-ColumnParameters<A>::ColumnParameters(const Norm& norm)
-    : given_(norm, parameter_count(norm), 1), weight_(given_.weight()), bias_(given_.bias()) {
-  if (!norm.is_modulated()) return;
-  pitch_ = norm.all_channels();
-  const int64_t count = norm.samples * pitch_;
-  modulated_ = Scratch<A>(2 * count);
-  for (int64_t i = 0; i < count; ++i) {
-    const A scale = norm.sample_scale ? norm.sample_scale.load_float<A>(i) : 0;
-    const A shift = norm.sample_shift ? norm.sample_shift.load_float<A>(i) : 0;
-    modulated_.data()[i] = modulated_weight(weight_[i % pitch_], scale);
-    modulated_.data()[count + i] = modulated_bias(bias_[i % pitch_], scale, shift);
-  }
-  weight_ = modulated_.data();
-  bias_ = weight_ + count;
-}
-
-template <class A>
-ColumnParameters<A>::~ColumnParameters() = default;
 
 template <class A>
 ColumnPartials<A>::ColumnPartials(const NormBackward& job, const ColumnLayout& layout)
     : job_(job),
       parts_(job.weight_per_group ? layout.cuts().tiles : layout.bands()),
-      count_(parameter_count(job)),
+      count_(layout.parameters()),
       weighted_(job.is_modulated() ? Array() : job.dweight, job.samples * parts_, count_, 1, true),
       plain_(job.is_modulated() ? Array() : job.dbias, job.samples * parts_, count_, 1, job.centred) {}
 
 template <class A>
-ColumnPartials<A>::~ColumnPartials() = default;
-
-template <class A>
-GradSums<double> ColumnPartials<A>::of_group(int64_t sample, int64_t group,
-                                             const ColumnParameters<A>& parameters) const {
+GradSums<double> ColumnPartials<A>::of_group(int64_t sample, int64_t group, const A* weight) const {
   const int64_t width = count_ / job_.groups;
-  const A* weight = parameters.weight(sample);
   GradSums<double> sums{0, 0};
   for (int64_t part = 0; part < parts_; ++part) {
     const A *weighted = weighted_.at(first_of(sample, part)), *plain = plain_.at(first_of(sample, part));
@@ -76,8 +46,6 @@ void ColumnPartials<A>::finish() const {
   }
 }
 
-template class ColumnParameters<float>;
-template class ColumnParameters<double>;
 template class ColumnPartials<float>;
 template class ColumnPartials<double>;
 

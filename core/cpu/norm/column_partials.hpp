@@ -1,4 +1,4 @@
-// The parameters of a norm whose groups are columns, and their gradients. There is one for each group, for each
+// The gradients of the parameters of a norm whose groups are columns. There is a parameter for each group, for each
 // channel, or, if the norm is modulated, for each channel of each sample.
 #pragma once
 
@@ -6,36 +6,18 @@
 
 namespace norma::cpu {
 
-template <class A>
-class ColumnParameters {
- public:
-  explicit ColumnParameters(const Norm& norm);
-  ~ColumnParameters();
-
-  /// The parameters of a sample.
-  const A* weight(int64_t sample) const { return weight_ + sample * pitch_; }
-  const A* bias(int64_t sample) const { return bias_ + sample * pitch_; }
-
- private:
-  WideParameters<A> given_;
-  Scratch<A> modulated_;
-  const A *weight_, *bias_;
-  int64_t pitch_ = 0;
-};
-
 /// Σdy·x̂ and Σdy of each parameter's part of each tile. They make the parameters' gradients, and with the weights, the
 /// sums of the groups.
 template <class A>
 class ColumnPartials {
  public:
   ColumnPartials(const NormBackward& job, const ColumnLayout& layout);
-  ~ColumnPartials();
 
   /// Where those of a tile's first parameter go. Only a centred norm has Σdy.
   A* weighted(const ColumnTile& tile) const { return weighted_.at(first_of(tile)); }
   A* plain(const ColumnTile& tile) const { return plain_.at(first_of(tile)); }
-  /// Σg and Σg·x̂, with g = dy·γ.
-  GradSums<double> of_group(int64_t sample, int64_t group, const ColumnParameters<A>& parameters) const;
+  /// Σg and Σg·x̂, with g = dy·γ and the sample's γ.
+  GradSums<double> of_group(int64_t sample, int64_t group, const A* weight) const;
   /// Writes the job's gradients.
   void finish() const;
 
