@@ -1,7 +1,7 @@
 #include <norma/nn/module.hpp>
 
 #include "core/autograd/tape.hpp"
-#include "core/capture/modes.hpp"
+#include "core/tensor/capture_record.hpp"
 #include "core/tensor/unloaded.hpp"
 #include "layers/loading.hpp"
 
@@ -103,7 +103,7 @@ void Module::train(bool on) {
 
 bool Module::training() const {
   if (!training_) return true;
-  detail::note_mode(training_);
+  if (detail::CaptureRecord* record = detail::CaptureRecord::current()) record->note_mode(training_);
   return *training_;
 }
 

@@ -1,4 +1,5 @@
 // The public side of the tape: its scopes, record(), save(), and a tensor's gradient.
+#include <norma/autocast.hpp>
 #include <norma/create.hpp>
 #include <norma/ops/create.hpp>
 #include <utility>
@@ -35,6 +36,12 @@ Tensor unit_grad_of(std::string_view op, const Tensor& loss) {
 }
 
 }  // namespace
+
+Autocast::Autocast(DType dtype) {
+  detail::require_floating_dtype("Autocast", dtype);
+  detail::enter({.owner = this, .autocast = dtype});
+}
+Autocast::~Autocast() { detail::leave(this, /*is_autocast=*/true); }
 
 Tape::Tape() : impl_(std::make_unique<detail::TapeImpl>()) { detail::enter({this, impl_.get()}); }
 Tape::Tape(const std::vector<Tensor>& leaves) : Tape() { impl_->restrict_to(leaves); }

@@ -48,4 +48,12 @@ struct ScopeState {
 };
 const ScopeState& scope_state();
 
+// The dtypes of results that this thread's Autocast has a say in. `natural` is the dtype without one.
+inline DType product_dtype(DType natural) {
+  return natural == DType::f64 ? natural : scope_state().autocast.value_or(natural);
+}
+inline DType loss_dtype(DType natural) {
+  return scope_state().autocast && size_of(natural) == 2 ? DType::f32 : natural;
+}
+
 }  // namespace norma::detail

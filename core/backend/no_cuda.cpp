@@ -2,7 +2,6 @@
 #include "core/backend/backend.hpp"
 #include "core/base/fail.hpp"
 #include "core/base/trace.hpp"
-#include "core/capture/modes.hpp"
 
 namespace norma {
 namespace {

@@ -134,7 +134,7 @@ struct Stats {
   NORMA_INLINE void save(void* stats, int64_t row, const Norm& norm) const {
     A* fields = static_cast<A*>(stats) + row * (Centred ? norm.stat_fields : 1);
     fields[0] = r;
-    if (scale != 1 && r != 0) fields[0] = -from_bits((to_bits(r) & ~Bits{1}) | (scale > 1 ? 1 : 0));
+    if (scale != 1 && r != 0) fields[0] = -bits_as<A>((bits_as<Bits>(r) & ~Bits{1}) | (scale > 1 ? 1 : 0));
     if (!Centred && scale < 0) fields[0] = -std::numeric_limits<A>::infinity();
     if (!Centred) return;
     fields[1] = centre;
@@ -147,7 +147,7 @@ struct Stats {
     Stats loaded{0, 0, fields[0], 1, norm.as<A>().width};
     if (Centred) loaded = {fields[1], fields[2], loaded.r, 1, is_masked(norm) ? fields[3] : loaded.count};
     if (std::signbit(loaded.r)) {
-      loaded.scale = (to_bits(loaded.r) & 1) != 0 ? Rescale<A>::kUp : Rescale<A>::kDown;
+      loaded.scale = (bits_as<Bits>(loaded.r) & 1) != 0 ? Rescale<A>::kUp : Rescale<A>::kDown;
       loaded.r = -loaded.r;
       if (!Centred && loaded.r == std::numeric_limits<A>::infinity()) {
         loaded.r = -norm.as<A>().clamped_r;
@@ -171,15 +171,12 @@ struct Stats {
   NORMA_INLINE static bool is_masked(const Norm& norm) { return Centred && norm.stat_fields == kMaxStatFields; }
 
   using Bits = std::conditional_t<std::is_same_v<A, float>, std::uint32_t, std::uint64_t>;
-  NORMA_INLINE static Bits to_bits(A x) {
-    Bits bits = 0;
-    memcpy(&bits, &x, sizeof x);
-    return bits;
-  }
-  NORMA_INLINE static A from_bits(Bits bits) {
-    A x = 0;
-    memcpy(&x, &bits, sizeof x);
-    return x;
+  /// std::bit_cast, which a kernel cannot call.
+  template <class To, class From>
+  NORMA_INLINE static To bits_as(From from) {
+    To to = 0;
+    memcpy(&to, &from, sizeof to);
+    return to;
   }
 };
 

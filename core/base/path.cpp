@@ -1,6 +1,6 @@
-#include "core/base/path.hpp"
-
 #include <norma/paths.hpp>
+
+#include "core/base/trace.hpp"
 
 namespace norma {
 namespace {
@@ -9,7 +9,7 @@ constinit thread_local std::string_view latest_path;
 
 }  // namespace
 
-void note_path(std::string_view path) { latest_path = path; }
+void backend::note_path(std::string_view path) { latest_path = path; }
 std::string_view last_path() { return latest_path; }
 
 }  // namespace norma

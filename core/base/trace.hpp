@@ -14,4 +14,7 @@ class NORMA_INTERNAL_API Trace {
   Trace& operator=(const Trace&) = delete;
 };
 
+/// Sets what `last_path` returns. `path` is a literal.
+void note_path(std::string_view path);
+
 }  // namespace norma::backend

@@ -1,14 +1,12 @@
 // A Graph's first call runs the body as it is, which shows its device and creates any state that is made at its first
 // use. On a GPU, the second call captures the body, and later ones replay it. Under other settings, it starts again.
 #include <algorithm>
-#include <map>
 #include <norma/autograd.hpp>
 #include <norma/graph.hpp>
 #include <optional>
 #include <utility>
 
 #include "core/autograd/scopes.hpp"
-#include "core/capture/modes.hpp"
 #include "core/tensor/capture_record.hpp"
 
 namespace norma {
@@ -22,16 +20,8 @@ struct BodySettings {
   }
   std::optional<DType> autocast = scope_state().autocast;
   bool tf32 = gpu::is_tf32_allowed();
-  std::map<std::shared_ptr<bool>, bool> modes;
+  CaptureRecord::Modes modes;
 };
-
-namespace {
-thread_local BodySettings* settings_of_body = nullptr;  // valid while there is a current CaptureRecord
-}  // namespace
-
-void note_mode(const std::shared_ptr<bool>& mode) {
-  if (CaptureRecord::current() != nullptr) settings_of_body->modes.emplace(mode, *mode);
-}
 
 class GraphImpl {
  public:
@@ -48,9 +38,9 @@ class GraphImpl {
  private:
   void run_noted_in(CaptureRecord& capture_record) {
     settings_ = {};
-    settings_of_body = &settings_;
-    const CaptureRecord::Watch watch(capture_record);
+    const Setting watched = capture_record.watch();
     body_();
+    settings_.modes = capture_record.modes();
   }
 
   void warm_up() {

@@ -14,7 +14,7 @@ bool norma::cpu::convolve(const Convolution& /*job*/) { return false; }
 
 #include "core/base/fail.hpp"
 #include "core/base/locks.hpp"
-#include "core/base/path.hpp"
+#include "core/base/trace.hpp"
 
 namespace norma::cpu {
 namespace onednn {

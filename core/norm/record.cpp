@@ -6,7 +6,6 @@
 #include "core/autograd/pass.hpp"
 #include "core/base/trace.hpp"
 #include "core/norm/call.hpp"
-#include "core/ops/autocast.hpp"
 #include "core/ops/broadcast.hpp"
 #include "core/tensor/by_products.hpp"
 #include "core/tensor/layout.hpp"

@@ -1,7 +1,7 @@
 // Bounds, logic, activations and losses.
 #include <cmath>
 
-#include "core/ops/autocast.hpp"
+#include "core/autograd/scopes.hpp"
 #include "core/ops/compose.hpp"
 
 namespace norma::ops {

@@ -5,8 +5,8 @@
 #include <norma/ops.hpp>
 
 #include "core/autograd/pass.hpp"
-#include "core/base/path.hpp"
 #include "core/base/trace.hpp"
+#include "core/ops/broadcast.hpp"
 #include "core/ops/gemm.hpp"
 #include "core/ops/views.hpp"
 #include "core/tensor/by_products.hpp"
@@ -51,7 +51,7 @@ bool is_product(const Convolution& c, Device device) {
 
 Tensor convolve_as_product(const Convolution& c, int written, const Operands& operands, const Tensor& bias,
                            const Tensor& total) {
-  note_path("GEMM");
+  backend::note_path("GEMM");
   const auto rows = [](const Tensor& tensor) { return tensor.defined() ? as_rows(channels_to_back(tensor)) : tensor; };
   const Tensor x = rows(operands[kImage]), weight = rows(operands[kWeight]), y = rows(operands[kResult]);
   GemmGroup gemms(c.dtype, operands[others_than(written)[0]].device());
@@ -61,6 +61,11 @@ Tensor convolve_as_product(const Convolution& c, int written, const Operands& op
   if (written == kWeight) out = gemms.add(transposed(y), x, {}, DType::f32);
   gemms.run();
   return channels_to_front(out.reshape(channels_to_back(c.shape_of(written))));
+}
+
+/// The shape in which a bias broadcasts to an image or a result.
+Shape bias_shape(const Convolution& c, const Tensor& x) {
+  return c.axes == 1 ? Shape(x.size(-2), 1) : Shape(x.size(-3), 1, 1);
 }
 
 /// One pass, on operands that have the convolution's layout and dtype. Only an image or a result has a bias. With
@@ -73,19 +78,8 @@ Tensor run_convolution(const Convolution& c, int written, const Operands& operan
   if (!sums.defined()) sums = convolve_by_im2col(c, written, operands, bias);
   if (written != kImage) return sums;
   Tensor image = packed_in(c.layout, sums, is_gradient ? sums.dtype() : c.dtype);
-  if (bias.defined()) {
-    const Tensor shift = bias.detach().reshape(c.axes == 1 ? Shape(c.channels, 1) : Shape(c.channels, 1, 1));
-    map_into(image.impl(), MapOp::add, c.dtype, {sums, shift});
-  }
+  if (bias.defined()) map_into(image.impl(), MapOp::add, c.dtype, {sums, bias.detach().reshape(bias_shape(c, sums))});
   return image;
-}
-
-Tensor convolution_bias_grad(const Convolution& c, const Tensor& dy) {
-  std::vector<int> axes;
-  for (int axis = 0; axis < dy.rank(); ++axis) {
-    if (axis != dy.rank() - c.axes - 1) axes.push_back(axis);
-  }
-  return sum(dy, axes);
 }
 
 /// `input` in the convolution's layout and dtype. A copy is recorded, but only a second derivative goes through it.
@@ -121,7 +115,7 @@ Tensor convolution_pass(std::string_view op, const Convolution& c, int written, 
       grads[i] = convolution_pass(op, c, i, read, {}, /*is_gradient=*/true,
                                   adds ? context.pass->claim_total(context.edges[i], c.dtype, c.layout) : Tensor());
     }
-    if (context.needs(3)) grads[3] = convolution_bias_grad(c, dy);
+    if (context.needs(3)) grads[3] = sum_to(dy, bias_shape(c, dy)).reshape(dy.size(-c.axes - 1));
     return grads;
   };
   return record_one(op, std::move(out), {inputs[kImage], inputs[kWeight], inputs[kResult], bias}, backward,
@@ -139,7 +133,7 @@ Tensor convolve_patches(const Convolution& c, const Tensor& x, const Tensor& wei
                              .to(c.dtype)
                              .reshape({c.samples, c.y.count * c.x.count, -1});
   const Tensor y = linear(patches, weight.reshape({c.outputs, -1}), bias);
-  note_path("GEMM");
+  backend::note_path("GEMM");
   if (c.layout == Layout::row_major) return y.transpose(1, 2).reshape(c.result_shape(c.outputs));
   return recorded_channels_to_front(y.reshape(channels_to_back(c.result_shape(c.outputs))));
 }
@@ -155,11 +149,8 @@ Tensor convolve(std::string_view op, int axes, const Tensor& x, const Tensor& we
          axes == 1 ? "kernel" : "kernel height, kernel width");
   }
   const int64_t groups = options.groups, outputs = weight.size(0);
-  Convolution c = {{op, x, axes, {weight.size(-2), weight.size(-1)}, options, output_padding},
-                   weight.shape(),
-                   outputs,
-                   groups,
-                   dtype};
+  const Sliding sliding(op, x, axes, {weight.size(-2), weight.size(-1)}, options, output_padding);
+  Convolution c = {sliding, weight.shape(), outputs, groups, dtype};
   if (transposes && outputs != c.channels) {
     fail("{}: x has shape {} and weight {}, but the weight needs {} on axis 0", op, x.shape(), weight.shape(),
          c.channels);

@@ -3,7 +3,6 @@
 #include <climits>
 #include <norma/create.hpp>
 
-#include "core/ops/autocast.hpp"
 #include "core/ops/broadcast.hpp"
 #include "core/tensor/map.hpp"
 

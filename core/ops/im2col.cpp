@@ -3,7 +3,7 @@
 #include <norma/create.hpp>
 #include <norma/ops/indexing.hpp>
 
-#include "core/base/path.hpp"
+#include "core/base/trace.hpp"
 #include "core/ops/conv.hpp"
 #include "core/ops/gemm.hpp"
 #include "core/tensor/map.hpp"
@@ -108,7 +108,7 @@ void each_piece(const Convolution& whole, Device device, Work work) {
 }  // namespace
 
 Tensor convolve_by_im2col(const Convolution& convolution, int written, const Operands& operands, const Tensor& bias) {
-  note_path("im2col");
+  backend::note_path("im2col");
   Operands views;
   for (const int i : others_than(written))
     views[i] = as_images(i == kResult ? operands[i] : packed(operands[i]), convolution.axes);

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <norma/ops/checkpoint.hpp>
 
-#include "core/ops/autocast.hpp"
 #include "core/ops/compose.hpp"
 #include "core/ops/gemm.hpp"
 #include "core/ops/loss.hpp"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/ops/autocast.hpp"
+#include "core/autograd/scopes.hpp"
 #include "core/ops/compose.hpp"
 #include "core/ops/softmax.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <climits>
 
-#include "core/base/path.hpp"
+#include "core/base/trace.hpp"
 
 namespace norma::detail {
 namespace {
@@ -82,7 +82,7 @@ void Sliding::run(backend::WindowOp op, const Tensor& image, const Tensor& windo
                           x,  array_of(image), array_of(windows), array_of(chosen).as<std::int32_t>()};
   if (job.pools()) {
     job.channels_last = layout == Layout::channels_last;
-    note_path("windows");
+    backend::note_path("windows");
   }
   backend_of(image).window_op(job);
 }

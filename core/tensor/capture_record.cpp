@@ -10,8 +10,7 @@ namespace {
 thread_local CaptureRecord* watched = nullptr;
 }  // namespace
 
-CaptureRecord::Watch::Watch(CaptureRecord& capture_record) { watched = &capture_record; }
-CaptureRecord::Watch::~Watch() { watched = nullptr; }
+Setting<CaptureRecord*> CaptureRecord::watch() { return {watched, this}; }
 CaptureRecord* CaptureRecord::current() { return watched; }
 
 CaptureRecord::Identity::Identity(const Tensor& tensor) {
@@ -35,9 +34,7 @@ void CaptureRecord::note(const std::shared_ptr<Storage>& storage, bool is_new) {
   if (buffers_.contains(storage.get())) return;
   buffers_[storage.get()] = {storage, storage->version, is_new, storage->block == nullptr};
   uses_borrowed_memory_ |= storage->block == nullptr && storage->data != nullptr;
-  if (std::find(devices_.begin(), devices_.end(), storage->device) == devices_.end()) {
-    devices_.push_back(storage->device);
-  }
+  if (std::ranges::find(devices_, storage->device) == devices_.end()) devices_.push_back(storage->device);
 }
 
 void CaptureRecord::note_new(const std::shared_ptr<Storage>& storage) { note(storage, true); }

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <map>
 #include <unordered_map>
 #include <vector>
 
+#include "core/base/setting.hpp"
 #include "core/tensor/tensor_impl.hpp"
 
 namespace norma::detail {
@@ -11,20 +13,18 @@ namespace norma::detail {
 /// needs these to tell whether the work is still the same, and to leave the host's state as that code would.
 class CaptureRecord {
  public:
-  /// While it lives, the thread's work is noted in `capture_record`.
-  class Watch {
-   public:
-    [[nodiscard]] explicit Watch(CaptureRecord& capture_record);
-    ~Watch();
-    Watch(const Watch&) = delete;
-    Watch& operator=(const Watch&) = delete;
-  };
+  /// The host's switches that the work has read or set, such as a module's training mode, each with its first value.
+  using Modes = std::map<std::shared_ptr<bool>, bool>;
+
+  /// While the result lives, the thread's work is noted here.
+  [[nodiscard]] Setting<CaptureRecord*> watch();
   /// The one that this thread's work is noted in, or null.
   NORMA_INTERNAL_API static CaptureRecord* current();
 
   void note_new(const std::shared_ptr<Storage>& storage);
   void note_use(const std::shared_ptr<Storage>& storage);
   void note_grad(const Tensor& leaf, bool reads);
+  void note_mode(const std::shared_ptr<bool>& mode) { modes_.emplace(mode, *mode); }
   /// The work reads or writes `rounded` as the by-product of `original`.
   void note_rounded(const Tensor& original, const Tensor& rounded);
   /// Whether the work has changed this buffer, which was there before it.
@@ -33,6 +33,7 @@ class CaptureRecord {
   void finish();
 
   const std::vector<Device>& devices() const { return devices_; }
+  const Modes& modes() const { return modes_; }
   /// Whether the work read a buffer and then let go of it, as `total = total + x` does.
   bool dropped_an_input() const { return dropped_an_input_; }
   bool uses_borrowed_memory() const { return uses_borrowed_memory_; }
@@ -81,6 +82,7 @@ class CaptureRecord {
   std::unordered_map<const TensorImpl*, Grad> grads_;
   std::unordered_map<const TensorImpl*, RoundedCopy> rounded_;
   std::vector<Device> devices_;
+  Modes modes_;
   bool dropped_an_input_ = false, uses_borrowed_memory_ = false;
   std::shared_ptr<std::atomic<bool>> stale_ = std::make_shared<std::atomic<bool>>(false);
 };

@@ -85,10 +85,7 @@ void Tensor::copy_from(const Tensor& source) {
   const detail::TapeImpl* tape = detail::recording_tape();
   const std::uint64_t pass = tape != nullptr && is_floating(dtype()) ? tape->pass_of(source) : 0;
   const Tensor values = direct ? source : detail::copy_of(source, {source.dtype(), device()});
-  {
-    const detail::Overwriting overwriting(*this);
-    detail::copy_on_device(impl(), values);
-  }
+  detail::overwrite(*this, [&] { detail::copy_on_device(impl(), values); });
   detail::inherit_unloaded(*this);
   detail::note_write(*this, pass);
 }
@@ -99,8 +96,7 @@ void Tensor::fill(double value) {
   if (detail::is_changed_already(impl().storage->maker)) return;
   // Where the value is exact in f32, the narrower arithmetic does.
   const DType compute = static_cast<float>(value) == value && dtype() != DType::f64 ? DType::f32 : DType::f64;
-  const detail::Overwriting overwriting(*this);
-  detail::map_into(impl(), detail::MapOp::copy, compute, {value});
+  detail::overwrite(*this, [&] { detail::map_into(impl(), detail::MapOp::copy, compute, {value}); });
   detail::note_write(*this, 0);
 }
 

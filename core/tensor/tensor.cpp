@@ -21,8 +21,9 @@ TensorOptions Tensor::options() const { return {dtype(), device()}; }
 
 void* Tensor::data_ptr() const {
   impl().storage->is_exposed.store(true, std::memory_order_relaxed);
-  const detail::Overwriting by_the_caller(*this);
-  return detail::array_of(impl()).data;
+  void* data = nullptr;
+  detail::overwrite(*this, [&] { data = detail::array_of(impl()).data; });  // as the caller may
+  return data;
 }
 
 Tensor Tensor::detach() const {

@@ -1,7 +1,6 @@
 #include "core/tensor/unloaded.hpp"
 
-#include <exception>
-#include <utility>
+#include "core/base/setting.hpp"
 
 namespace norma::detail {
 namespace {
@@ -34,16 +33,11 @@ void inherit_unloaded(const Tensor& tensor) {
   if (std::exchange(reads_of_thread.have_happened, false)) mark_unloaded(tensor);
 }
 
-Overwriting::Overwriting(const Tensor& target) {
-  const auto& storage = target.impl().storage;
-  if (!is_unloaded(*storage)) return;
-  being_overwritten = storage.get();
-  elements_ = target.numel();
-}
-
-Overwriting::~Overwriting() {
-  if (elements_ != 0 && std::uncaught_exceptions() == 0) being_overwritten->unloaded->elements -= elements_;
-  being_overwritten = nullptr;
+void overwrite(const Tensor& target, const std::function<void()>& job) {
+  const Storage& storage = *target.impl().storage;
+  const Setting allowed(being_overwritten, &storage);
+  job();
+  if (is_unloaded(storage)) storage.unloaded->elements -= target.numel();
 }
 
 }  // namespace norma::detail

@@ -23,16 +23,7 @@ UnloadedReads& unloaded_reads();
 /// If this thread has read an unloaded tensor since the last such call, this one is taken to be computed from it.
 void inherit_unloaded(const Tensor& tensor);
 
-/// While it lives, this thread's jobs may write to `target`, which then counts as loaded.
-class Overwriting {
- public:
-  [[nodiscard]] explicit Overwriting(const Tensor& target);
-  ~Overwriting();
-  Overwriting(const Overwriting&) = delete;
-  Overwriting& operator=(const Overwriting&) = delete;
-
- private:
-  int64_t elements_ = 0;
-};
+/// Runs a job that may write to `target`, which then counts as loaded.
+void overwrite(const Tensor& target, const std::function<void()>& job);
 
 }  // namespace norma::detail

@@ -27,12 +27,12 @@ Attributes attention_attributes(const GraphBuilder& builder, const Attention& jo
 void describe_attention(const GraphBuilder& builder, const Attention& job) {
   const GraphTensor q = builder.input(kQ), k = builder.input(kK), v = builder.input(kV);
   if (!job.dout.values) {
-    const auto [out, stats] = builder.graph().sdpa(
+    const auto [out, stats] = builder.graph.sdpa(
         q, k, v, attention_attributes<fe::graph::SDPA_attributes>(builder, job).set_generate_stats(true));
     builder.output(kOut, out);
     return builder.output(kStats, stats);
   }
-  const auto [dq, dk, dv] = builder.graph().sdpa_backward(
+  const auto [dq, dk, dv] = builder.graph.sdpa_backward(
       q, k, v, builder.input(kOut), builder.input(kDout), builder.input(kStats),
       attention_attributes<fe::graph::SDPA_backward_attributes>(builder, job).set_deterministic_algorithm(true));
   builder.output(kDq, dq);
@@ -40,16 +40,13 @@ void describe_attention(const GraphBuilder& builder, const Attention& job) {
   builder.output(kDv, dv);
 }
 
-/// Divides `count` as evenly as it can into pieces of at most `most`, or of 1. Pieces of one size share a plan.
-int64_t even_piece(int64_t count, int64_t most) { return ceil_div(count, ceil_div(count, std::max<int64_t>(most, 1))); }
-
 /// The samples from `sample` on, and the heads that belong to the key heads from `key_head` on.
 struct AttentionPiece {
   int64_t samples, key_heads;
   int64_t sample, key_head;
 
   GraphOperand of(const Heads& all, const Attention& job) const {
-    GraphOperand part{all.values, all.sizes, all.strides};
+    GraphOperand part = all;
     if (!all.values) return part;
     if (all.sizes[0] > 1) {
       part.sizes[0] = samples;
@@ -92,7 +89,8 @@ bool attend(Queue& queue, const Attention& job) {
   if (job.dout.values || job.seed) {
     fitting = std::min(fitting, kScoresOfAPiece / (group * job.q.sizes[2] * job.k.sizes[2]));
   }
-  const int64_t samples = even_piece(batch, fitting / key_heads), heads = even_piece(key_heads, fitting);
+  // Pieces of one size share a plan.
+  const int64_t samples = even_share(batch, fitting / key_heads), heads = even_share(key_heads, fitting);
   for (int64_t sample = 0; sample < batch; sample += samples) {
     for (int64_t head = 0; head < key_heads; head += heads) {
       Queue own(queue.context());  // whose scratch the next piece takes over

@@ -25,7 +25,7 @@ Attributes window_attributes(const Convolution& job) {
 
 void describe_convolution(const GraphBuilder& builder, const Convolution& job) {
   using namespace fe::graph;
-  fe::graph::Graph& graph = builder.graph();
+  fe::graph::Graph& graph = builder.graph;
   const auto in = [&](int operand) { return builder.input(operand); };
   if (job.pass == ConvolutionPass::forward) {
     builder.output(kResult, graph.conv_fprop(in(kImage), in(kWeight), window_attributes<Conv_fprop_attributes>(job)));
@@ -82,7 +82,7 @@ bool suits_cudnn(const Convolution& job) {
 }  // namespace
 
 bool convolve(Queue& queue, const Convolution& given) {
-  if (!suits_cudnn(given) || !is_available()) return false;
+  if (!suits_cudnn(given) || version() == 0) return false;
   Convolution job = given;
   // bf16 has the range of f32, so a weight's gradient can be widened afterwards.
   const bool widens = job.weight.dtype != job.image.dtype;

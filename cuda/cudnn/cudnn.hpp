@@ -10,7 +10,6 @@ namespace norma::gpu::cudnn {
 /// Loads cuDNN at the first call, and returns a number such as 91900 for 9.19.0. It is 0 if that fails, if the build
 /// has no cuDNN, or with NORMA_NO_CUDNN set.
 int version();
-inline bool is_available() { return version() > 0; }
 
 bool attend(Queue& queue, const Attention& job);
 bool convolve(Queue& queue, const Convolution& job);

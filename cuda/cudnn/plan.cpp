@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <map>
 
-#include "core/base/path.hpp"
+#include "core/base/trace.hpp"
 #include "cuda/cudnn/cudnn.hpp"
 #include "cuda/runtime/library.hpp"
 #include "cuda/runtime/timeline.hpp"
@@ -91,12 +91,12 @@ int version() {
 
 GraphTensor GraphBuilder::input(int operand) const {
   fe::graph::Tensor_attributes tensor;
-  set_layout(tensor, operands_[operand], operand);
-  return graph_.tensor(tensor);
+  set_layout(tensor, operands[operand], operand);
+  return graph.tensor(tensor);
 }
 
 void GraphBuilder::output(int operand, const GraphTensor& result) const {
-  set_layout(result->set_output(true), operands_[operand], operand);
+  set_layout(result->set_output(true), operands[operand], operand);
 }
 
 bool run_graph(Queue& queue, const GraphJob& job) {

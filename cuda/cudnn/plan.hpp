@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "core/backend/scalar.hpp"
+#include "core/backend/attention.hpp"
 #include "cuda/runtime/context.hpp"
 
 namespace norma::gpu::cudnn {
@@ -16,23 +16,15 @@ namespace fe = cudnn_frontend;
 using GraphTensor = std::shared_ptr<fe::graph::Tensor_attributes>;
 
 /// A tensor of a graph, which may be absent. A job numbers its operands by their places in a list.
-struct GraphOperand {
-  Array values;
-  std::array<int64_t, 4> sizes, strides;
-};
+using GraphOperand = Heads;
 
 /// What a job builds its graph with.
-class GraphBuilder {
- public:
-  GraphBuilder(fe::graph::Graph& graph, std::span<const GraphOperand> operands) : graph_(graph), operands_(operands) {}
+struct GraphBuilder {
+  fe::graph::Graph& graph;
+  std::span<const GraphOperand> operands;
 
-  fe::graph::Graph& graph() const { return graph_; }
   GraphTensor input(int operand) const;
   void output(int operand, const GraphTensor& result) const;
-
- private:
-  fe::graph::Graph& graph_;
-  std::span<const GraphOperand> operands_;
 };
 
 struct GraphJob {

@@ -1,10 +1,11 @@
 #include "core/backend/dropout.hpp"
-#include "cuda/ops/policy.hpp"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/pack.cuh"
 
 namespace norma::gpu {
 namespace {
+
+constexpr int kPacks = 4;  // for each thread
 
 /// `is_kept(e)` says whether element e of the pack stays.
 template <class T, int V, class IsKept>
@@ -18,7 +19,7 @@ NORMA_DEVICE void store_kept(const Dropout& job, int64_t at, const Raw<T, V>& ra
 /// For aligned row-major tensors. The masks are computed while the loads are in flight.
 template <class T>
 __global__ void __launch_bounds__(kDefaultThreads) dropout_kernel(const __grid_constant__ Dropout job, int64_t count) {
-  constexpr int V = kPackBytes / sizeof(T), kPacks = kDropoutPolicy.packs, kStep = kDefaultThreads * V;
+  constexpr int V = kPackBytes / sizeof(T), kStep = kDefaultThreads * V;
   const int64_t first = int64_t{blockIdx.x} * (kPacks * kStep) + threadIdx.x * V;
   wait_for_earlier_kernels();
   const RandomState key = *job.key;
@@ -77,7 +78,7 @@ void dropout(Queue& queue, const Dropout& job) {
     using T = decltype(type);
     constexpr int V = kPackBytes / sizeof(T);
     if (aligned && channels == 1) {
-      launch(queue, dropout_kernel<T>, starting_early(grid_for(ceil_div(count, V * kDropoutPolicy.packs))), job, count);
+      launch(queue, dropout_kernel<T>, starting_early(grid_for(ceil_div(count, V * kPacks))), job, count);
     } else if (aligned && channels % V == 0) {
       launch(queue, dropout_of_pixels_kernel<T, V>, starting_early(grid_for(groups / V)), job);
     } else {

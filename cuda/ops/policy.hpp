@@ -1,4 +1,4 @@
-// The tuned numbers of softmax, dropout, transposing copies and indexing. They were chosen for an H100, and other GPUs
+// The tuned numbers of softmax, transposing copies and indexing. They were chosen for an H100, and other GPUs
 // use the same ones. A change here changes the speed and the order of sums, and every launch stays valid.
 #pragma once
 
@@ -27,10 +27,6 @@ struct SoftmaxPolicy {
   int most_partial_losses = 1 << 13;
 };
 
-struct DropoutPolicy {
-  int packs = 4;  // for each thread
-};
-
 struct TransposePolicy {
   int tile_elements = 8192, threads = 256;
   /// A tile's side along the shorter axis. Up to `whole_side`, an axis that is not whole packs is taken whole.
@@ -53,7 +49,6 @@ struct IndexPolicy {
 };
 
 inline constexpr SoftmaxPolicy kSoftmaxPolicy;
-inline constexpr DropoutPolicy kDropoutPolicy;
 inline constexpr TransposePolicy kTransposePolicy;
 inline constexpr IndexPolicy kIndexPolicy;
 

@@ -216,16 +216,8 @@ Task as_task(const Gemm& job) {
   const Factor b{job.b.values, job.b.batch_stride, int(job.b.pitch), int(job.n), job.b.transposed};
   const int packed_slices = loads_in_packs(a) && loads_in_packs(b) ? int(job.k) / kSlice : 0;
   const unsigned down = ceil_div(a.lines, kTile), across = ceil_div(b.lines, kTile);
-  return {a,
-          b,
-          job.out,
-          job.bias,
-          job.row_sums,
-          int(job.k),
-          packed_slices,
-          down,
-          across,
-          unsigned(job.batch) * down * across};
+  const unsigned tiles = unsigned(job.batch) * down * across;
+  return {a, b, job.out, job.bias, job.row_sums, int(job.k), packed_slices, down, across, tiles};
 }
 
 }  // namespace

@@ -86,7 +86,7 @@ class CudaBackend final : public Backend {
     // The workspace has to serve on any stream.
     std::size_t most = 0;
     for (const bool allows_cooperative : {true, false}) {
-      Queue queue = Queue::dry_run(context(), allows_cooperative);
+      Queue queue(context(), {}, Queue::DryRun{allows_cooperative});
       gpu::norm(queue, job);
       most = std::max(most, queue.workspace_used());
     }

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "core/base/fail.hpp"
-#include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/timeline.hpp"
 
 namespace norma::gpu {
@@ -182,17 +181,13 @@ Fault* Context::fault() const {
   return &faults->fault;
 }
 
-Queue::Queue(Context& context, Workspace workspace, bool is_dry_run, bool allows_cooperative)
+Queue::Queue(Context& context, Workspace workspace, std::optional<DryRun> dry_run)
     : context_(context),
       scope_(context.device()),
       stream_(context.timeline().stream()),
       workspace_(workspace),
-      is_dry_run_(is_dry_run),
-      allows_cooperative_(allows_cooperative) {}
-
-Queue::Queue(Context& context, Workspace workspace)
-    : Queue(context, workspace, false, context.timeline().has_whole_gpu()) {}
-Queue Queue::dry_run(Context& context, bool allows_cooperative) { return {context, {}, true, allows_cooperative}; }
+      is_dry_run_(dry_run.has_value()),
+      allows_cooperative_(dry_run ? dry_run->allows_cooperative : context.timeline().has_whole_gpu()) {}
 
 void Queue::allow_shared_memory(const void* kernel) const {
   static std::mutex mutex;

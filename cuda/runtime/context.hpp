@@ -63,10 +63,11 @@ class NORMA_INTERNAL_API Context {
 /// The place where one job is queued. The job's device is current while it lives.
 class Queue {
  public:
-  /// A workspace must hold what a dry run of the job has counted.
-  explicit Queue(Context& context, Workspace workspace = {});
-  /// A queue that launches nothing, and only counts the job's scratch.
-  static Queue dry_run(Context& context, bool allows_cooperative);
+  /// It launches nothing, and only counts the job's scratch, which a workspace must hold.
+  struct DryRun {
+    bool allows_cooperative;
+  };
+  explicit Queue(Context& context, Workspace workspace = {}, std::optional<DryRun> dry_run = {});
 
   Context& context() const { return context_; }
   const DeviceProperties& properties() const { return context_.properties(); }
@@ -85,7 +86,6 @@ class Queue {
   std::size_t workspace_used() const { return workspace_used_; }
 
  private:
-  Queue(Context& context, Workspace workspace, bool is_dry_run, bool allows_cooperative);
   void* take(std::size_t bytes);
 
   Context& context_;
@@ -97,6 +97,12 @@ class Queue {
   std::vector<CachingAllocator::Handle> scratch_;
 };
 
+/// Makes a device's primary context the thread's current one, until pop_context(). Going back with cudaSetDevice
+/// would create a context, of some hundred megabytes, on a device that the thread has never used.
+cudaError_t push_primary_context(int device);
+void pop_context() noexcept;
+/// Whether the stream belongs to a green context, which has only some of the GPU's SMs.
+bool is_in_green_context(cudaStream_t stream);
 /// The architecture of the code that runs on the current device, as 10·major + minor.
 cudaError_t probe_code_version(int& version);
 

@@ -1,11 +1,10 @@
-#include "cuda/runtime/driver.hpp"
-
+// The few calls of CUDA's driver that its runtime has no form of. They may be used only if there is a GPU.
 #include <cuda.h>
 #include <dlfcn.h>
 
 #include <atomic>
-#include <norma/device.hpp>
-#include <vector>
+
+#include "cuda/runtime/context.hpp"
 
 namespace norma::gpu {
 namespace {

@@ -3,7 +3,6 @@
 #include <atomic>
 
 #include "cuda/runtime/context.hpp"
-#include "cuda/runtime/driver.hpp"
 
 namespace norma::gpu {
 namespace {

@@ -2,9 +2,9 @@
 #include <cmath>
 #include <norma/create.hpp>
 
+#include "core/autograd/scopes.hpp"
 #include "core/base/trace.hpp"
 #include "core/ops/attention/call.hpp"
-#include "core/ops/autocast.hpp"
 #include "core/ops/broadcast.hpp"
 
 namespace norma {

@@ -1,7 +1,7 @@
 // Attention that is made of other operations, which bring the gradients.
 #include <norma/ops/checkpoint.hpp>
 
-#include "core/base/path.hpp"
+#include "core/base/trace.hpp"
 #include "core/ops/attention/call.hpp"
 #include "core/ops/gemm.hpp"
 
@@ -43,7 +43,7 @@ Tensor attend_block(const AttentionCall& call) {
 }  // namespace
 
 Tensor attend_in_blocks(const AttentionCall& given) {
-  note_path("blocks");
+  backend::note_path("blocks");
   AttentionCall call = given;
   call.k = given.k.contiguous();
   call.v = given.v.contiguous();

@@ -3,6 +3,7 @@
 
 #include "cuda/norm/columns/block.cuh"
 #include "cuda/norm/exchange.cuh"
+#include "cuda/norm/parameter_grads.cuh"
 
 namespace norma::gpu {
 
@@ -31,15 +32,6 @@ struct PackGradient {
     if (Config::kPerPosition) each_element<V>([&](int e) { dz[e] *= block.tables.parameters(step.position).weight; });
   }
 };
-
-/// Saves Σdz and Σdz·x̂ as a parameter's gradients if this thread `saves`, and returns their share of Σg and Σg·x̂.
-template <class Acc>
-NORMA_DEVICE GradSums<Acc> weigh(const ColumnParams<NormBackward>& params, GradSums<Acc> sums, Acc weight,
-                                 int64_t index, bool saves) {
-  if (saves && params.dweight) params.dweight.store_float(index, sums.g_x_hat);
-  if (saves && params.dbias) params.dbias.store_float(index, sums.g);
-  return {sums.g * weight, sums.g_x_hat * weight};
-}
 
 /// With a weight for each position, its gradients are sums across the threads. Each leaves its terms in shared memory.
 template <class Config>
@@ -76,7 +68,7 @@ struct PositionSums {
       Sums total{0, 0};
 #pragma unroll 4
       for (int lane = 0; lane < packs; ++lane) total = add_fields(total, terms(position)[lane][0]);
-      weigh<typename Config::Acc>(params, total, 1, first + position, true);
+      store_partial_grads<true>(params, total, typename Config::Acc{1}, first + position, true);
     }
   }
 };
@@ -107,7 +99,7 @@ NORMA_DEVICE GradSums<Acc> slice_sums(const Block<Config>& block) {
     const int64_t first =
         (block.slice.band * block.params.job.samples + block.slice.sample) * block.params.plan.tiling.pitch +
         block.slice.first_column();
-    return weigh(block.params, sums, block.tables.parameters(column).weight, first + column, saves);
+    return store_partial_grads<true>(block.params, sums, block.tables.parameters(column).weight, first + column, saves);
   });
   if constexpr (Config::kPerPosition) PositionSums<Config>{block}.save();
   return whole;
@@ -133,8 +125,8 @@ NORMA_DEVICE void write_dx(const Block<Config>& block) {
 }
 
 template <class Config>
-__global__ void __launch_bounds__(resident_column_threads(true), 1)
-    columns_backward(const __grid_constant__ ColumnParams<NormBackward> params) {
+requires Config::kBackward __global__ void __launch_bounds__(resident_column_threads(true), 1)
+    columns(const __grid_constant__ typename Config::Params params) {
   const NormBackward& job = params.job;
   SliceExchange<Config, ColumnParams<NormBackward>> exchange(
       params, shared_memory() + params.plan.shared_memory.partials_offset);
@@ -149,7 +141,8 @@ __global__ void __launch_bounds__(resident_column_threads(true), 1)
       if (!exchange.complete({slice.first_row(), slice.groups, lanes.index(), lanes.leads}, lanes, sums)) return false;
       if (const int index = lanes.index(); lanes.leads) {
         if (block.tables.has_weight_per_group())
-          sums = weigh(params, sums, block.tables.parameters(index).weight, slice.first_row() + index, task.slice == 0);
+          sums = store_partial_grads<true>(params, sums, block.tables.parameters(index).weight,
+                                           slice.first_row() + index, task.slice == 0);
         block.tables.group(index).set(block.tables.group(index).stats.dx_terms(sums, job));
       }
       __syncthreads();

@@ -122,8 +122,8 @@ NORMA_DEVICE void write_y(const Block<Config>& block) {
 }
 
 template <class Config>
-__global__ void __launch_bounds__(resident_column_threads(false), 1)
-    columns_forward(const __grid_constant__ ColumnParams<NormForward> params) {
+requires(!Config::kBackward) __global__ void __launch_bounds__(resident_column_threads(false), 1)
+    columns(const __grid_constant__ typename Config::Params params) {
   const NormForward& job = params.job;
   SliceExchange<Config, ColumnParams<NormForward>> exchange(
       params, shared_memory() + params.plan.shared_memory.partials_offset);

@@ -1,7 +1,7 @@
-#include "cuda/norm/plan/column_tiling.hpp"
-
+// What follows from the size of a slice: its threads' places, and its shared memory.
 #include <numeric>
 
+#include "cuda/norm/plan/column_plan.hpp"
 #include "cuda/norm/plan/column_policy.hpp"
 #include "cuda/norm/plan/rules.hpp"
 

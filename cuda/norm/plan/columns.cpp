@@ -2,8 +2,8 @@
 #include <cmath>
 #include <optional>
 
+#include "cuda/norm/plan/column_plan.hpp"
 #include "cuda/norm/plan/column_policy.hpp"
-#include "cuda/norm/plan/column_tiling.hpp"
 #include "cuda/norm/plan/rules.hpp"
 
 namespace norma::gpu {
@@ -111,7 +111,7 @@ class Rules {
     Slicing cluster = slicing;
     cluster.bands = ceil_div(slicing.tile_bytes, int64_t(device_.shared_per_sm * policy.cluster_slice_share));
     if (!pass_.backward && element_bytes(norm_) == 2 && device_.code_version >= 90 &&
-        cluster.bands <= kPolicy.exchange.max_cluster)
+        cluster.bands <= kExchangePolicy.max_cluster)
       slicing = cluster;
     const bool is_bound_by_instructions =
         pass_.backward && norm_.silu && device_.bandwidth > policy.silu_bandwidth * device_.sm_count;
@@ -128,7 +128,7 @@ class Rules {
       slicing = at_width(width);
       const bool is_paired = 20 * (sms % slicing.tiles) > sms;  // to leave fewer SMs idle
       slicing.cut_into((is_paired ? 2 : 1) * sms / slicing.tiles);
-      const int64_t most = is_small() ? kPolicy.exchange.max_cluster : slicing.bands;
+      const int64_t most = is_small() ? kExchangePolicy.max_cluster : slicing.bands;
       if (slicing.tile_bytes <= most * policy.small_bytes_per_sm) slicing.bands = std::min(slicing.bands, most);
       if (slicing.partials() <= few_partials() && slicing.bands <= most) break;
     }
@@ -183,7 +183,7 @@ ColumnPlan plan_slices(const Problem& problem, const Rules& rules, Slicing slici
   // In later waves, few of an SM's blocks are loading at any time, so each asks for all that it can keep.
   if (plan.packs_per_thread <= plan.ring.slots) plan.ring.ahead = plan.ring.slots;
   // Fetching ahead pays only where the blocks of a group read whole cache lines side by side.
-  if (plan.tiling.chunks > 1) plan.exchange.lookahead = resident / kPolicy.exchange.lookahead_wave_divisor;
+  if (plan.tiling.chunks > 1) plan.exchange.lookahead = resident / kExchangePolicy.lookahead_wave_divisor;
   if (tuning.lookahead != 0) plan.exchange.lookahead = resident * std::max(tuning.lookahead, 0) / 4;
   return plan;
 }

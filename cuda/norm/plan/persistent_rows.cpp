@@ -6,7 +6,7 @@
 namespace norma::gpu {
 namespace {
 
-constexpr const PersistentPolicy& policy = kPolicy.persistent;
+constexpr PersistentPolicy policy;
 
 int register_packs(const Rows& rows, bool keeps) {
   const auto& [norm, pass, device, tuning] = static_cast<const Problem&>(rows);
@@ -130,8 +130,8 @@ RowPlan with_stages(const Rows& rows, const RowPlan& plan, bool exchanges) {
 int step_nanoseconds(const Rows& rows, const RowPlan& plan, int64_t resident) {
   const Norm& norm = rows.norm;
   const bool is_large =
-      rows.bytes() > rows.device.l2_bytes && rows.device.bandwidth > kPolicy.memory.min_paced_bandwidth;
-  const int pace = tuned_or(rows.tuning.pace, is_large ? kPolicy.memory.pace : -1);
+      rows.bytes() > rows.device.l2_bytes && rows.device.bandwidth > kMemoryPolicy.min_paced_bandwidth;
+  const int pace = tuned_or(rows.tuning.pace, is_large ? kMemoryPolicy.pace : -1);
   if (pace < 0 || plan.strategy == Strategy::two_pass || plan.blocks > resident) return 0;
   const bool has_third = rows.pass.saves == Saves::output || rows.pass.step == Step::scaled_add;
   const int narrow = 1 + (rows.pass.is_mixed ? 1 : 0) + (has_third ? 1 : 0);  // tensors of y's type
@@ -156,7 +156,7 @@ int64_t fill_waves(const Rows& rows, int64_t resident_rows, int64_t fewest) {
   const int64_t period = row_period(rows);
   const auto rows_in = [&](int64_t waves) { return std::max(period, waves * resident_rows / period * period); };
   for (int64_t waves = fewest; waves < fewest + policy.wave_counts; ++waves) {
-    if (partial_grad_bytes(rows, rows_in(waves)) > kPolicy.rows.scratch_bytes) break;
+    if (partial_grad_bytes(rows, rows_in(waves)) > kRowPolicy.scratch_bytes) break;
     const int64_t room = waves * resident_rows;
     if ((room - rows_in(waves)) * policy.idle_divisor <= room) return rows_in(waves);
   }
@@ -192,7 +192,7 @@ bool pays_to_sum_by_column(const Rows& rows, const RowPlan& plan, int64_t partia
   if (!is_plain) return false;
   if (plan.slices == 1)
     return rows.is_small() && norm.rows() <= policy.max_rows_for_column_sums && rows.tuning.steps == 0;
-  const int64_t scratch_limit = std::max(kPolicy.rows.scratch_bytes, rows.bytes() / kPolicy.rows.scratch_divisor);
+  const int64_t scratch_limit = std::max(kRowPolicy.scratch_bytes, rows.bytes() / kRowPolicy.scratch_divisor);
   const int64_t exchanged_bytes = norm.rows() * plan.slices * partial_bytes(rows);
   return partial_rows > 1 && partial_grad_bytes(rows, partial_rows) + exchanged_bytes > scratch_limit;
 }

@@ -143,16 +143,8 @@ struct ExchangePolicy {
   int lookahead_wave_divisor = 3;
 };
 
-struct Policy {
-  MemoryPolicy memory;
-  InRegistersPolicy in_registers;
-  RowPolicy rows;
-  ShortLivedPolicy short_lived;
-  PersistentPolicy persistent;
-  ParameterSumPolicy parameter_sums;
-  ExchangePolicy exchange;
-};
-
-inline constexpr Policy kPolicy;
+inline constexpr MemoryPolicy kMemoryPolicy;
+inline constexpr RowPolicy kRowPolicy;
+inline constexpr ExchangePolicy kExchangePolicy;
 
 }  // namespace norma::gpu

@@ -10,7 +10,7 @@ constexpr int kPacksPerLine = kLineBytes / kPackBytes, kPacksPerSector = kSector
 /// Parameters for each element pay when channels are short and many samples share them. In backward they also stand in
 /// for partial gradients, one for each sample and channel, that would take too much memory.
 bool pays_to_repeat_weights(const Problem& problem) {
-  const RowPolicy& policy = kPolicy.rows;
+  constexpr RowPolicy policy;
   const Norm& norm = problem.norm;
   if (norm.positions == 1) return true;
   const bool is_short = norm.positions <= int64_t{policy.short_channel_packs} * pack_size(norm);
@@ -134,7 +134,7 @@ int block_threads(const Rows& rows, int wanted) {
 }
 
 int packs_that_fit(const Rows& rows, int tensors, int threads, int blocks) {
-  const int room = shared_bytes_for_each(rows.device, blocks) - kPolicy.rows.reserved_shared_bytes;
+  const int room = shared_bytes_for_each(rows.device, blocks) - kRowPolicy.reserved_shared_bytes;
   const int spare = rows.segments.unaligned ? 1 : 0;  // for a pack that hangs over
   return std::max(1, room / (threads * kPackBytes * tensors) - spare);
 }
@@ -145,7 +145,7 @@ Problem with_runs_as_groups(Problem problem) {
 }
 
 bool can_exchange(const Rows& rows, const RowPlan& plan) {
-  return plan.slices > 1 && plan.slices <= kPolicy.exchange.max_partials && !rows.tuning.two_pass;
+  return plan.slices > 1 && plan.slices <= kExchangePolicy.max_partials && !rows.tuning.two_pass;
 }
 
 RowPlan plan_rows(const Problem& problem) {

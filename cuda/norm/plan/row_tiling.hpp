@@ -23,7 +23,7 @@ struct Rows : Problem {
   int resident_threads() const {
     return resident_row_threads(element_bytes(norm), norm.has_mask_or_silu() || parameters.per_element);
   }
-  bool is_small() const { return bytes() < kPolicy.rows.small_bytes; }
+  bool is_small() const { return bytes() < kRowPolicy.small_bytes; }
   int64_t bytes() const { return segments.elements * element_bytes(norm); }
   /// The packs of each thread, if `threads` threads on each SM shared the tensor.
   int64_t packs_to_fill(int threads) const {

@@ -4,7 +4,7 @@
 namespace norma::gpu {
 namespace {
 
-constexpr const ShortLivedPolicy& policy = kPolicy.short_lived;
+constexpr ShortLivedPolicy policy;
 
 /// A thread that goes element by element can put each result in the place of its x.
 bool needs_room_for_results(const Rows& rows, const RowTiling& tiling) {
@@ -198,7 +198,7 @@ RowPlan plan_short_lived_rows(const Rows& rows) {
   if (plan.strategy == Strategy::multi_block) {
     plan.exchange.in_cluster = fits_cluster(rows, plan.slices);
     plan.exchange.lookahead =
-        (resident + plan.slices) / (kPolicy.exchange.lookahead_wave_divisor * plan.slices) * tiling.width;
+        (resident + plan.slices) / (kExchangePolicy.lookahead_wave_divisor * plan.slices) * tiling.width;
   }
 
   plan.parameters.sums = plan_parameter_sums(with_runs_as_groups(rows), rows.norm.samples,

@@ -4,7 +4,7 @@
 namespace norma::gpu {
 namespace {
 
-constexpr const InRegistersPolicy& policy = kPolicy.in_registers;
+constexpr InRegistersPolicy policy;
 
 bool has_kernel(const Rows& rows) {
   const Norm& norm = rows.norm;

@@ -23,12 +23,12 @@ int64_t resident_blocks(const DeviceProperties& device, int resident_threads, co
 bool fits_cluster(const Problem& problem, int64_t slices) {
   const auto& [norm, pass, device, tuning] = problem;
   // A stream that has only a part of the GPU, and so no cooperative launch, may have no room for a cluster.
-  return device.code_version >= 90 && device.cooperative && slices <= kPolicy.exchange.max_cluster &&
+  return device.code_version >= 90 && device.cooperative && slices <= kExchangePolicy.max_cluster &&
          !tuning.before_hopper && !tuning.force_timeout;
 }
 
 ParameterSums plan_parameter_sums(const Problem& problem, int64_t rows, int64_t inner, int threads) {
-  const ParameterSumPolicy& policy = kPolicy.parameter_sums;
+  constexpr ParameterSumPolicy policy;
   const Norm& norm = problem.norm;
   ParameterSums sums{.rows = rows, .count = norm.weight_per_group ? norm.groups : norm.all_channels(), .inner = inner};
   sums.x = pow2_ceil(std::min<int64_t>(inner, kWarpSize));

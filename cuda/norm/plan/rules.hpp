@@ -22,7 +22,7 @@ inline int pack_size(const Norm& norm) { return kPackBytes / element_bytes(norm)
 
 /// The loads on their way to each SM that hide the memory's latency.
 inline int bytes_in_flight(const DeviceProperties& device) {
-  return static_cast<int>(kPolicy.memory.latency * device.bandwidth / device.sm_count);
+  return static_cast<int>(kMemoryPolicy.latency * device.bandwidth / device.sm_count);
 }
 
 /// The size of what a slice sends to the others.
@@ -48,7 +48,7 @@ AnyPlan with_strategy(AnyPlan plan, int64_t resident, const Tuning& tuning) {
   plan.blocks = plan.group_batches * plan.slices;
   plan.by_neighbours = FastDivisor(plan.strategy == Strategy::multi_block ? plan.slices : plan.group_batches);
   plan.async_copies = !tuning.plain_copies;
-  plan.exchange.max_polls = tuning.force_timeout ? 1 : kPolicy.exchange.max_polls;
+  plan.exchange.max_polls = tuning.force_timeout ? 1 : kExchangePolicy.max_polls;
   return plan;
 }
 
