@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstdlib>
 
-#include "core/backend/scalar.hpp"
 #include "core/base/fail.hpp"
 
 namespace norma::backend {
@@ -14,7 +13,8 @@ constexpr std::size_t kMebibyte = 1 << 20;
 
 /// 32 classes to each doubling, but no step above 32 MiB.
 std::size_t size_class(std::size_t bytes) {
-  return round_up(bytes, std::clamp<std::size_t>(std::bit_floor(bytes) / 32, 256, 32 * kMebibyte));
+  const std::size_t step = std::clamp<std::size_t>(std::bit_floor(bytes) / 32, 256, 32 * kMebibyte);
+  return (bytes + step - 1) & ~(step - 1);
 }
 
 /// What a tensor holds of its block, which may be much larger.
@@ -70,13 +70,12 @@ CachingAllocator::Handle CachingAllocator::allocate(std::size_t bytes) {
 
 std::unique_ptr<Block> CachingAllocator::take_cached(std::vector<std::unique_ptr<Block>>& blocks, Timeline* timeline) {
   // The newest block is the likeliest to be in a cache, and one of this timeline alone needs no event.
-  auto found = std::find_if(blocks.rbegin(), blocks.rend(), [&](const auto& block) {
+  const auto is_own = [&](const auto& block) {
     return block->timelines.empty() || (block->timelines.size() == 1 && block->timelines[0].get() == timeline);
-  });
-  if (found == blocks.rend()) {
-    found =
-        std::find_if(blocks.rbegin(), blocks.rend(), [&](const auto& block) { return usable_by(*block, timeline); });
-  }
+  };
+  const auto is_usable = [&](const auto& block) { return usable_by(*block, timeline); };
+  auto found = std::find_if(blocks.rbegin(), blocks.rend(), is_own);
+  if (found == blocks.rend()) found = std::find_if(blocks.rbegin(), blocks.rend(), is_usable);
   if (found == blocks.rend()) return nullptr;
   for (const auto& used : (*found)->timelines) {
     if (used.get() != timeline) used->precede(*timeline);

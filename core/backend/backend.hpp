@@ -32,7 +32,7 @@ class Backend {
 
   virtual std::string name() const = 0;
   virtual CachingAllocator& allocator() = 0;
-  virtual void synchronize() = 0;
+  virtual void synchronize() {}
   /// The host's memory is free to change once this returns.
   virtual void upload(void* device, const void* host, std::size_t bytes) = 0;
   /// Waits for the device.
@@ -40,9 +40,9 @@ class Backend {
   /// Orders this thread's later jobs after the work that plain CUDA calls, such as cudaMemcpy, have left running.
   virtual void follow_default_stream() {}
   /// Whether this thread's jobs now go into a graph, and do not run yet.
-  virtual bool is_capturing() = 0;
+  virtual bool is_capturing() { return false; }
   /// Does the work that `body` queues, or that it had queued when it threw. Returns a function that does it again.
-  virtual std::function<void()> capture(const std::function<void()>& body) = 0;
+  virtual std::function<void()> capture(const std::function<void()>& body) { return body(), body; }
 
   virtual void map(const Map& job) = 0;
   virtual void reduce(const Reduce& job) = 0;
@@ -68,7 +68,7 @@ class Backend {
   /// Also writes the result's `gelu_tanh`. Returns false, having written nothing, if no kernel does both.
   virtual bool gemm_with_gelu(const Gemm& /*job*/, Array /*activated*/) { return false; }
   /// Whether a 16-bit product of these sizes, in any order of m, n and k, takes f32 operands and rounds them itself.
-  virtual bool rounds_operands(const GemmSizes& sizes) const = 0;
+  virtual bool rounds_operands(const GemmSizes& /*sizes*/) const { return false; }
   /// Whether the job may have `adds`.
   virtual bool adds_to_result(const Gemm& job) const = 0;
   virtual void generate(const Generate& job) = 0;

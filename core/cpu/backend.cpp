@@ -43,16 +43,9 @@ class CpuBackend final : public Backend {
     return fmt::format("{}, {} thread{}", instruction_set, thread_count(), thread_count() == 1 ? "" : "s");
   }
   CachingAllocator& allocator() override { return allocator_; }
-  void synchronize() override {}
   void upload(void* device, const void* host, std::size_t bytes) override { download(device, host, bytes); }
   void download(void* host, const void* device, std::size_t bytes) override {
     if (bytes > 0) std::memcpy(host, device, bytes);
-  }
-
-  bool is_capturing() override { return false; }
-  std::function<void()> capture(const std::function<void()>& body) override {
-    body();
-    return body;
   }
 
   void map(const Map& job) override { HWY_NAMESPACE::map(job); }
@@ -71,7 +64,6 @@ class CpuBackend final : public Backend {
       if (job.row_sums) reduce(row_sums_of(job));
     }
   }
-  bool rounds_operands(const GemmSizes& /*sizes*/) const override { return false; }
 
   // The CPU's scratch depends on the thread count, and comes from the allocator.
   bool norm(const NormJob& job, Workspace /*workspace*/) override {

@@ -14,6 +14,7 @@ namespace {
 using backend::JobRole;
 using backend::NormJob;
 using backend::RowSteps;
+using backend::wide_dtype;
 
 /// What a job needs of a tensor's memory.
 enum class Need {
@@ -196,15 +197,12 @@ bool run_job(const NormCall& call, NormPass& pass, const Tensor& x, bool mixes) 
   job.padding = parameter(Role::padding_mask).as<std::uint8_t>();
   if (!call.steps) job.sample_scale = parameter(Role::scale), job.sample_shift = parameter(Role::shift);
   job.derive();
-  if (!pass.stats.defined()) {
-    pass.stats = empty({job.rows(), job.stat_fields}, {backend::wide_dtype(job.x_dtype), x.device()});
-  }
+  if (!pass.stats.defined()) pass.stats = empty({job.rows(), job.stat_fields}, {wide_dtype(job.x_dtype), x.device()});
   job.stats = array_of(pass.stats).data;
   job.tensors[JobRole::dweight] = array_of(staging.write(pass.grads[Role::weight], Need::contiguous));
   job.tensors[JobRole::dbias] = array_of(staging.write(pass.grads[Role::bias], Need::contiguous));
-  if (mixes)
-    job.tensors[JobRole::rounded] = array_of(pass.rounded),
-    job.tensors[JobRole::branch_sums] = array_of(pass.branch_sums);
+  if (mixes) job.tensors[JobRole::rounded] = array_of(pass.rounded);
+  if (mixes) job.tensors[JobRole::branch_sums] = array_of(pass.branch_sums);
   backend::Backend& device = backend_of(x);
   if (call.steps) {
     const RowSteps steps = point_to_steps(job, call, pass, staging);
@@ -213,9 +211,8 @@ bool run_job(const NormCall& call, NormPass& pass, const Tensor& x, bool mixes) 
     if (!device.norm(job, {})) return false;
   } else {
     pass.dy.defined() ? point_backward(job, call, pass, staging) : point_forward(job, call, pass, staging, mixes);
-    if (!device.norm(job,
-                     pass.workspace ? backend::Workspace(pass.workspace(device.workspace_bytes(job))) : std::nullopt))
-      return false;
+    const auto workspace = pass.workspace ? pass.workspace(device.workspace_bytes(job)) : backend::Workspace();
+    if (!device.norm(job, workspace)) return false;
   }
   staging.deliver();
   return true;

@@ -78,8 +78,7 @@ void Optimizer::set_lr(double lr) {
 }
 
 const Tensor& Optimizer::lr_on(Device device) {
-  const auto found =
-      std::find_if(device_lrs_.begin(), device_lrs_.end(), [&](const Tensor& lr) { return lr.device() == device; });
+  const auto found = std::ranges::find(device_lrs_, device, &Tensor::device);
   if (found != device_lrs_.end()) return *found;
   refuse_in_capture(name_, "the learning rate", device);
   return device_lrs_.emplace_back(full({}, lr_, {DType::f64, device}));
@@ -115,9 +114,8 @@ void Optimizer::check_parameters() const {
   const auto is_unmarked = [](const Entry& entry) {
     return !entry.parameter.impl().is_leaf && !entry.parameter.impl().is_frozen;
   };
-  const bool uses_set_grad = std::any_of(entries_.begin(), entries_.end(), [&](const Entry& entry) {
-    return is_unmarked(entry) && entry.parameter.impl().got_grad;
-  });
+  const auto has_set_grad = [&](const Entry& entry) { return is_unmarked(entry) && entry.parameter.impl().got_grad; };
+  const bool uses_set_grad = std::ranges::any_of(entries_, has_set_grad);
   for (const Entry& entry : entries_) {
     const Tensor& parameter = entry.parameter;
     if (is_unmarked(entry) && !uses_set_grad && parameter.numel() > 0) {
@@ -178,9 +176,7 @@ void Optimizer::apply(const backend::UpdateRule& rule) {
 StateDict Optimizer::state_dict() const {
   StateDict state = {{"lr", full({}, lr_, {DType::f64})}};
   for (const Entry& entry : entries_) {
-    for (std::size_t slot = 0; slot < entry.state.size(); ++slot) {
-      state[entry.name + "." + slots_[slot]] = entry.state[slot];
-    }
+    for (std::size_t i = 0; i < entry.state.size(); ++i) state[entry.name + "." + slots_[i]] = entry.state[i];
   }
   return state;
 }

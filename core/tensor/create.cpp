@@ -7,7 +7,7 @@
 
 namespace norma {
 
-using std::int64_t;
+using namespace detail;
 
 Tensor empty(const Shape& shape, const TensorOptions& options) {
   const int64_t count = shape.numel();
@@ -15,14 +15,13 @@ Tensor empty(const Shape& shape, const TensorOptions& options) {
     fail("empty: the byte count of {} {} overflows; it needs to be at most 2^62", options.dtype, shape);
   }
   backend::Backend& device = backend::backend_of(options.device);
-  auto storage = std::make_shared<detail::Storage>();
-  storage->device = options.device;
+  auto storage = std::make_shared<Storage>(options.device, nullptr);
   if (count > 0) {
     storage->block = device.allocator().allocate(count * size_of(options.dtype));
     storage->data = storage->block->data;
-    if (detail::CaptureRecord* capture_record = detail::CaptureRecord::current()) capture_record->note_new(storage);
+    if (CaptureRecord* capture_record = CaptureRecord::current()) capture_record->note_new(storage);
   }
-  return detail::make_tensor({std::move(storage), options.dtype, shape, detail::contiguous_strides(shape)});
+  return Tensor(std::make_shared<TensorImpl>(std::move(storage), options.dtype, shape));
 }
 
 Tensor full(const Shape& shape, double value, const TensorOptions& options) {
@@ -38,9 +37,7 @@ Tensor arange(int64_t count, const TensorOptions& options) {
   const backend::Trace trace("arange");
   if (count < 0) fail("arange: got a count of {}, but needs 0 or more", count);
   Tensor result = empty(count, options);
-  if (count > 0) {
-    detail::backend_of(result).generate({backend::Sequence::count_up, count, detail::array_of(result), nullptr});
-  }
+  if (count > 0) backend_of(result).generate({backend::Sequence::count_up, count, array_of(result), nullptr});
   return result;
 }
 
@@ -51,16 +48,15 @@ Tensor from_blob(const void* data, const Shape& shape, const TensorOptions& opti
   if (reinterpret_cast<std::uintptr_t>(data) % size_of(options.dtype) != 0) {
     fail("from_blob: got address {}, but {} needs a multiple of {}", data, options.dtype, size_of(options.dtype));
   }
-  detail::View view{std::make_shared<detail::Storage>(), options.dtype, shape, detail::contiguous_strides(shape)};
+  auto storage = std::make_shared<Storage>(options.device, const_cast<void*>(data));
+  Tensor result(std::make_shared<TensorImpl>(std::move(storage), options.dtype, shape));
   if (!strides.empty()) {
     if (std::ssize(strides) != shape.rank() || *std::min_element(strides.begin(), strides.end()) < 0) {
       fail("from_blob: got strides {}, but shape {} needs {} of them, each 0 or more", strides, shape, shape.rank());
     }
-    std::copy(strides.begin(), strides.end(), view.strides.begin());
+    std::ranges::copy(strides, result.impl().strides.begin());
   }
-  view.storage->device = options.device;
-  view.storage->data = const_cast<void*>(data);
-  return detail::make_tensor(std::move(view));
+  return result;
 }
 
 Tensor detail::from_host(const void* data, std::size_t count, DType dtype, const Shape& shape) {
@@ -80,7 +76,7 @@ Tensor tensor(std::initializer_list<std::initializer_list<double>> rows, const T
     if (row.size() != width) fail("tensor: got a row of {} values, but each needs {} as the first", row.size(), width);
     values.insert(values.end(), row);
   }
-  return detail::copy_of(from_vector(values, {rows.size(), width}), options);
+  return copy_of(from_vector(values, {rows.size(), width}), options);
 }
 
 }  // namespace norma

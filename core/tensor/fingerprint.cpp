@@ -11,8 +11,10 @@ constinit thread_local std::uint64_t last_unsure_run = 0;
 }  // namespace
 
 std::uint64_t new_serial() {
-  static constinit std::atomic<std::uint64_t> last = 0;
-  return last.fetch_add(1, std::memory_order_relaxed) + 1;
+  static constinit std::atomic<std::uint64_t> ranges = 0;
+  static constinit thread_local std::uint64_t last = 0;
+  if (last % (1 << 20) == 0) last = ++ranges << 21;  // so that few tensors wait for an atomic
+  return ++last;
 }
 
 std::uint64_t checkpoint_run() { return present_run.serial; }

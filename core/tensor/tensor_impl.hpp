@@ -16,6 +16,7 @@ namespace norma::detail {
 
 using std::int64_t;
 using Strides = std::array<int64_t, kMaxRank>;
+NORMA_INTERNAL_API Strides contiguous_strides(const Shape& shape);
 
 /// A number that no other call gets.
 std::uint64_t new_serial();
@@ -33,8 +34,10 @@ struct ByProducts {
 };
 
 struct Storage {
+  Storage(Device device, void* data) : device(device), data(data) {}
+
   Device device;
-  void* data = nullptr;
+  void* data;
   backend::CachingAllocator::Handle block;                    // null if the memory is borrowed, or there is none
   std::atomic<std::uint64_t> version = 0;                     // counts changes in place
   std::vector<std::weak_ptr<std::atomic<bool>>> stale_flags;  // of the graphs that use it; see CaptureRecord
@@ -70,6 +73,10 @@ struct View {
 
 struct TensorImpl : View {
   explicit TensorImpl(View view) : View(std::move(view)), version(storage->version) {}
+  /// All of a new buffer. A View on the way would be cleared and copied, which a small call notices.
+  TensorImpl(std::shared_ptr<Storage> buffer, DType type, const Shape& sizes) : version(0) {
+    storage = std::move(buffer), dtype = type, shape = sizes, strides = contiguous_strides(sizes);
+  }
 
   std::uint64_t version;   // of the buffer, when this handle was made or recorded
   bool is_frozen = false;  // a constant on purpose, by set_requires_grad(false) or as a leaf's detach()
@@ -98,7 +105,6 @@ struct TensorImpl : View {
 
 /// A new handle, with no gradient and no history.
 [[nodiscard]] NORMA_INTERNAL_API Tensor make_tensor(View view);
-NORMA_INTERNAL_API Strides contiguous_strides(const Shape& shape);
 /// `tensor` seen with `shape`, by NumPy's rules. Not recorded.
 View broadcast_view(std::string_view op, const Tensor& tensor, const Shape& shape);
 

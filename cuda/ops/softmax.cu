@@ -201,10 +201,7 @@ __global__ void __launch_bounds__(kMostThreads)
 
 /// Whether the packs of x, of dy and of the result start at the same columns.
 bool have_same_packs(const Softmax& job) {
-  const auto as_x = [&](const Array& other) {
-    return (reinterpret_cast<std::uintptr_t>(other.data) - reinterpret_cast<std::uintptr_t>(job.x.data)) % kPackBytes ==
-           0;
-  };
+  const auto as_x = [&](const Array& other) { return (other.as<char>() - job.x.as<char>()) % kPackBytes == 0; };
   return (job.op == SoftmaxOp::cross_entropy || as_x(job.out)) && (!reads_rows_of_dy(job.op) || as_x(job.dy));
 }
 

@@ -166,8 +166,7 @@ Context::Context(int device)
 
 StreamTimeline& Context::timeline() const {
   if (guards == nullptr) return *own_timeline_;
-  const auto guard =
-      std::find_if(guards->rbegin(), guards->rend(), [&](const Guarded& g) { return g.device == device_; });
+  const auto guard = std::ranges::find(guards->rbegin(), guards->rend(), device_, &Guarded::device);
   return guard == guards->rend() ? *own_timeline_ : *guard->timeline;
 }
 
@@ -239,7 +238,7 @@ StreamGuard::StreamGuard(void* stream, Unordered /*tag*/) {
 
 StreamGuard::~StreamGuard() {
   if (guards == nullptr) return;
-  const auto found = std::find_if(guards->begin(), guards->end(), [&](const Guarded& g) { return g.owner == this; });
+  const auto found = std::ranges::find(*guards, this, &Guarded::owner);
   if (found == guards->end()) return;
   const Guarded ended = *found;
   guards->erase(found);

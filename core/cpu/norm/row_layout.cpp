@@ -43,7 +43,7 @@ RowLayout::RowLayout(const Norm& norm, int64_t lanes, int inputs, bool sums_para
 
 RowTile RowLayout::tile(BlockTask block, int64_t strip, Pass pass) const {
   const int64_t width = norm_.width();
-  RowTile tile{};
+  RowTile tile;
   if (per_element_) {
     const int64_t chain = block.index / cuts_.chain, link = block.index % cuts_.chain;
     const int64_t sample = (chain / norm_.groups * cuts_.chain + link) * batch_;
@@ -79,6 +79,8 @@ RowTile RowLayout::tile(BlockTask block, int64_t strip, Pass pass) const {
     const int64_t next_row = tile.first_row + (cuts_.chain > 1 ? batch_ * tile.row_step : 1);
     tile.first_ahead = {next_row * width + (tile.start + (pass == Pass::apply ? width : 0)) / 2, true};
   }
+  // Past the end, a fetch may walk the page tables in vain.
+  if (tile.first_ahead.offset >= norm_.rows() * width) tile.first_ahead.offset = tile.first_row * width;
   return tile;
 }
 

@@ -13,9 +13,9 @@ struct RowTile {
   int64_t adjacent;      // rows at a time whose strips follow each other in memory
   int64_t start, count;  // of the strip, in its row
   // With one weight for each channel, a strip is whole channels, or one piece of a channel.
-  int64_t channel, channels, piece;
-  int64_t partials;  // with a weight for each element: the strip's place in the partial gradients
-  bool opens_partials;
+  int64_t channel = 0, channels, piece = 0;
+  int64_t partials = 0;  // with a weight for each element: the strip's place in the partial gradients
+  bool opens_partials = false;
   // Where the first row's loop fetches ahead, and how much further each next row's does.
   Ahead first_ahead;
   int64_t ahead_step;

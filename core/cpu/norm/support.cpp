@@ -13,14 +13,13 @@ template <class A>
 const A* wide_values(Array source, double added, int64_t count, int64_t repeat, Scratch<A>& copy) {
   if (source && source.dtype == dtype_of<A>() && added == 0 && repeat == 1) return source.as<A>();
   copy = Scratch<A>(count * repeat);
-  Map job{.op = MapOp::add, .compute = dtype_of<A>(), .rank = 2, .sizes = {repeat, count}, .count = count * repeat};
-  job.out = {{copy.data(), dtype_of<A>()}, {1, repeat}};
-  job.in = {{{source, {0, 1}}, {.value = added}}};
   if (repeat == 1) {
-    job.sizes = {count, 1};
-    job.in[0].strides = {1, 0};
+    Map job = copy_rows(source, 0, 1, count, {copy.data(), dtype_of<A>()});
+    job.op = MapOp::add, job.compute = dtype_of<A>(), job.in[1].value = added;
+    cpu_backend().map(job);
   }
-  cpu_backend().map(job);
+  for (int64_t i = 0; i < count && repeat > 1; ++i)
+    std::fill_n(copy.data() + i * repeat, repeat, (source ? source.load_float<A>(i) : 0) + static_cast<A>(added));
   return copy.data();
 }
 

@@ -202,7 +202,7 @@ Tensor attend_fused(const AttentionCall& given) {
   }
   // With dropout, the path decides the mask, which must not depend on whether a tape records the call.
   const bool has_dropout = given.dropout > 0, trains = has_dropout || is_recorded(given.q, given.k, given.v);
-  const auto aligned = [](int64_t columns) { return backend::ceil_div(columns, kHeadAlignment) * kHeadAlignment; };
+  const auto aligned = [](int64_t columns) { return backend::round_up(columns, kHeadAlignment); };
   // With one query, cuDNN's backward pass gives NaN where the scores are below −88.
   const int64_t real_queries = given.q.size(-2);
   const auto [planned_queries, planned_keys] = planned_lengths(real_queries, given.k.size(-2));
