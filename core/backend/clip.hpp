@@ -1,7 +1,6 @@
 // Clipping many gradients by their joint L2 norm.
 #pragma once
 
-#include <algorithm>
 #include <span>
 
 #include "core/backend/scalar.hpp"
@@ -35,10 +34,14 @@ inline int64_t end_chunk(const ClipTarget& target) {
   return target.first_chunk + ceil_div(target.count * size_of(target.grad.dtype), kClipChunkBytes);
 }
 
-/// One chunk of one of `count` targets, as a target of its own.
+/// One chunk of one of `count` targets, as a target of its own. nvcc miscompiles std::upper_bound in a kernel.
 NORMA_INLINE ClipTarget clip_chunk(const ClipTarget* targets, int count, int64_t chunk) {
-  const auto is_later = [](int64_t number, const ClipTarget& target) { return number < target.first_chunk; };
-  const ClipTarget& target = *(std::upper_bound(targets, targets + count, chunk, is_later) - 1);
+  int index = 0;
+  for (int last = count - 1; index < last;) {
+    const int middle = (index + last + 1) / 2;
+    chunk < targets[middle].first_chunk ? last = middle - 1 : index = middle;
+  }
+  const ClipTarget& target = targets[index];
   const int64_t length = kClipChunkBytes / static_cast<int>(size_of(target.grad.dtype));
   const int64_t start = (chunk - target.first_chunk) * length, rest = target.count - start;
   return {target.grad + start, rest < length ? rest : length, chunk};
