@@ -82,28 +82,12 @@ def dit() -> tuple[nn.Module, Loss]:
     return model, with_autocast(lambda: functional.mse_loss(model(x, times, labels), noise))
 
 
-def llama(folder: str | None = None) -> tuple[nn.Module, Loss]:
-    """Without a folder, four layers with the shapes of Llama 3.2 1B's, and random weights."""
-    from transformers import AutoModelForCausalLM, LlamaConfig
+def llama(folder: str) -> tuple[nn.Module, Loss]:
+    from transformers import AutoModelForCausalLM
 
-    if folder is None:
-        config = LlamaConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=4, num_key_value_heads=8)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    else:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
     ids = torch.randint(model.config.vocab_size, (8, 1024))
     return model, lambda: model(ids, labels=ids, use_cache=False).loss
-
-
-def replace_norms(model: nn.Module, library: str) -> None:
-    if library == "norma":
-        import norma_torch
-
-        norma_torch.swap(model)
-    elif library == "liger":
-        from liger_kernel.transformers import apply_liger_kernel_to_llama
-
-        apply_liger_kernel_to_llama(rope=False, fused_linear_cross_entropy=False, swiglu=False, model=model)
 
 
 def time_generation(model: nn.Module) -> None:
@@ -163,9 +147,8 @@ def save_losses(tokens: str, path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="gpt2", help="as for norma-bench step, or llama, or the folder of a Llama")
+    parser.add_argument("--model", default="gpt2", help="as for norma-bench step, or the folder of a Llama")
     parser.add_argument("--follow", nargs=2, metavar=("TOKENS", "FILE"))
-    parser.add_argument("--norms", choices=["torch", "norma", "liger"], default="torch", help="Liger's are for a Llama")
     arguments = parser.parse_args()
     torch.set_default_device("cuda")
     torch.backends.cudnn.benchmark = True
@@ -174,12 +157,11 @@ def main() -> None:
         save_losses(*arguments.follow)
         return
     makers: dict[str, Callable[[], tuple[nn.Module, Loss]]]
-    makers = {"gpt2": gpt2, "unet": unet, "wide-mlp": wide_mlp, "llama": llama, "dit": dit}
+    makers = {"gpt2": gpt2, "unet": unet, "wide-mlp": wide_mlp, "dit": dit}
     makers["vit"] = lambda: classifier(Vit(), torch.contiguous_format)
     makers["resnet50"] = lambda: classifier(resnet50(), torch.channels_last)
     model, loss = makers[arguments.model]() if arguments.model in makers else llama(arguments.model)
     torch.set_default_device(None)
-    replace_norms(model, arguments.norms)
     if arguments.model not in makers:
         with torch.device("cuda"):
             time_generation(model)
