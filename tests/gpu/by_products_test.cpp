@@ -69,7 +69,8 @@ GPU_TEST("by-products: residual blocks in mixed precision follow f64, plain and 
   for (const auto& [rows, width] : {std::pair(700, 768), {2, 64}, {1500, 68}, {37, 4096}, {90, 1026}, {11, 12000}}) {
     for (int kind = 0; kind < 24; ++kind) {
       const MixedBlocks blocks{kind % 2 == 0, kind / 2 % 2 == 0, kind / 4 % 2 == 0, kind / 8 == 1, kind / 8 == 2};
-      INFO(fmt::format("kind {} with {} rows of {}", kind, rows, width));
+      const std::string label = fmt::format("kind {} with {} rows of {}", kind, rows, width);
+      INFO(label);
       check_mixed(blocks, blocks.inputs(rows, width));
     }
   }
