@@ -14,11 +14,8 @@ std::string element_text(const backend::Array& element) {
   return fmt::format("{}", element.load<std::int64_t>(0));
 }
 
-void print_axis(std::ostream& out, const Tensor& tensor, int axis, const backend::Array& first) {
-  if (axis == tensor.rank()) {
-    out << element_text(first);
-    return;
-  }
+std::ostream& print_axis(std::ostream& out, const Tensor& tensor, int axis, const backend::Array& first) {
+  if (axis == tensor.rank()) return out << element_text(first);
   const std::string separator = axis + 1 == tensor.rank() ? ", " : ",\n" + std::string(axis + 1, ' ');
   const std::int64_t size = tensor.size(axis);
   out << '[';
@@ -30,7 +27,7 @@ void print_axis(std::ostream& out, const Tensor& tensor, int axis, const backend
     }
     print_axis(out, tensor, axis + 1, first + i * tensor.stride(axis));
   }
-  out << ']';
+  return out << ']';
 }
 
 }  // namespace
@@ -53,8 +50,7 @@ std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
   out << tensor.dtype() << ' ' << tensor.shape() << " on " << tensor.device() << '\n';
   if (tensor.numel() == 0) return out << "[]";
   const Tensor host = tensor.detach().to(Device::cpu());
-  print_axis(out, host, 0, detail::array_of(host));
-  return out;
+  return print_axis(out, host, 0, detail::array_of(host));
 }
 
 }  // namespace norma
