@@ -9,7 +9,10 @@ namespace norma::nn {
 
 BatchNorm::BatchNorm(std::int64_t channels, const BatchNormConfig& config) : channels_(channels), config_(config) {
   if (channels < 0) fail("BatchNorm: got {} channels, but needs 0 or more", channels);
-  if (config.affine) weight = ones(channels).set_requires_grad(), bias = zeros(channels).set_requires_grad();
+  if (config.affine) {
+    weight = ones(channels).set_requires_grad();
+    bias = zeros(channels).set_requires_grad();
+  }
   if (!config.track_running_stats) return;
   running_mean = zeros(channels);
   running_var = ones(channels);

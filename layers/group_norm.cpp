@@ -10,7 +10,9 @@ GroupNorm::GroupNorm(std::int64_t groups, std::int64_t channels, const GroupNorm
   if (groups < 1 || channels < 0 || channels % groups != 0) {
     fail("GroupNorm: got {} groups, but needs a count that divides the {} channels", groups, channels);
   }
-  if (config.affine) weight = ones(channels).set_requires_grad(), bias = zeros(channels).set_requires_grad();
+  if (!config.affine) return;
+  weight = ones(channels).set_requires_grad();
+  bias = zeros(channels).set_requires_grad();
 }
 
 void GroupNorm::visit(Visitor& visitor) {

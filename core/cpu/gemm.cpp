@@ -89,7 +89,8 @@ Matrix operand(Matrix matrix, int64_t index, int64_t rows, int64_t columns, Scra
 
 template <class A>
 void gemm_range(const Gemm& job, int64_t first, int64_t last) {
-  Scratch<A> left, right;
+  Scratch<A> left;
+  Scratch<A> right;
   const Scratch<A> wide_out = job.out.dtype == dtype_of<A>() ? Scratch<A>() : Scratch<A>(job.m * job.n);
   for (int64_t index = first; index < last; ++index) {
     const Array out = job.out + index * job.m * job.n;

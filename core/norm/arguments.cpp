@@ -50,7 +50,12 @@ std::span<std::byte> Arguments::bytes(std::string_view name, const Tensor& tenso
 }
 
 const Tensor& Arguments::add_result(std::string_view name, const Tensor& tensor, Kind kind) {
-  if (tensor.numel() > 0) require_unexpanded(op_, name, tensor);
+  const View& view = tensor.impl();
+  for (int axis = 0; axis < view.shape.rank(); ++axis) {
+    if (view.strides[axis] == 0 && view.size(axis) > 1 && tensor.numel() > 0) {
+      fail("{}: axis {} of {} is expanded, but each element needs a place of its own", op_, axis, name);
+    }
+  }
   if (add(name, tensor, kind, true)) return tensor;
   return temporaries_.emplace_front(empty(tensor.shape(), tensor.options()), tensor).first;
 }

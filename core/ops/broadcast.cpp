@@ -15,7 +15,8 @@ Shape broadcast_shapes(std::string_view op, const Shape& a, const Shape& b) {
   if (a == b) return a;
   Shape result;
   for (int axis = -std::max(a.rank(), b.rank()); axis < 0; ++axis) {
-    const int64_t left = -axis <= a.rank() ? a[axis] : 1, right = -axis <= b.rank() ? b[axis] : 1;
+    const int64_t left = -axis <= a.rank() ? a[axis] : 1;
+    const int64_t right = -axis <= b.rank() ? b[axis] : 1;
     if (left != right && left != 1 && right != 1) {
       fail("{}: got shapes {} and {}, but needs sizes that are equal or 1, counted from the last axis", op, a, b);
     }

@@ -12,7 +12,10 @@ namespace {
 Tensor cumulative_sum(const Tensor& x, const backend::Around& sizes, bool reverse) {
   const backend::Trace trace("cumsum");
   Tensor y = empty(x.shape(), {is_floating(x.dtype()) ? x.dtype() : DType::i64, x.device()});
-  if (y.numel() > 0) backend_of(x).scan({sizes, reverse, array_of(packed(x)), array_of(y)});
+  if (y.numel() > 0) {
+    const Tensor source = packed(x);
+    backend_of(x).scan({sizes, reverse, array_of(source), array_of(y)});
+  }
   note_work(y.impl(), x, sizes, reverse);
   return record_unary("cumsum", std::move(y), x,
                       [sizes, reverse](const Tensor& dy) { return cumulative_sum(dy, sizes, !reverse); });

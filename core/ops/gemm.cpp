@@ -12,7 +12,8 @@ namespace {
 /// Describes a [batch, rows, columns] or [rows, columns] tensor to BLAS, which takes a transposed one as it is.
 /// Any other layout is replaced by a copy.
 backend::Matrix as_matrix(Tensor& x) {
-  const int64_t rows = x.size(-2), columns = x.size(-1);
+  const int64_t rows = x.size(-2);
+  const int64_t columns = x.size(-1);
   const int64_t batch_stride = x.rank() == 3 && x.size(0) > 1 ? x.stride(0) : 0;
   const int64_t row_pitch = rows == 1 ? columns : x.stride(-2);
   const int64_t column_pitch = columns == 1 ? rows : x.stride(-1);

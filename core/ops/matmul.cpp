@@ -113,7 +113,8 @@ Tensor recorded_gemm(std::string_view op, DType dtype, DType result, const Tenso
     // The product's gradient goes straight to x. Only a second derivative passes through the copy's own node.
     return as_it_is ? x : record_unary("to", converted_once(op, x, dtype), x, [](const Tensor& dy) { return dy; });
   };
-  const Tensor left = operand(a), right = operand(b);
+  const Tensor left = operand(a);
+  const Tensor right = operand(b);
   GemmGroup gemms(dtype, a.device());
   Tensor y = gemms.add(left, right, operand(bias), result);
   if (gelu != nullptr) *gelu = gemms.run_with_gelu(y);

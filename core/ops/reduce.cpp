@@ -51,10 +51,12 @@ void reduce_into(const Tensor& out, ReduceOp op, const Tensor& x, const Shape& k
   Shape rest = x.shape();
   for (int axis = first; axis <= last; ++axis) rest = rest.with(axis, 1);
   const bool finishes = rest == kept;
+  const Tensor source = packed(x);
   const Tensor result = finishes ? out : empty(rest, {backend::wide_dtype(x.dtype()), x.device()});
-  const backend::Around sizes = around(x.shape(), first, last);
-  if (result.numel() > 0)
-    backend_of(x).reduce({op, sizes, array_of(packed(x)), array_of(result), finishes ? divisor : 1});
+  if (result.numel() > 0) {
+    backend_of(x).reduce(
+        {op, around(x.shape(), first, last), array_of(source), array_of(result), finishes ? divisor : 1});
+  }
   if (!finishes) reduce_into(out, op, result, kept, divisor);
 }
 

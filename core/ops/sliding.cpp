@@ -78,8 +78,8 @@ Shape Sliding::sized(int64_t planes, int64_t height, int64_t width) const {
 
 void Sliding::run(backend::WindowOp op, const Tensor& image, const Tensor& windows, const Tensor& chosen) const {
   if (windows.numel() == 0) return;
-  auto* const taps = array_of(chosen).as<std::int32_t>();
-  backend::Windows job = {op, samples, channels, y, x, array_of(image), array_of(windows), taps};
+  backend::Windows job = {op, samples,         channels,          y,
+                          x,  array_of(image), array_of(windows), array_of(chosen).as<std::int32_t>()};
   if (job.pools()) {
     job.channels_last = layout == Layout::channels_last;
     backend::note_path("windows");

@@ -14,8 +14,8 @@ inline Tensor empty_row_statistics(const Tensor& x) {
 /// The job that applies `op` along the last axis of the contiguous tensor x.
 inline backend::Softmax softmax_job(backend::SoftmaxOp op, const Tensor& x, const Tensor& out, const Tensor& dy,
                                     const Tensor& statistics) {
-  const int64_t rows = x.shape().with(-1, 1).numel();
-  return {op, rows, x.size(-1), array_of(x), array_of(out), array_of(dy), array_of(statistics)};
+  return {op,           x.shape().with(-1, 1).numel(), x.size(-1), array_of(x), array_of(out),
+          array_of(dy), array_of(statistics)};
 }
 
 }  // namespace norma::detail

@@ -62,9 +62,12 @@ View detail::broadcast_view(std::string_view op, const Tensor& tensor, const Sha
   View view{source.storage, source.dtype, shape, {}, source.offset};
   const int extra = shape.rank() - tensor.rank();
   view.keeps_channels_last = extra == 0 && layout_of(tensor) == Layout::channels_last;
-  if (!broadcasts_to(source.shape, shape))
-    fail("{}: got shape {}, but needs one that broadcasts to {}", op, source.shape, shape);
-  for (int i = 0; i < tensor.rank(); ++i) view.strides[i + extra] = source.size(i) == 1 ? 0 : source.strides[i];
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    if (extra < 0 || (source.size(axis) != 1 && source.size(axis) != shape[axis + extra])) {
+      fail("{}: got shape {}, but needs one that broadcasts to {}", op, source.shape, shape);
+    }
+    view.strides[axis + extra] = source.size(axis) == 1 ? 0 : source.strides[axis];
+  }
   return view;
 }
 
@@ -176,12 +179,14 @@ Tensor cat(const std::vector<Tensor>& parts, int axis) {
   }
   Tensor result = empty_in(layout, parts[0].shape().with(axis, bounds.back()), {dtype, parts[0].device()});
   for (std::size_t i = 0; i < parts.size(); ++i) result.slice(axis, bounds[i], bounds[i + 1]).copy_from(parts[i]);
-  const auto backward = [axis, bounds](const Tensor& dy) {
-    std::vector<Tensor> grads;
-    for (std::size_t i = 0; i + 1 < bounds.size(); ++i) grads.push_back(dy.slice(axis, bounds[i], bounds[i + 1]));
-    return grads;
-  };
-  return record("cat", std::move(result), parts, backward, kTwiceDifferentiable);
+  return record(
+      "cat", std::move(result), parts,
+      [axis, bounds](const Tensor& dy) {
+        std::vector<Tensor> grads;
+        for (std::size_t i = 0; i + 1 < bounds.size(); ++i) grads.push_back(dy.slice(axis, bounds[i], bounds[i + 1]));
+        return grads;
+      },
+      kTwiceDifferentiable);
 }
 
 }  // namespace norma

@@ -21,8 +21,11 @@ Tensor transfer(const Tensor& source, Device device) {
   if (from.device().is_cuda() && device.is_cuda()) from = transfer(from, Device::cpu());
   Tensor to = empty(from.shape(), {from.dtype(), device});
   const std::size_t bytes = from.numel() * size_of(from.dtype());
-  void *target = array_of(to).data, *values = array_of(from).data;
-  device.is_cuda() ? backend_of(to).upload(target, values, bytes) : backend_of(from).download(target, values, bytes);
+  if (device.is_cuda()) {
+    backend_of(to).upload(array_of(to).data, array_of(from).data, bytes);
+  } else {
+    backend_of(from).download(array_of(to).data, array_of(from).data, bytes);
+  }
   note_work(to.impl(), from);
   return to;
 }
@@ -51,13 +54,6 @@ AddressRange address_range(const View& view) {
   return {first, last};
 }
 
-void require_unexpanded(std::string_view op, std::string_view name, const Tensor& tensor) {
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
-    if (tensor.impl().strides[axis] != 0 || tensor.size(axis) <= 1) continue;
-    fail("{}: axis {} of {} is expanded, but each element needs a place of its own", op, axis, name);
-  }
-}
-
 Tensor copy_of(const Tensor& tensor, const TensorOptions& options) {
   if (tensor.device() != options.device) return packed(transfer(tensor, options.device), options.dtype);
   Tensor copy = empty(tensor.shape(), options);
@@ -79,7 +75,11 @@ void Tensor::copy_from(const Tensor& source) {
   detail::require_defined("copy_from", "the target", *this);
   detail::require_defined("copy_from", "the source", source);
   detail::broadcast_view("copy_from", source, shape());
-  detail::require_unexpanded("copy_from", "the target", *this);
+  for (int axis = 0; axis < rank(); ++axis) {
+    if (size(axis) > 1 && stride(axis) == 0) {
+      fail("copy_from: axis {} of the target is expanded, but each element needs a place of its own", axis);
+    }
+  }
   if (detail::is_changed_already(impl().storage->maker)) return;
   const bool direct = source.device() == device() && !detail::may_overlap(impl(), source.impl());
   const detail::TapeImpl* tape = detail::recording_tape();

@@ -20,8 +20,10 @@ void map_into(const View& out, MapOp op, DType compute, std::initializer_list<Ma
       operand->array = array_of(*input.tensor);
       views[used] = &input.tensor->impl();
       operands[used++] = operand;
+      note_work(out, op, compute, *input.tensor);
+    } else {
+      note_work(out, op, compute, input.value);
     }
-    input.tensor != nullptr ? note_work(out, op, compute, *input.tensor) : note_work(out, op, compute, input.value);
     ++operand;
   }
 

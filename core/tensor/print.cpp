@@ -14,8 +14,11 @@ std::string element_text(const backend::Array& element) {
   return fmt::format("{}", element.load<std::int64_t>(0));
 }
 
-std::ostream& print_axis(std::ostream& out, const Tensor& tensor, int axis, const backend::Array& first) {
-  if (axis == tensor.rank()) return out << element_text(first);
+void print_axis(std::ostream& out, const Tensor& tensor, int axis, const backend::Array& first) {
+  if (axis == tensor.rank()) {
+    out << element_text(first);
+    return;
+  }
   const std::string separator = axis + 1 == tensor.rank() ? ", " : ",\n" + std::string(axis + 1, ' ');
   const std::int64_t size = tensor.size(axis);
   out << '[';
@@ -27,7 +30,7 @@ std::ostream& print_axis(std::ostream& out, const Tensor& tensor, int axis, cons
     }
     print_axis(out, tensor, axis + 1, first + i * tensor.stride(axis));
   }
-  return out << ']';
+  out << ']';
 }
 
 }  // namespace
@@ -50,7 +53,8 @@ std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
   out << tensor.dtype() << ' ' << tensor.shape() << " on " << tensor.device() << '\n';
   if (tensor.numel() == 0) return out << "[]";
   const Tensor host = tensor.detach().to(Device::cpu());
-  return print_axis(out, host, 0, detail::array_of(host));
+  print_axis(out, host, 0, detail::array_of(host));
+  return out;
 }
 
 }  // namespace norma

@@ -35,7 +35,6 @@ constinit thread_local detail::Draws* innermost_draws = nullptr;
 
 Tensor draw(std::string_view op, backend::Sequence sequence, const Shape& shape, const TensorOptions& options) {
   const backend::Trace trace(op);
-  if (sequence != backend::Sequence::permutation) detail::require_floating_dtype(op, options.dtype);
   Tensor result = empty(shape, options);
   if (result.numel() == 0) return result;
   const std::lock_guard lock(detail::mutex_of(detail::Lock::random));
@@ -75,10 +74,12 @@ void manual_seed(std::uint64_t seed) {
 }
 
 Tensor rand(const Shape& shape, const TensorOptions& options) {
+  detail::require_floating_dtype("rand", options.dtype);
   return draw("rand", backend::Sequence::uniform, shape, options);
 }
 
 Tensor randn(const Shape& shape, const TensorOptions& options) {
+  detail::require_floating_dtype("randn", options.dtype);
   return draw("randn", backend::Sequence::normal, shape, options);
 }
 

@@ -137,7 +137,6 @@ void rebind(Tensor& tensor, const Tensor& replacement);
 
 NORMA_INTERNAL_API void require_defined(std::string_view op, std::string_view name, const Tensor& tensor);
 void require_floating(std::string_view op, std::string_view name, const Tensor& tensor);
-void require_unexpanded(std::string_view op, std::string_view name, const Tensor& tensor);
 void require_floating_dtype(std::string_view op, DType dtype);
 void require_same_device(std::string_view op, std::string_view name, const Tensor& tensor, const Tensor& first);
 double checked_non_negative(std::string_view op, std::string_view name, double value);

@@ -45,7 +45,8 @@ Tensor attend_block(const AttentionCall& call) {
 Tensor attend_in_blocks(const AttentionCall& given) {
   backend::note_path("blocks");
   AttentionCall call = given;
-  call.k = given.k.contiguous(), call.v = given.v.contiguous();
+  call.k = given.k.contiguous();
+  call.v = given.v.contiguous();
   const int64_t queries = call.q.size(-2),
                 scores_of_a_query = call.q.shape().with(-2, 1).with(-1, call.k.size(-2)).numel();
   const int64_t most_scores = call.q.device().is_cuda() ? kBlockScoresOnGpu : kBlockScoresOnCpu;
