@@ -16,9 +16,9 @@ namespace {
 /// short sums of a usual model cost nothing more.
 constexpr int kNarrowAdditions = 3;
 
-bool can_overwrite(const Tensor& tensor, Layout layout) { return tensor.is_sole_owner() && has_layout(tensor, layout); }
-
 }  // namespace
+
+bool can_overwrite(const Tensor& tensor, Layout layout) { return tensor.is_sole_owner() && has_layout(tensor, layout); }
 
 void make_unshared(Tensor& grad, Layout layout) {
   if (!grad.defined()) return;
@@ -242,6 +242,13 @@ bool BackwardPass::goes_on_as(const Edge& edge, DType dtype) const {
            return next.slot >= 0 && tape_.slots_[next.slot].options.dtype == dtype &&
                   tape_.slots_[next.slot].shape == tape_.slots_[edge.slot].shape;
          });
+}
+
+bool BackwardPass::hand_on(const Edge& edge, backend::MapOp slope) {
+  if (options_.record || (selection_ && selection_->slot_grads.contains(edge.slot)) || grad_of(edge.slot).defined())
+    return false;
+  handed_slope_ = slope;
+  return true;
 }
 
 void BackwardPass::count_addition(Tensor& total, DType added) {

@@ -6,6 +6,7 @@
 
 namespace norma::detail {
 
+bool can_overwrite(const Tensor& tensor, Layout layout);
 /// Users change gradients in place, so one that they get is dense and shares its buffer with nothing.
 void make_unshared(Tensor& grad, Layout layout);
 
@@ -39,6 +40,10 @@ class BackwardPass {
   bool takes_narrow(const Edge& edge) const;
   /// Whether the next node passes the edge's gradient on to a tensor of this dtype, as the sum with a branch does.
   bool goes_on_as(const Edge& edge, DType dtype) const;
+  /// Leaves an activation's slope to the node that runs next, which has made the edge's tensor. The backward function
+  /// then returns its dy as it is. False if that tensor has another gradient too, or if the caller wants its own.
+  bool hand_on(const Edge& edge, backend::MapOp slope);
+  std::optional<backend::MapOp> take_slope() { return std::exchange(handed_slope_, {}); }
 
  private:
   bool leads_to_selected(const Edge& edge) const;
@@ -66,6 +71,7 @@ class BackwardPass {
   std::unordered_map<int64_t, PartialGradient> partial_;  // in its place, for a slot that only slices have reached
   std::unordered_map<int64_t, SliceGradients> unjoined_;  // in a recorded pass, what slices have sent to a slot
   std::unordered_map<const Tensor*, int> additions_;      // to each 16-bit sum
+  std::optional<backend::MapOp> handed_slope_;
 
   std::vector<Edge> own_edges_;  // what `edges_` shows, if the pass drops some edges or the tape grows during it
   struct Selection {

@@ -109,6 +109,12 @@ void TapeImpl::note_takes_narrow(const Tensor& result) {
   if (is_result(result.impl())) slots_[edge_to(result).slot].takes_narrow = true;
 }
 
+const FullBackward* TapeImpl::last_backward_of(const Tensor& result) const {
+  if (!is_result(result.impl()) || !std::cmp_equal(edge_to(result).slot + 1, end().slot)) return nullptr;
+  const Node& last = nodes_[end().node - 1];
+  return last.first_slot + 1 == end().slot ? &last.backward : nullptr;
+}
+
 void TapeImpl::stamp(const Tensor& result, int64_t slot) const {
   TensorImpl& impl = result.impl();
   if (!is_floating(impl.dtype)) return;

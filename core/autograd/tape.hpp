@@ -56,6 +56,8 @@ class TapeImpl {
   void note_slice(const Tensor& result, const Slice& slice);
   /// Says that the node of this f32 result takes its gradient in 16 bits too.
   void note_takes_narrow(const Tensor& result);
+  /// The backward function of the last node, if this is its only result. Otherwise null.
+  const FullBackward* last_backward_of(const Tensor& result) const;
   /// Adds to the gradients of the leaves, or returns those of `inputs` if that is not null.
   std::vector<Tensor> backward(const Tensor& output, const Tensor& output_grad, const BackwardOptions& options,
                                const std::vector<Tensor>* inputs = nullptr);
@@ -226,6 +228,11 @@ using Composed = std::function<std::vector<Tensor>(const std::vector<Tensor>& in
 /// have the shapes and values of all the node's inputs, in their order, and may be copies. No Autocast applies.
 [[nodiscard]] std::vector<Tensor> differentiate(const BackwardContext& context, std::vector<Tensor> inputs,
                                                 const Composed& forward);
+
+/// `get` for a backward function's last use of a tensor, whose memory may then serve the rest of that function.
+inline Tensor take(const BackwardContext& context, Saved& saved) {
+  return context.is_retained ? saved.get() : std::exchange(saved, {}).get();
+}
 
 /// Whether a backward function may write over this tensor, because nothing can read it afterwards. Ask before `get`.
 inline bool may_overwrite(const BackwardContext& context, const Saved& saved) {

@@ -11,9 +11,9 @@ namespace {
 
 constexpr std::size_t kMebibyte = 1 << 20;
 
-/// 32 classes to each doubling, but no step above 32 MiB.
+/// 32 classes to each doubling, but no step above 8 MiB.
 std::size_t size_class(std::size_t bytes) {
-  const std::size_t step = std::clamp<std::size_t>(std::bit_floor(bytes) / 32, 256, 32 * kMebibyte);
+  const std::size_t step = std::clamp<std::size_t>(std::bit_floor(bytes) / 32, 256, 8 * kMebibyte);
   return (bytes + step - 1) & ~(step - 1);
 }
 

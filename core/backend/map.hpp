@@ -8,13 +8,13 @@
 
 namespace norma::backend {
 
-// A `_grad` operation maps (dy, x) to dx.
+// A `_grad` operation maps dy and its function's inputs to the gradient of the first.
 // clang-format off
 enum class MapOp {
   copy, add, subtract, multiply, negate, abs, relu, less, less_equal, equal, not_equal, where,
-  divide, pow, exp, log, sqrt, sin, cos, tanh, sigmoid, silu, gelu, gelu_tanh,
+  divide, pow, exp, log, sqrt, sin, cos, tanh, sigmoid, silu, gelu, gelu_tanh, squared_error,
   abs_grad, relu_grad, pow_grad, exp_grad, log_grad, sqrt_grad, sin_grad, cos_grad, tanh_grad, sigmoid_grad,
-  silu_grad, gelu_grad, gelu_tanh_grad,
+  silu_grad, gelu_grad, gelu_tanh_grad, squared_error_grad,
 };
 // clang-format on
 
@@ -45,8 +45,9 @@ constexpr MapTraits traits_of(MapOp op) {
     case MapOp::pow: case MapOp::abs_grad: case MapOp::relu_grad: case MapOp::exp_grad: case MapOp::log_grad:
     case MapOp::sqrt_grad: case MapOp::sin_grad: case MapOp::cos_grad: case MapOp::tanh_grad:
     case MapOp::sigmoid_grad: case MapOp::silu_grad: case MapOp::gelu_grad: case MapOp::gelu_tanh_grad:
+    case MapOp::squared_error:
       return {.inputs = 2};
-    case MapOp::pow_grad:
+    case MapOp::pow_grad: case MapOp::squared_error_grad:
       return {.inputs = 3};
   }
   // clang-format on
@@ -113,6 +114,7 @@ NORMA_INLINE auto formula(A a, A b, A c) {
   if constexpr (Op == MapOp::silu) return a * math::sigmoid(a);
   if constexpr (Op == MapOp::gelu) return a * math::normal_cdf(a);
   if constexpr (Op == MapOp::gelu_tanh) return a * math::sigmoid(math::gelu_logit(a));
+  if constexpr (Op == MapOp::squared_error) return (a - b) * (a - b);
   if constexpr (Op == MapOp::abs_grad) return b > 0 ? a : (b < 0 ? -a : A{0});
   if constexpr (Op == MapOp::relu_grad) return b <= 0 ? A{0} : a;
   if constexpr (Op == MapOp::pow_grad) return c == 0 ? A{0} : a * c * (c == 2 ? b : std::pow(b, c - 1));
@@ -126,6 +128,7 @@ NORMA_INLINE auto formula(A a, A b, A c) {
   if constexpr (Op == MapOp::silu_grad) return a * math::silu_slope(b, math::sigmoid(b));
   if constexpr (Op == MapOp::gelu_grad) return a * (math::normal_cdf(b) + b * math::normal_pdf(b));
   if constexpr (Op == MapOp::gelu_tanh_grad) return a * math::gelu_tanh_slope(b);
+  if constexpr (Op == MapOp::squared_error_grad) return a * 2 * (b - c);
 }
 
 /// A GPU does not load the inputs that the traits leave out. No device sees them, so a wrong row fails on a CPU too.

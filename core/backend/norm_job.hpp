@@ -48,6 +48,7 @@ struct NormJob : Norm {
   std::array<Array, JobRole::kCount> tensors = {};  // each may be null
   void* stats = nullptr;                            // which the forward pass writes for the backward pass
   bool from_output = false;                         // a backward pass of plain rows has y in the place of `sum`
+  bool through_gelu = false;                        // on a GPU, a LayerNorm's dy may be the gradient of gelu(y)
   MomentTargets moments;
   const RowSteps* steps = nullptr;
 

@@ -1,4 +1,4 @@
-// Windows that slide over the planes of an image. im2col.hpp and pooling.hpp have the routines for this job.
+// Windows that slide over the planes of an image.
 #pragma once
 
 #include <algorithm>

@@ -72,6 +72,7 @@ struct NormPass {
   /// BatchNorm's residual and ReLU, which a GPU's forward job applies last. They are not a part of what is recorded.
   Tensor addend;
   bool then_relu = false;
+  bool through_gelu = false;  // see NormJob
   /// Gives the job so many bytes of scratch, before anything is written. Without it, they come from the allocator.
   std::function<std::span<std::byte>(int64_t bytes)> workspace;
 };
@@ -82,7 +83,7 @@ NORMA_INTERNAL_API backend::Norm plan_norm(const NormCall& call, DType in);
 /// recorded operations, but leaves x, the residual and the gate alone.
 [[nodiscard]] bool restate(NormCall& call);
 /// Runs one pass of a restated call, and records nothing. False, with nothing written, if the device does not fuse the
-/// steps.
+/// steps or the GELU.
 [[nodiscard]] bool run_norm(const NormCall& call, NormPass& pass);
 /// The forward pass of any call, with its gradient. It returns the pass's y and sum, or new ones if the call is
 /// composed.

@@ -145,8 +145,7 @@ Tensor added_in_job(NormCall bare, const Tensor& residual, bool has_relu, const 
   Tensor y = record_norm(std::move(bare), {.stats = stats, .addend = residual, .then_relu = has_relu}).out;
   if (!is_recorded(y, residual)) return y;
   const auto backward = [name, has_relu, at = save(has_relu ? y.detach() : Tensor())](const BackwardContext& context) {
-    const Tensor& dy = context.grads[0];
-    return std::vector(2, has_relu ? times_slope(name, MapOp::relu_grad, dy, at.get()) : dy);
+    return std::vector(2, has_relu ? input_gradient(name, MapOp::relu_grad, context, at.get()) : context.grads[0]);
   };
   return record_one(name, y.detach(), {y, residual}, backward, kTwiceDifferentiable);
 }

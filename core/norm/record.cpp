@@ -7,6 +7,7 @@
 #include "core/base/trace.hpp"
 #include "core/norm/call.hpp"
 #include "core/ops/broadcast.hpp"
+#include "core/ops/elementwise.hpp"
 #include "core/tensor/by_products.hpp"
 #include "core/tensor/layout.hpp"
 
@@ -24,15 +25,45 @@ struct NormGradient {
   std::vector<Tensor> operator()(const BackwardContext& context) const {
     const Tensor dsum = context.grads.size() > 1 ? context.grads[1] : Tensor();
     if (!context.grads[0].defined()) return through_sum(context, dsum);
-    NormCall call;
-    static_cast<NormForm&>(call) = form;
-    std::ranges::transform(inputs, call.in.begin(), &Saved::get);
+    NormCall call = saved_call();
     NormPass pass;
     pass.stats = stats, pass.source = source.get(), pass.dy = context.grads[0], pass.dsum = dsum;
     if (pass.dy.dtype() != form.out_dtype) call.out_dtype = call.norm.y_dtype = pass.dy.dtype();  // of a rounded copy
+    if (const auto slope = context.pass->take_slope()) {
+      call.norm.silu = slope == MapOp::silu_grad;
+      call.norm.relu = slope == MapOp::relu_grad;
+      pass.through_gelu = slope == MapOp::gelu_grad;
+    }
     if (!context.is_recorded || !stats.defined()) return fused(context, call, pass);
     if (form.memory_efficient) fused(context, call, pass);  // which reports a scale of zero
     return composed(context, call, pass.source);
+  }
+
+  NormCall saved_call() const {
+    NormCall call;
+    static_cast<NormForm&>(call) = form;
+    std::ranges::transform(inputs, call.in.begin(), &Saved::get);
+    return call;
+  }
+
+  /// Whether the backward job can find the result again in its registers, and apply this slope at it.
+  bool takes_slope(MapOp slope, const Tensor& y) const {
+    constexpr int64_t kFewestForGelu = 1 << 20;  // a smaller call has a kernel that needs no second launch
+    const backend::Norm& norm = form.norm;
+    const bool is_bare = !form.steps && !form.memory_efficient && !norm.silu && !norm.relu && !norm.weight_per_position;
+    if (!is_bare || !norm.centred || norm.x_dtype != y.dtype() || x_dtype != y.dtype() || y.numel() == 0) return false;
+    if (slope == MapOp::gelu_grad)
+      return form.takes_dsum && y.device().is_cuda() && y.dtype() != DType::f64 && y.numel() >= kFewestForGelu;
+    return slope == MapOp::silu_grad ? !form.takes_dsum : slope == MapOp::relu_grad && norm.channels_last;
+  }
+
+  /// The result of a norm that `takes_slope`, for a pass in which its job cannot.
+  Tensor result_again() const {
+    NormCall call = saved_call();
+    call.in[Role::x] = source.get();
+    NormPass pass;
+    (void)run_norm(call, pass);  // only steps are refused
+    return pass.y;
   }
 
   std::vector<Tensor> through_sum(const BackwardContext& context, const Tensor& dsum) const {
@@ -85,13 +116,17 @@ struct NormGradient {
       }
       if (!pass.grads[role].defined()) pass.grads[role] = grads[role] = empty_gradient(role, call, pass.source);
     }
-    if (form.takes_dsum && grads[Role::x].defined()) {
+    if (form.takes_dsum && grads[Role::x].defined() && !pass.through_gelu) {
       pass.dsum = context.pass->claim_gradient(context.edges[Role::x], grads[Role::x].dtype());
     }
     if (shares_dx) grads[Role::x] = grads[Role::residual];
     const Tensor& dx = grads[Role::x];
     if (form.may_round && dx.defined() && takes_by_products(dx)) ask_for_by_products(context, call, pass, dx);
-    if (!run_norm(call, pass)) fail("{}: the device has fused the steps forward, but not backward", form.name);
+    while (!run_norm(call, pass)) {
+      if (!pass.through_gelu) fail("{}: the device has fused the steps forward, but not backward", form.name);
+      pass.dy = times_slope("gelu", MapOp::gelu_grad, pass.dy, result_again());
+      pass.through_gelu = false;
+    }
     if (pass.branch_sums.defined()) leave_by_products(pass.rounded.defined() ? pass.rounded : dx, {}, pass.branch_sums);
     if (pass.rounded.defined()) leave_by_products(dx, pass.rounded);
     return grads;
@@ -144,6 +179,19 @@ void note_results(const NormCall& call, const NormPass& pass) {
 }
 
 }  // namespace
+
+FullBackward backward_after_norm(std::string_view name, const Tensor& x, MapOp grad_op) {
+  const FullBackward* last = recording_tape() != nullptr ? recording_tape()->last_backward_of(x) : nullptr;
+  const NormGradient* norm = last != nullptr ? last->target<NormGradient>() : nullptr;
+  // Through `data_ptr()`, x may have got other values than the norm gave it.
+  if (norm == nullptr || !norm->takes_slope(grad_op, x) || x.impl().storage->is_exposed) return {};
+  return [name, grad_op, norm = *norm](const BackwardContext& context) {
+    if (context.pass->hand_on(context.edges[0], grad_op)) return std::vector{context.grads[0]};
+    const Tensor y = norm.result_again();
+    return std::vector{
+        input_gradient(name, grad_op, context, context.is_recorded ? recording_tape()->stand_in(0, y) : y)};
+  };
+}
 
 AddNormResult record_norm(NormCall&& call, NormPass&& pass) {
   const backend::Trace trace(call.name);

@@ -100,6 +100,7 @@ void point_forward(NormJob& job, const NormCall& call, const NormPass& pass, Sta
 void point_backward(NormJob& job, const NormCall& call, const NormPass& pass, Staging& staging) {
   const Tensor& dx = pass.grads[pass.grads[Role::residual].defined() ? Role::residual : Role::x];
   job.from_output = call.memory_efficient;
+  job.through_gelu = pass.through_gelu;
   auto& tensors = job.tensors;
   tensors[JobRole::sum] =
       array_of(staging.read(pass.source, Need::aligned, job.from_output ? job.y_dtype : job.x_dtype));

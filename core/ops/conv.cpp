@@ -103,14 +103,15 @@ Tensor convolution_pass(std::string_view op, const Convolution& c, int written, 
   for (const int i : others_than(written)) {
     if (is_recorded(inputs[third_of(written, i)])) saved[i] = save_operand(inputs[i], operands[i]);
   }
-  const auto backward = [op, c, written, saved](const BackwardContext& context) {
+  auto backward = [op, c, written, saved](const BackwardContext& context) mutable {
     const Tensor dy = as_convolution_operand(op, c, context.grads[0]);
     std::vector<Tensor> grads(4);
-    for (const int i : others_than(written)) {
+    // The weight's gradient comes first, since it frees the larger operand.
+    for (const int i : {kWeight, kImage, kResult}) {
       if (!context.needs(i)) continue;
       Operands read;
       read[written] = dy;
-      read[third_of(written, i)] = saved[third_of(written, i)].get();
+      read[third_of(written, i)] = take(context, saved[third_of(written, i)]);
       const bool adds = i == kImage && is_product(c, dy.device());
       grads[i] = convolution_pass(op, c, i, read, {}, /*is_gradient=*/true,
                                   adds ? context.pass->claim_total(context.edges[i], c.dtype, c.layout) : Tensor());
@@ -118,7 +119,7 @@ Tensor convolution_pass(std::string_view op, const Convolution& c, int written, 
     if (context.needs(3)) grads[3] = sum_to(dy, bias_shape(c, dy)).reshape(dy.size(-c.axes - 1));
     return grads;
   };
-  return record_one(op, std::move(out), {inputs[kImage], inputs[kWeight], inputs[kResult], bias}, backward,
+  return record_one(op, std::move(out), {inputs[kImage], inputs[kWeight], inputs[kResult], bias}, std::move(backward),
                     kTwiceDifferentiable);
 }
 

@@ -4,7 +4,7 @@
 #include <norma/create.hpp>
 #include <norma/ops.hpp>
 
-#include "core/autograd/tape.hpp"
+#include "core/autograd/pass.hpp"
 #include "core/base/trace.hpp"
 #include "core/ops/broadcast.hpp"
 #include "core/tensor/by_products.hpp"
@@ -66,19 +66,13 @@ Tensor record_scaled(std::string_view name, Tensor result, const Tensor& x, doub
   return record_unary(name, std::move(result), x, [slope](const Tensor& dy) { return slope == 1 ? dy : dy * slope; });
 }
 
-/// The gradient comes from x and not from the rounded result, which in 16 bits is too coarse. But a ReLU's result is
-/// exact, and the next layer saves it anyway.
 Tensor unary(std::string_view name, MapOp op, MapOp grad_op, const Tensor& x, double argument = 0) {
   const backend::Trace trace(name);
   require_defined(name, "x", x);
   const bool keeps = is_floating(x.dtype()) || traits_of(op).takes_integers;
   Tensor y = empty_in(layout_of(x), x.shape(), {keeps ? x.dtype() : DType::f32, x.device()});
   map_into(y.impl(), op, y.dtype(), {x, argument});
-  if (!is_recorded(x)) return y;
-  if (op == MapOp::relu) y.impl().storage->has_bias = x.impl().storage->has_bias;
-  const Saved at = save(op == MapOp::relu ? y.detach() : x);
-  return record_unary(name, std::move(y), x,
-                      [=](const Tensor& dy) { return times_slope(name, grad_op, dy, at.get(), argument); });
+  return record_function(name, std::move(y), x, grad_op, argument);
 }
 
 Tensor compare(std::string_view name, MapOp op, MapInput a, MapInput b) {
@@ -132,13 +126,13 @@ bool sum_slopes(const Tensor& sums, const Tensor& dx, MapOp slope, const Tensor&
   return backend_of(x).sum_slopes({reduce, slope, array_of(x), array_of(dx)});
 }
 
-/// Writes dx, and as its by-product the gradient of a bias that x has, if the device can.
-bool write_with_sums(const Tensor& dx, MapOp grad_op, const Tensor& dy, const Tensor& x) {
-  if (!x.impl().storage->has_bias || x.rank() < 2 || !takes_by_products(dx)) return false;
-  const Tensor sums = empty({1, x.size(-1)}, {DType::f32, x.device()});
-  if (!sum_slopes(sums, dx, grad_op, dy, x, 0)) return false;
-  leave_by_products(dx, {}, sums);
-  return true;
+/// dx = dy·f'(x), and as its by-product the gradient of a bias that x has, if the device can.
+void write_slopes(const Tensor& dx, MapOp grad_op, const Tensor& dy, const Tensor& x, double argument) {
+  if (x.impl().storage->has_bias && x.rank() > 1 && takes_by_products(dx)) {
+    const Tensor sums = empty({1, x.size(-1)}, {DType::f32, x.device()});
+    if (sum_slopes(sums, dx, grad_op, dy, x, 0)) return leave_by_products(dx, {}, sums);
+  }
+  map_into(dx.impl(), grad_op, dy.dtype(), {dy, x, argument});
 }
 
 /// The gradient of a factor of this shape. If rows of x share it, as they do a gate, it may be summed in the same pass.
@@ -162,7 +156,7 @@ Tensor same(const Tensor& dy) { return dy; }
 
 Tensor detail::times_slope(std::string_view name, MapOp grad_op, const Tensor& dy, const Tensor& x, double argument) {
   Tensor dx = empty_in(layout_of(dy), dy.shape(), dy.options());
-  if (!write_with_sums(dx, grad_op, dy, x)) map_into(dx.impl(), grad_op, dy.dtype(), {dy, x, argument});
+  write_slopes(dx, grad_op, dy, x, argument);
   if (!is_recorded(dy, x)) return dx;
   return record_binary(
       name, std::move(dx), dy, x,
@@ -171,6 +165,29 @@ Tensor detail::times_slope(std::string_view name, MapOp grad_op, const Tensor& d
         const DType wide = backend::wide_dtype(grad.dtype());
         return times_curvature(grad_op, grad.to(wide) * dy.get(), x.get().to(wide), argument);
       });
+}
+
+Tensor detail::input_gradient(std::string_view name, MapOp grad_op, const BackwardContext& context, const Tensor& x,
+                              double argument) {
+  const Tensor& dy = context.grads[0];
+  if (context.is_recorded || !can_overwrite(dy, layout_of(dy))) return times_slope(name, grad_op, dy, x, argument);
+  ++dy.impl().storage->version;
+  write_slopes(dy, grad_op, dy, x, argument);
+  return dy;
+}
+
+Tensor detail::record_function(std::string_view name, Tensor y, const Tensor& x, MapOp grad_op, double argument) {
+  if (!is_recorded(x)) return y;
+  if (FullBackward after_norm = backward_after_norm(name, x, grad_op))
+    return record_one(name, std::move(y), {x}, std::move(after_norm), kTwiceDifferentiable);
+  // The gradient comes from x and not from the rounded result, which in 16 bits is too coarse. But a ReLU's result is
+  // exact, and the next layer saves it anyway.
+  const bool saves_result = grad_op == MapOp::relu_grad;
+  if (saves_result) y.impl().storage->has_bias = x.impl().storage->has_bias;
+  const auto backward = [=, at = save(saves_result ? y.detach() : x)](const BackwardContext& context) {
+    return std::vector{input_gradient(name, grad_op, context, at.get(), argument)};
+  };
+  return record_one(name, std::move(y), {x}, backward, kTwiceDifferentiable);
 }
 
 Tensor operator+(const Tensor& a, const Tensor& b) {

@@ -100,9 +100,12 @@ Tensor GemmGroup::run_with_gelu(const Tensor& out) const {
                                                                                                    : Tensor();
 }
 
-void GemmGroup::run() const {
+void GemmGroup::run() {
   if (count_ > 0) backend::backend_of(device_).gemm(std::span(jobs_).first(count_));
   for (const auto& [total, product] : additions_) map_into(total.impl(), MapOp::add, total.dtype(), {total, product});
+  count_ = 0;
+  operands_ = {};
+  additions_.clear();
 }
 
 }  // namespace norma::detail

@@ -39,7 +39,8 @@ class GemmGroup {
   Tensor add(Tensor a, Tensor b, const Tensor& bias, DType wanted, const Tensor& total = {});
   /// The sums of the rows of the last product's `a`, or an undefined tensor if that product cannot give them.
   Tensor add_row_sums(DType dtype);
-  void run() const;
+  /// Runs the products that were added since the last time, and lets go of their operands.
+  void run();
   /// Runs the only product, whose result is `out`, and returns that result's `gelu_tanh` from the same kernel. If the
   /// device has no such kernel, it runs nothing and returns an undefined tensor.
   Tensor run_with_gelu(const Tensor& out) const;

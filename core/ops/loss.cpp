@@ -5,6 +5,7 @@
 #include "core/autograd/scopes.hpp"
 #include "core/ops/compose.hpp"
 #include "core/ops/softmax.hpp"
+#include "core/tensor/map.hpp"
 
 namespace norma {
 
@@ -108,6 +109,26 @@ DType checked_loss_pair(std::string_view op, const Tensor& prediction, const Ten
       op, prediction.shape(), target.shape(), pairs);
 }
 
+/// Both passes work from the inputs as they are, so that neither needs a wide copy of them.
+Tensor squared_errors(const Tensor& prediction, const Tensor& target, DType wide) {
+  const Shape shape = broadcast_shapes("mse_loss", prediction.shape(), target.shape());
+  const Layout layout = layout_for(shape, std::array{&prediction, &target});
+  Tensor squares = empty_in(layout, shape, {wide, target.device()});
+  map_into(squares.impl(), MapOp::squared_error, wide, {prediction, target});
+  const auto backward = [=, saved = std::array{save(prediction), save(target)}](const BackwardContext& context) {
+    const auto gradient_of = [&](int input) {
+      if (!context.needs(input)) return Tensor();
+      const Tensor &dy = context.grads[0], own = saved[input].get(), other = saved[1 - input].get();
+      if (context.is_recorded) return sum_to(2 * dy * (own.to(wide) - other), own.shape());
+      const Tensor grad = empty_in(layout, shape, {own.shape() == shape ? own.dtype() : wide, dy.device()});
+      map_into(grad.impl(), MapOp::squared_error_grad, wide, {dy, own, other});
+      return sum_to(grad, own.shape());
+    };
+    return std::vector{gradient_of(0), gradient_of(1)};
+  };
+  return record_one("mse_loss", std::move(squares), {prediction, target}, backward, kTwiceDifferentiable);
+}
+
 }  // namespace
 
 void detail::check_labels(std::string_view op, const Shape& logits, const Tensor& beside, const Tensor& labels,
@@ -179,8 +200,7 @@ Tensor mse_loss(const Tensor& prediction, const Tensor& target) {
   const backend::Trace trace("mse_loss");
   const DType dtype = checked_loss_pair("mse_loss", prediction, target);
   // The square of a difference above 256 overflows f16.
-  const Tensor difference = prediction.to(backend::wide_dtype(dtype)) - target;
-  return mean(pow(difference, 2)).to(loss_dtype(dtype));
+  return mean(squared_errors(prediction, target, backend::wide_dtype(dtype))).to(loss_dtype(dtype));
 }
 
 Tensor ops::l1_loss(const Tensor& prediction, const Tensor& target) {

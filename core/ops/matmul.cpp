@@ -49,34 +49,41 @@ Tensor recorded_gemm(std::string_view op, DType dtype, DType result, const Tenso
                      const Tensor& bias = {}, Tensor* gelu = nullptr);
 
 struct GemmGradient {
+  static constexpr int64_t kMostInOneLaunch = 1 << 20;  // elements of dy
   Saved a, b;
   DType dtype, a_dtype, b_dtype, bias_dtype;
   bool b_transposed, b_is_matrix;
 
-  std::vector<Tensor> operator()(const BackwardContext& context) const {
+  std::vector<Tensor> operator()(const BackwardContext& context) {
     if (context.is_recorded) return recorded(context);
     const Tensor dy = rows_of(context.grads[0].to(dtype));
-    const auto widened = [&](const Saved& saved) {
-      const Tensor x = saved.get();
+    const auto operand = [&](Saved& saved) {
+      const Tensor x = take(context, saved);
       return size_of(x.dtype()) < size_of(dtype) ? converted("matmul", x, dtype) : x;
     };
     GemmGroup gemms(dtype, dy.device());
     std::vector<Tensor> grads(3);
     if (context.needs(2)) grads[2] = column_sums_by_product(dy);
-    if (context.needs(0)) {
+    const auto add_gradient_of_a = [&] {
       BackwardPass& pass = *context.pass;
       const DType wanted = pass.takes_narrow(context.edges[0]) ? dtype : a_dtype;
       Tensor total = pass.claim_total(context.edges[0], gemms.result_dtype(a_dtype));
       if (!total.defined()) total = pass.claim_total(context.edges[0], gemms.result_dtype(wanted));
-      grads[0] = gemms.add(dy, transposed(widened(b)), {}, total.defined() ? total.dtype() : wanted,
+      grads[0] = gemms.add(dy, transposed(operand(b)), {}, total.defined() ? total.dtype() : wanted,
                            total.defined() ? rows_of(total) : total);
-    }
-    if (context.needs(1) && b_transposed) {
+    };
+    const auto add_gradient_of_b = [&] {
+      const Tensor rows = rows_of(operand(a));
       // A transposed operand gets a transposed gradient, which is contiguous again when it reaches the weight.
-      grads[1] = transposed(gemms.add(transposed(dy), rows_of(widened(a)), {}, b_dtype));
-      if (context.needs(2) && !grads[2].defined()) grads[2] = gemms.add_row_sums(bias_dtype);
-    } else if (context.needs(1)) {
-      grads[1] = gemms.add(transposed(rows_of(widened(a))), dy, {}, b_dtype);
+      grads[1] = b_transposed ? transposed(gemms.add(transposed(dy), rows, {}, b_dtype))
+                              : gemms.add(transposed(rows), dy, {}, b_dtype);
+      if (b_transposed && context.needs(2) && !grads[2].defined()) grads[2] = gemms.add_row_sums(bias_dtype);
+    };
+    // Small products share a launch. Of large ones, the first frees the larger operand before the second needs memory.
+    const bool is_large = dy.numel() > kMostInOneLaunch, is_a_larger = is_large && dy.size(-2) >= dy.size(-1);
+    for (const int input : is_a_larger ? std::array{1, 0} : std::array{0, 1}) {
+      if (context.needs(input)) input == 0 ? add_gradient_of_a() : add_gradient_of_b();
+      if (is_large) gemms.run();
     }
     gemms.run();
     if (context.needs(2) && !grads[2].defined()) grads[2] = sum(dy, 0);
@@ -170,10 +177,7 @@ Tensor linear_gelu(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   const DType dtype = check_linear("linear_gelu", x, weight, bias);
   Tensor y;
   const Tensor z = recorded_gemm("linear_gelu", dtype, dtype, x, weight.transpose(0, 1), bias, &y);
-  const auto gradient = [z = save(z)](const Tensor& dy) {
-    return times_slope("gelu_tanh", MapOp::gelu_tanh_grad, dy, z.get());
-  };
-  return y.defined() ? record_unary("gelu_tanh", std::move(y), z, gradient) : gelu_tanh(z);
+  return y.defined() ? record_function("gelu_tanh", std::move(y), z, MapOp::gelu_tanh_grad) : gelu_tanh(z);
 }
 
 }  // namespace norma

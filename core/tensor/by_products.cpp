@@ -48,7 +48,9 @@ Tensor next_rounded_copy(const Tensor& parameter) {
   Storage& storage = *parameter.impl().storage;
   Tensor rounded = std::exchange(storage.by_products, {}).rounded;
   const DType dtype = storage.rounded_to.exchange(DType::f32, std::memory_order_relaxed);
-  if (dtype == DType::f32 || !takes_by_products(parameter)) return {};
+  // The copy of a huge weight is left to the tape, which frees it before the weight's gradient needs memory.
+  constexpr int64_t kMostElements = 1 << 25;
+  if (dtype == DType::f32 || !takes_by_products(parameter) || parameter.numel() > kMostElements) return {};
   array_of(parameter);
   if (storage.capture != nullptr) return {};
   // A tape may still need the old values.

@@ -54,7 +54,7 @@ class CudaBackend final : public Backend {
   void gather(const Indexed& job) override { run(gpu::gather, job); }
   void scatter_add(const Indexed& job) override { run(gpu::scatter_add, job); }
   void softmax(const Softmax& job) override { run(gpu::softmax, job); }
-  void window_op(const Windows& job) override { run(gpu::window_op, job); }
+  void window_op(const Windows& job) override { run(job.pools() ? pool : gpu::window_op, job); }
   bool convolve(const Convolution& job) override { return run(cudnn::convolve, job); }
   bool attend(const Attention& job) override { return run(cudnn::attend, job); }
   bool fuses(const AttentionKind& kind) override {

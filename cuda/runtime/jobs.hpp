@@ -41,6 +41,7 @@ void scatter_add(Queue& queue, const Indexed& job);
 bool pairs(Queue& queue, const Pairs& job);
 void softmax(Queue& queue, const Softmax& job);
 void window_op(Queue& queue, const Windows& job);
+void pool(Queue& queue, const Windows& job);
 /// Small products go to a kernel of Norma's own, and all others to cuBLASLt.
 bool is_small_gemm(DType dtype, const GemmSizes& sizes);
 void small_gemm(Queue& queue, std::span<const Gemm> jobs);

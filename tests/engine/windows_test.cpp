@@ -5,7 +5,6 @@
 
 #include "core/backend/backend.hpp"
 #include "core/backend/im2col.hpp"
-#include "core/backend/pooling.hpp"
 #include "tests/support/test.hpp"
 
 namespace {
@@ -184,7 +183,7 @@ CPU_TEST("windows: a GPU's workers give the bits of one CPU thread, in any order
   }
 }
 
-CPU_TEST("windows: pooling by a GPU's packs agrees with pooling by a CPU's tiles") {
+GPU_TEST("windows: pooling by a GPU's packs agrees with pooling by a CPU's tiles") {
   using namespace backend;
   Draws from(4);
   for (int i = 0; i < 60; ++i) {
@@ -201,18 +200,16 @@ CPU_TEST("windows: pooling by a GPU's packs agrees with pooling by a CPU's tiles
     const int64_t count = job.planes() * job.positions();
     const Tensors start = {randn(job.planes() * job.y.input * job.x.input), randn(count),
                            (rand(count) * double(job.taps())).to(DType::i32)};
-    const auto bound_copies = [&] {
-      Tensors t = {start[0].clone(), start[1].clone(), start[2].clone()};
+    const auto pooled_on = [&](Device device) {
+      Tensors t;
+      for (const Tensor& tensor : start) t.push_back(tensor.to(device).clone());
       job.image = {t[0].data_ptr()};
       job.windows = {t[1].data_ptr()};
       job.chosen = static_cast<std::int32_t*>(t[2].data_ptr());
+      backend_of(device).window_op(job);
       return t;
     };
-    const Tensors by_tiles = bound_copies();
-    cpu_backend().window_op(job);
-    const Tensors by_packs = bound_copies();
-    const PoolingPacks<float, 4, int, 16> packs(job);
-    for (const int64_t pack : randperm(packs.packs()).to_vector<int64_t>()) packs.write_pack(int(pack));
+    const Tensors by_tiles = pooled_on(Device::cpu()), by_packs = pooled_on(Device::cuda());
     for (const int k : {0, 1, 2}) CHECK(distance(by_tiles[k], by_packs[k]) < 1e-6);
     CHECK_FALSE(identical(by_tiles, start));
   }

@@ -22,10 +22,11 @@ enum class Extras { none, mask_or_silu };
 /// The tensor that the backward pass reads beside dy.
 enum class Saves { input, output };
 
-/// What a row kernel may do around the norm; see backend::RowSteps. `scaled_add` is compiled for LayerNorm, `add` for
-/// both norms, and the others for RMSNorm, all in the form `plain`. Only a forward pass of a 16-bit type rounds. Only
-/// a backward pass of f32 rows has `add`, which writes the gradient of a 16-bit branch too.
-enum class Step { none, silu, gate, gate_first, rotary, scaled_add, round, add };
+/// What a row kernel may do around the norm; see backend::RowSteps. `scaled_add` and `gelu` are compiled for LayerNorm,
+/// `add` for both norms, and the others for RMSNorm, all in the form `plain`. Only a forward pass of a 16-bit type
+/// rounds. Only a backward pass of f32 rows has `add`, which writes the gradient of a 16-bit branch too, and only a
+/// backward pass has `gelu`.
+enum class Step { none, silu, gate, gate_first, rotary, scaled_add, round, add, gelu };
 
 /// A rotation pairs one pack in each half of the row.
 constexpr int usual_packs_with(Step step) { return step == Step::rotary ? 2 : kUsualPacks; }

@@ -160,7 +160,8 @@ RowPlan plan_rows(const Problem& problem) {
 bool can_fuse_step(const Problem& problem) {
   const Step step = problem.pass.step;
   if (step == Step::none && !problem.pass.is_mixed) return true;
-  const bool has_centre = step == Step::none || step == Step::add || problem.norm.centred == (step == Step::scaled_add);
+  const bool needs_centre = step == Step::scaled_add || step == Step::gelu;
+  const bool has_centre = step == Step::none || step == Step::add || problem.norm.centred == needs_centre;
   if (!has_centre || !has_aligned_kernel(problem)) return false;
   const int64_t packs = problem.norm.width() / pack_size(problem.norm);
   if (step == Step::rotary && (packs % 2 != 0 || packs / 2 > kWarpSize)) return false;

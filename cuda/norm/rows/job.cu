@@ -48,7 +48,7 @@ std::optional<Step> step_of(const NormJob& job) {
         std::pair(job.has(Role::gate), steps.gate_first ? Step::gate_first : Step::gate),
         std::pair(job.has(Role::cos), Step::rotary), std::pair(job.has(Role::branch_scale), Step::scaled_add),
         std::pair(is_mixed(job) && !job.has(Role::branch_scale), Step::add),
-        std::pair(steps.rounded.has_value(), Step::round)}) {
+        std::pair(steps.rounded.has_value(), Step::round), std::pair(job.through_gelu, Step::gelu)}) {
     if (has && std::exchange(step, one) != Step::none) return {};
   }
   if (steps.activation == Activation::relu || (job.has(Role::shift) && !job.centred)) return {};
@@ -137,7 +137,7 @@ bool run_backward(Queue& queue, const NormJob& job, Step step) {
 
 bool run_rows(Queue& queue, const NormJob& given) {
   const auto run = given.is_backward() ? run_backward : run_forward;
-  if (given.steps == nullptr && !is_mixed(given)) return run(queue, given, Step::none);
+  if (given.steps == nullptr && !is_mixed(given) && !given.through_gelu) return run(queue, given, Step::none);
   const NormJob job = in_terms_of_kernels(given);
   const std::optional<Step> step = step_of(job);
   const auto fuses = [&](bool backward) {

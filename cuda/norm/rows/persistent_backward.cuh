@@ -2,6 +2,7 @@
 // in registers. It copies its own packs of the next rows into its warp's ring, so no other thread waits for them.
 #pragma once
 
+#include "core/backend/map.hpp"
 #include "cuda/norm/parameter_grads.cuh"
 #include "cuda/norm/rows/lagged_exchange.cuh"
 #include "cuda/norm/rows/persistent_place.cuh"
@@ -173,7 +174,7 @@ class PersistentBackward {
   /// The parameters are asked for before the first copies start, because they would wait behind all of those.
   template <class StartCopies>
   NORMA_DEVICE void load_columns(StartCopies start_copies) {
-    constexpr bool kWithBias = Config::kCentred && (Config::kMaskOrSilu || Config::kFromOutput);
+    constexpr bool kWithBias = Config::kCentred && (Config::kMaskOrSilu || Config::kFromOutput || kStep == Step::gelu);
     const int64_t set = job_.groups == 1 ? place_.run : place_.first.index % job_.groups;
     const int64_t first = set * plan_.tiling.width + place_.slice_start + place_.column;
     with_parameter_type<In>(job_, [&](auto type) {
@@ -229,11 +230,20 @@ class PersistentBackward {
     return make_pack<V>([&](int e) { return rounded_product(dy[e], weights_[pack][e]); });
   }
 
+  /// Turns the staged gradient of gelu(y) into that of y, once for both sweeps. Both are rounded as in memory.
+  NORMA_DEVICE void apply_gelu_slope(char* stage, const Stats& stats, int pack) const {
+    const Values exact = output_of<Config>(staged<In>(stage, kStagedX, pack), coefficients(stats, pack), 0, job_);
+    const Values y = widen<Acc, In, V>(narrow<In>(exact)), dy = staged<In>(stage, kStagedDy, pack);
+    *reinterpret_cast<Raw<In, V>*>(slot(stage, kStagedDy, pack)) =
+        narrow<In>(make_pack<V>([&](int e) { return formula<MapOp::gelu_grad>(dy[e], y[e], Acc{0}); }));
+  }
+
   /// Adds a row to the parameters' gradients, and returns the thread's Σg and Σg·x̂.
   NORMA_DEVICE GradSums<Acc> reduce(char* stage, const Stats& row_stats, const ThreadRow& row) {
     GradSums<Acc> sums{0, 0};
     const auto add_row = [&](const Stats& stats, bool /*usual*/) {
       place_.each_pack(row, [&](int pack, unsigned valid) {
+        if constexpr (kStep == Step::gelu) apply_gelu_slope(stage, stats, pack);
         const GradInputs<Acc, V> inputs = inputs_at(stage, stats, pack).only(valid);
         const Values g = weighted(inputs.dy, pack);
         each_element<V>([&](int e) {

@@ -38,6 +38,8 @@ template <class In, class Out>
 NormKernel<NormBackward, RowPlan> PersistentKernels<In, Out>::find(const NormBackward& job, const RowPlan& plan) {
   if constexpr (std::is_same_v<In, Out>) {
     if constexpr (!std::is_same_v<In, double>) {
+      using ThroughGelu = Variant<In, In, Centre::mean, Extras::none, Saves::input, Form::plain, Step::gelu>;
+      if (plan.step == Step::gelu) return plain_persistent_kernel<ThroughGelu>(plan);
       if (plan.step != Step::none)
         return with_step<In>(plan.step, [&](auto variant) { return plain_persistent_kernel<decltype(variant)>(plan); });
     }
