@@ -1,5 +1,4 @@
 // The two passes of a call, into PyTorch's memory. norma_torch/_operator.py repeats the shapes of their results.
-#include <ATen/ops/empty.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -152,7 +151,7 @@ Tensors forward(const Call& call) {
   Tensors results;
   results.reserve(3);
   const auto result = [&](at::IntArrayRef sizes, at::ScalarType dtype, at::MemoryFormat layout) {
-    return scope.borrow(results.emplace_back(at::empty(sizes, x.options().dtype(dtype), layout)));
+    return scope.borrow(results.emplace_back(scope.empty(sizes, dtype, layout)));
   };
   detail::NormPass pass;
   pass.y = result(x.sizes(), call[Call::out_dtype].toOptional<at::ScalarType>().value_or(x.scalar_type()), format);
@@ -196,8 +195,8 @@ Tensors backward(const Backward& given, const Call& call) {
     const auto dtype =
         role == Role::x ? given.x_dtype : (role == Role::residual ? given.sum_dtype : input.scalar_type());
     const bool has_format = role <= Role::residual || role == Role::gate;
-    pass.grads[role] = scope.borrow(grads.emplace_back(
-        at::empty(input.sizes(), input.options().dtype(dtype), has_format ? format : at::MemoryFormat::Contiguous)));
+    pass.grads[role] = scope.borrow(
+        grads.emplace_back(scope.empty(input.sizes(), dtype, has_format ? format : at::MemoryFormat::Contiguous)));
   }
   detail::run_unrecorded(std::move(described), std::move(pass));
   return grads;

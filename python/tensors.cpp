@@ -1,6 +1,8 @@
 #include "python/tensors.hpp"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/empty.h>
 #include <dlfcn.h>
 #include <omp.h>
@@ -67,6 +69,12 @@ DeviceScope::DeviceScope(const at::Tensor& x) {
     // PyTorch may have an OpenMP library of its own, and gives a thread its count only when that thread asks.
     omp_set_num_threads(at::get_num_threads());
   }
+}
+
+at::Tensor DeviceScope::empty(at::IntArrayRef sizes, at::ScalarType dtype, at::MemoryFormat format) const {
+  if (!stream_) return at::detail::empty_cpu(sizes, dtype, false, format);
+  return at::detail::empty_generic(sizes, at::detail::getCUDAHooks().getCUDADeviceAllocator(),
+                                   c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype, format);
 }
 
 Tensor DeviceScope::borrow(const at::Tensor& given) {

@@ -24,6 +24,8 @@ class DeviceScope {
 
   /// Norma's view of the tensor, or of an aligned copy that lives as long as the scope. Undefined stays so.
   Tensor borrow(const at::Tensor& tensor);
+  /// `at::empty` on the scope's device, less the way through the dispatcher, which a small norm would feel.
+  at::Tensor empty(at::IntArrayRef sizes, at::ScalarType dtype, at::MemoryFormat format) const;
 
  private:
   c10::OptionalDeviceGuard device_;

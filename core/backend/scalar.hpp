@@ -65,6 +65,12 @@ constexpr T round_up(T a, std::type_identity_t<T> multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
+/// Whether each of these addresses and counts of bytes is a multiple of `bytes`, which is a power of two.
+template <class... Parts>
+NORMA_INLINE bool are_aligned(std::uintptr_t bytes, Parts... parts) {
+  return (std::uintptr_t(parts) | ...) % bytes == 0;
+}
+
 /// The size of the fewest equal shares of `count` that are at most `limit`, or 1.
 constexpr int64_t even_share(int64_t count, int64_t limit) {
   return ceil_div(count, ceil_div(count, limit > 1 ? limit : 1));

@@ -14,11 +14,6 @@ using backend::Divisor;
 
 namespace {
 
-double checked_eps(std::string_view op, double eps) {
-  if (!(eps >= 0) || std::isinf(eps)) fail("{}: eps is {}, but needs to be finite and 0 or more", op, eps);
-  return eps;
-}
-
 void check_padding_mask(std::string_view op, const Tensor& x, int channel_axis, const Tensor& mask) {
   if (!mask.defined()) return;
   require_same_device(op, "padding_mask", mask, x);
@@ -151,7 +146,7 @@ NormCall describe_row_norm(std::string_view op, backend::Centre centre, const No
   call.norm.samples = sizes.outer * sizes.inner;
   call.norm.channels = sizes.length;
   call.norm.centred = centre == backend::Centre::mean;
-  call.norm.eps = checked_eps(op, options.eps.value_or(default_eps(centre, normalised)));
+  call.norm.eps = checked_non_negative(op, "eps", options.eps.value_or(default_eps(centre, normalised)));
   call.norm.weight_offset = options.weight_offset;
   call.out_dtype = checked_out_dtype(op, options.out_dtype, x);
   call.memory_efficient = options.memory_efficient;
@@ -172,12 +167,13 @@ NormCall describe_l2_norm(std::string_view op, Divisor divisor, const Tensor& x,
   require_floating(op, "x", x);
   const int axis = checked_axis(op, options.dim, x.shape());
   const backend::Around sizes = around(x.shape(), axis, axis);
-  const backend::Norm norm{.samples = sizes.outer,
-                           .groups = sizes.inner,
-                           .positions = sizes.length,
-                           .channels_last = true,
-                           .divisor = divisor,
-                           .eps = checked_eps(op, options.eps.value_or(divisor == Divisor::length ? 1e-6 : 1e-12))};
+  const backend::Norm norm{
+      .samples = sizes.outer,
+      .groups = sizes.inner,
+      .positions = sizes.length,
+      .channels_last = true,
+      .divisor = divisor,
+      .eps = checked_non_negative(op, "eps", options.eps.value_or(divisor == Divisor::length ? 1e-6 : 1e-12))};
   return {{op, norm, checked_out_dtype(op, options.out_dtype, x)}, {x}};
 }
 
@@ -224,7 +220,7 @@ NormCall describe_group_norm(std::string_view op, const NormInputs& inputs, int6
                            .channels = channels / groups,
                            .positions = x.shape().with(0, 1).with(channel_axis, 1).numel(),
                            .centred = true,
-                           .eps = checked_eps(op, options.eps),
+                           .eps = checked_non_negative(op, "eps", options.eps),
                            .zero_padding = options.zero_padding,
                            .silu = options.activation == Activation::silu,
                            .relu = options.activation == Activation::relu};

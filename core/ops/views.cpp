@@ -59,15 +59,13 @@ Tensor detail::recorded_channels_to_front(const Tensor& x) {
 
 View detail::broadcast_view(std::string_view op, const Tensor& tensor, const Shape& shape) {
   const View& source = tensor.impl();
+  if (!broadcasts_to(source.shape, shape))
+    fail("{}: got shape {}, but needs one that broadcasts to {}", op, source.shape, shape);
   View view{source.storage, source.dtype, shape, {}, source.offset};
   const int extra = shape.rank() - tensor.rank();
   view.keeps_channels_last = extra == 0 && layout_of(tensor) == Layout::channels_last;
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
-    if (extra < 0 || (source.size(axis) != 1 && source.size(axis) != shape[axis + extra])) {
-      fail("{}: got shape {}, but needs one that broadcasts to {}", op, source.shape, shape);
-    }
+  for (int axis = 0; axis < tensor.rank(); ++axis)
     view.strides[axis + extra] = source.size(axis) == 1 ? 0 : source.strides[axis];
-  }
   return view;
 }
 

@@ -79,23 +79,47 @@ bool suits_cudnn(const Convolution& job) {
   return job.image.dtype != DType::f64;
 }
 
+/// A network's first convolution has too few channels for tensor cores. Channels last, a row of its kernel lies in one
+/// piece, so it can stand as the channels of a kernel that is one pixel wide. This gives their number, or 0.
+int unfolded_channels(const Convolution& job) {
+  const int64_t row = job.x.kernel * job.channels, width = round_up(row, 32);
+  const int64_t elements = job.samples * job.y.input * job.x.count * width;
+  const bool gains = job.channels <= 4 && row > 8 && width <= 64 && job.pass != ConvolutionPass::input_grad &&
+                     job.y.input * width <= 4 * job.y.count * job.outputs;
+  const bool can = job.channels_last && job.groups == 1 && job.x.dilation == 1 && size_of(job.image.dtype) == 2 &&
+                   std::max(elements, (job.x.input + 2 * job.x.padding) * job.channels) < INT_MAX / 2;
+  return gains && can ? static_cast<int>(width) : 0;
+}
+
 }  // namespace
 
 bool convolve(Queue& queue, const Convolution& given) {
   if (!suits_cudnn(given) || version() == 0) return false;
   Convolution job = given;
+  const int64_t kernel_rows = job.outputs * job.y.kernel, row = job.x.kernel * job.channels / job.groups;
+  const int width = unfolded_channels(job), channels = static_cast<int>(job.channels);
+  if (width > 0) {
+    job.image = unfold_rows(queue, job.image, job.samples * job.y.input, job.x, channels, width);
+    const WindowAxis whole_row{job.x.kernel, job.x.kernel, 1, 0, 1, 0, 1};
+    if (job.pass == ConvolutionPass::forward)
+      job.weight = unfold_rows(queue, job.weight, kernel_rows, whole_row, channels, width);
+    job.x = {job.x.count, 1, 1, 0, 1, 0, job.x.count};
+    job.channels = width;
+  }
   // bf16 has the range of f32, so a weight's gradient can be widened afterwards.
   const bool widens = job.weight.dtype != job.image.dtype;
-  const int64_t weights = job.outputs * (job.channels / job.groups) * job.y.kernel * job.x.kernel;
-  if (widens) job.weight = {queue.scratch<BF16>(weights), DType::bf16};
+  const int64_t pitch = std::max<int64_t>(row, width);
+  if (widens) job.weight = {queue.scratch<BF16>(kernel_rows * pitch), DType::bf16};
 
   const GraphJob graph = convolution_graph(job);
   for (const GraphOperand& operand : graph.operands) {
-    if (reinterpret_cast<std::uintptr_t>(operand.values.data) % 16 != 0 || elements_of(operand) > INT_MAX) return false;
+    if (!are_aligned(16, operand.values.data) || elements_of(operand) > INT_MAX) return false;
   }
   if (!run_graph(queue, graph)) return false;
   if (job.bias) add_bias(queue, job);
-  if (widens) map(queue, copy_rows(job.weight, 0, 1, weights, given.weight));
+  if (widens)
+    map(queue, width > 0 ? copy_rows(job.weight, pitch, kernel_rows, row, given.weight)
+                         : copy_rows(job.weight, 0, 1, kernel_rows * row, given.weight));
   return true;
 }
 

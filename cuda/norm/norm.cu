@@ -27,8 +27,8 @@ bool norm(Queue& queue, const NormJob& job) {
   }
   if (job.has(JobRole::sum) && !run_rows(queue, job)) return false;
   if (job.moments.mean) {
-    launch(queue, job.x_dtype == DType::f64 ? moments_kernel<double> : moments_kernel<float>,
-           starting_early(grid_for(job.rows())), job.forward(), job.moments);
+    launch(queue, job.x_dtype == DType::f64 ? moments_kernel<double> : moments_kernel<float>, grid_for(job.rows()),
+           job.forward(), job.moments);
   }
   return true;
 }

@@ -56,7 +56,7 @@ Preparation prepare_exchange(Queue& queue, NormParams<Job, AnyPlan>& params) {
 /// False if there is nothing to prepare.
 static bool run_preparation(Queue& queue, const Preparation& preparation) {
   if (preparation.threads() == 0) return false;
-  launch(queue, prepare, starting_early(grid_for(preparation.threads())), preparation);
+  launch(queue, prepare, grid_for(preparation.threads()), preparation);
   return true;
 }
 

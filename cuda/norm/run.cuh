@@ -55,8 +55,7 @@ Params params_for(Queue& queue, const Job& job, const AnyPlan& plan) {
 
 inline Grid main_grid(const Plan& plan, int64_t more_blocks = 0) {
   return {plan.blocks + more_blocks, dim3(plan.threads), plan.shared_bytes,
-          plan.exchange.cooperative ? Start::cooperative : Start::early,
-          plan.exchange.in_cluster ? static_cast<int>(plan.slices) : 1};
+          plan.exchange.in_cluster ? static_cast<int>(plan.slices) : 1, plan.exchange.cooperative};
 }
 
 /// The first of two passes, which `launch_main` starts, and the merge after it. It leaves `params` set for the second.
@@ -70,7 +69,7 @@ void run_first_pass(Queue& queue, Params& params, LaunchMain launch_main) {
   launch_main();
   const int threads = threads_for(params.plan.slices, kMaxThreads);
   launch(queue, job.centred ? merge_partials<Acc, true, Job> : merge_partials<Acc, false, Job>,
-         starting_early(grid_of_thread_groups(job.rows(), threads)),
+         grid_of_thread_groups(job.rows(), threads),
          {.job = job,
           .plan = params.plan,
           .partials = params.partials,
@@ -103,17 +102,16 @@ void sum_partial_grads(Queue& queue, const ParameterPlan& plan, Affine<Array> pa
       sums.rows >= PartialRows::kDown && sums.count % 4 == 0 && sums.count < 1 << 20) {
     if (!grads.weight) std::swap(grads.weight, grads.bias), std::swap(partials.weight, partials.bias);
     const int packs = static_cast<int>(sums.count / 4), blocks = ceil_div(packs, PartialRows::kAcross);
-    return launch(
-        queue, sum_partial_rows,
-        {grads.bias ? 2 * blocks : blocks, dim3(PartialRows::kThreads), kThreadGroupSharedBytes, Start::early},
-        {static_cast<int>(sums.rows),
-         packs,
-         blocks,
-         {partials.weight.as<float>(), partials.bias.as<float>()},
-         {grads.weight, grads.bias}});
+    return launch(queue, sum_partial_rows,
+                  {grads.bias ? 2 * blocks : blocks, dim3(PartialRows::kThreads), kThreadGroupSharedBytes},
+                  {static_cast<int>(sums.rows),
+                   packs,
+                   blocks,
+                   {partials.weight.as<float>(), partials.bias.as<float>()},
+                   {grads.weight, grads.bias}});
   }
-  launch(queue, sum_partials<Acc>, {sums.blocks, dim3(sums.x * sums.y * sums.z), sums.shared_bytes, Start::early}, sums,
-         partials, grads, beside);
+  launch(queue, sum_partials<Acc>, {sums.blocks, dim3(sums.x * sums.y * sums.z), sums.shared_bytes}, sums, partials,
+         grads, beside);
 }
 
 inline Problem problem_of(Queue& queue, const Norm& norm, const Pass& pass) {

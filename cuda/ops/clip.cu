@@ -28,7 +28,7 @@ NORMA_DEVICE void add_squares(double& total, const T* grad, int count) {
   constexpr int V = kPackBytes / sizeof(T);
   const auto start = [](int pack) { return (pack * kClipThreads + static_cast<int>(threadIdx.x)) * V; };
   Raw<T, V> packs[kClipPacks];
-  if (count % V == 0 && reinterpret_cast<std::uintptr_t>(grad) % kPackBytes == 0) {
+  if (count % V == 0 && are_aligned(kPackBytes, grad)) {
     each_element<kClipPacks>(
         [&](int p) { packs[p] = start(p) < count ? load_raw<T, V>(grad + start(p)) : Raw<T, V>{}; });
   } else {
@@ -78,12 +78,11 @@ void clip_in_batches(Queue& queue, const Clip& job) {
     ClipBatch<Capacity> batch{targets[0].first_chunk, end_chunk(targets.back()), static_cast<int>(targets.size()), {}};
     std::ranges::copy(targets, batch.targets);
     const int64_t blocks = std::min(batch.end_chunk - batch.first_chunk, most_blocks);
-    launch(queue, clip_sum_kernel<Capacity>, starting_early({blocks, kClipThreads, kThreadGroupSharedBytes}), batch,
-           sums + count);
+    launch(queue, clip_sum_kernel<Capacity>, {blocks, kClipThreads, kThreadGroupSharedBytes}, batch, sums + count);
     count += static_cast<int>(blocks);
   }
-  launch(queue, clip_factor_kernel, starting_early({1, kClipThreads, kThreadGroupSharedBytes}), sums, count,
-         job.max_norm, job.norm, job.factor);
+  launch(queue, clip_factor_kernel, {1, kClipThreads, kThreadGroupSharedBytes}, sums, count, job.max_norm, job.norm,
+         job.factor);
 }
 
 }  // namespace

@@ -72,17 +72,16 @@ __global__ void __launch_bounds__(kDefaultThreads) dropout_of_pixels_kernel(cons
 void dropout(Queue& queue, const Dropout& job) {
   const auto [samples, channels, pixels] = job.sizes;
   const int64_t count = samples * channels * pixels, groups = samples * channels * ceil_div(pixels, kMaskGroup);
-  const bool aligned =
-      (reinterpret_cast<std::uintptr_t>(job.x.data) | reinterpret_cast<std::uintptr_t>(job.out.data)) % kPackBytes == 0;
+  const bool aligned = are_aligned(kPackBytes, job.x.data, job.out.data);
   with_float_type(job.x.dtype, [&, channels = channels](auto type) {
     using T = decltype(type);
     constexpr int V = kPackBytes / sizeof(T);
     if (aligned && channels == 1) {
-      launch(queue, dropout_kernel<T>, starting_early(grid_for(ceil_div(count, V * kPacks))), job, count);
+      launch(queue, dropout_kernel<T>, grid_for(ceil_div(count, V * kPacks)), job, count);
     } else if (aligned && channels % V == 0) {
-      launch(queue, dropout_of_pixels_kernel<T, V>, starting_early(grid_for(groups / V)), job);
+      launch(queue, dropout_of_pixels_kernel<T, V>, grid_for(groups / V), job);
     } else {
-      launch(queue, dropout_of_pixels_kernel<T, 1>, starting_early(grid_for(groups)), job);
+      launch(queue, dropout_of_pixels_kernel<T, 1>, grid_for(groups), job);
     }
   });
 }

@@ -21,9 +21,9 @@ __global__ void count_draw(RandomState* state) {
 }  // namespace
 
 void generate(Queue& queue, const Generate& job) {
-  const Grid grid = starting_early(grid_for(job.count));
+  const Grid grid = grid_for(job.count);
   launch(queue, generate_kernel, grid, job);
-  if (job.state != nullptr && grid.blocks > 1) launch(queue, count_draw, starting_early({1, 1}), job.state);
+  if (job.state != nullptr && grid.blocks > 1) launch(queue, count_draw, {1, 1}, job.state);
 }
 
 }  // namespace norma::gpu

@@ -89,10 +89,10 @@ SortedKeys sort_keys(Queue& queue, const IndexWindow& window) {
   if (window.count <= kIndexPolicy.most_counted) {
     const int threads = kIndexPolicy.counting_threads;
     const Grid grid{ceil_div(window.count * kWarpSize, threads), dim3(threads), window.count * int{sizeof(unsigned)}};
-    launch(queue, count_places_kernel, starting_early(grid), window, first);
+    launch(queue, count_places_kernel, grid, window, first);
     return first;
   }
-  launch(queue, list_keys_kernel, starting_early(grid_for(window.count)), window, first);
+  launch(queue, list_keys_kernel, grid_for(window.count), window, first);
   const SortedKeys second = scratch_keys(queue, window.count, true);
   cub::DoubleBuffer<unsigned> keys(first.keys, second.keys), positions(first.positions, second.positions);
   std::size_t bytes = 0;
@@ -177,11 +177,10 @@ void add_runs(Queue& queue, RunSums level) {
   with_float_type(level.values.dtype, [&](auto type) {
     using T = decltype(type);
     constexpr int V = kPackBytes / sizeof(Wide<T>);
-    const bool in_packs = level.sizes.inner % V == 0 &&
-                          reinterpret_cast<std::uintptr_t>(level.values.data) % (V * sizeof(T)) == 0 &&
-                          reinterpret_cast<std::uintptr_t>(level.table.data) % kPackBytes == 0;
+    const bool in_packs = level.sizes.inner % V == 0 && are_aligned(V * sizeof(T), level.values.data) &&
+                          are_aligned(kPackBytes, level.table.data);
     launch(queue, in_packs ? add_runs_kernel<T, V> : add_runs_kernel<T, 1>,
-           starting_early(grid_for(chunks * columns / (in_packs ? V : 1))), level);
+           grid_for(chunks * columns / (in_packs ? V : 1)), level);
   });
   if (carried > 0) add_runs(queue, {next, level.no_key, level.sizes, level.table, level.carried, carried});
 }
@@ -198,8 +197,8 @@ void gather(Queue& queue, const Indexed& job) {
   in_words.sizes.inner = static_cast<int64_t>(row_bytes >> shift);
   const int threads_per_row =
       threads_for(ceil_div(in_words.sizes.inner, kIndexPolicy.gather_packs), kIndexPolicy.gather_threads);
-  launch(queue, kernels[shift], starting_early(grid_of_thread_groups(job.sizes.outer * job.count, threads_per_row)),
-         in_words, threads_per_row, queue.context().fault());
+  launch(queue, kernels[shift], grid_of_thread_groups(job.sizes.outer * job.count, threads_per_row), in_words,
+         threads_per_row, queue.context().fault());
 }
 
 void scatter_add(Queue& queue, const Indexed& job) {

@@ -36,7 +36,7 @@ bool moves_in_packs(const Map& job, const Operand& operand, int width) {
   if (!operand.array || (operand.strides[0] == 0 && &operand != &job.out)) return true;
   const int bytes = std::min(16, width * size_of(operand.array.dtype));
   const auto is_aligned = [&](int64_t stride) { return stride * size_of(operand.array.dtype) % bytes == 0; };
-  return operand.strides[0] == 1 && reinterpret_cast<std::uintptr_t>(operand.array.data) % bytes == 0 &&
+  return operand.strides[0] == 1 && are_aligned(bytes, operand.array.data) &&
          std::all_of(operand.strides.begin() + 1, operand.strides.begin() + job.rank, is_aligned);
 }
 

@@ -65,7 +65,7 @@ inline bool is_dense(const Map& job, const Operand& operand) {
   for (int axis = 0; axis < job.rank; stride *= job.sizes[axis++]) {
     if (operand.strides[axis] != stride) return false;
   }
-  return reinterpret_cast<std::uintptr_t>(operand.array.data) % 16 == 0;
+  return are_aligned(16, operand.array.data);
 }
 
 template <class Policy>
@@ -74,7 +74,7 @@ void launch_map(const Queue& queue, const Map& job, int64_t first, int64_t last)
   for (int k = 0; k < 3; ++k) range.dense[k] = is_dense(job, job.in[k]);
   for (int axis = 0; axis + 1 < job.rank; ++axis) range.reciprocals[axis] = UINT64_MAX / job.sizes[axis];
   const int64_t blocks = ceil_div(last - first, kMapThreads * Policy::kPacks * Policy::kWidth);
-  launch(queue, map_kernel<Policy>, starting_early({blocks, kMapThreads}), range);
+  launch(queue, map_kernel<Policy>, {blocks, kMapThreads}, range);
 }
 
 /// How many of `count` elements go in packs of `width`. A short tensor with a tail is not worth a second launch.

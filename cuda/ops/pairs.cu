@@ -40,12 +40,6 @@ __global__ void pairs_kernel(const __grid_constant__ Pairs job, unsigned count) 
   }
 }
 
-bool rows_are_aligned(const StridedRows& rows) {
-  auto bits = reinterpret_cast<std::uintptr_t>(rows.values.data);
-  for (const int64_t stride : rows.strides) bits |= stride * size_of(rows.values.dtype);
-  return bits % kPackBytes == 0;
-}
-
 }  // namespace
 
 bool pairs(Queue& queue, const Pairs& job) {
@@ -54,11 +48,12 @@ bool pairs(Queue& queue, const Pairs& job) {
   const int64_t count = job.sizes[0] * job.sizes[1] * job.sizes[2] * job.pairs / width;
   if (dtype == DType::f64 || job.pairs % width != 0 || count > INT_MAX) return false;
   for (const StridedRows& rows : {job.x, job.out, job.cos, job.sin, job.dy}) {
-    if (!rows_are_aligned(rows)) return false;
+    const int64_t strides = rows.strides[0] | rows.strides[1] | rows.strides[2];
+    if (!are_aligned(kPackBytes, rows.values.data, strides * size_of(rows.values.dtype))) return false;
   }
   const auto kernel =
       dtype == DType::f32 ? pairs_kernel<float> : (dtype == DType::f16 ? pairs_kernel<F16> : pairs_kernel<BF16>);
-  launch(queue, kernel, starting_early(grid_for(count)), job, static_cast<unsigned>(count));
+  launch(queue, kernel, grid_for(count), job, static_cast<unsigned>(count));
   return true;
 }
 

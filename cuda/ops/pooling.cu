@@ -32,9 +32,7 @@ class PoolingPacks {
         channels_(Index(channels_last_ ? job.channels : job.planes())),
         inner_packs_(channels_last_ ? ceil_div<Index>(channels_, V) : 1),
         outer_packs_(channels_last_ ? Index(job.samples) : ceil_div<Index>(channels_, V)) {
-    const auto address = [](const void* data) { return reinterpret_cast<std::uintptr_t>(data); };
-    has_vectors_ =
-        channels_last_ && channels_ % V == 0 && (address(in_) | address(out_) | address(chosen_)) % kPackBytes == 0;
+    has_vectors_ = channels_last_ && channels_ % V == 0 && are_aligned(kPackBytes, in_, out_, chosen_);
   }
 
   /// Those of the tensor that is written, counted in the order of memory.
@@ -151,7 +149,7 @@ __global__ void pooling_kernel(const __grid_constant__ Packs pooling) {
 
 void pool(Queue& queue, const Windows& job) {
   const auto run = [&]<class Packs>(const Packs& packs) {
-    launch(queue, pooling_kernel<Packs>, starting_early(grid_for(packs.packs())), packs);
+    launch(queue, pooling_kernel<Packs>, grid_for(packs.packs()), packs);
   };
   with_float_type(job.image.dtype, [&]<class T>(T /*type*/) {
     job.is_small() ? run(PoolingPacks<T, int>(job)) : run(PoolingPacks<T, int64_t>(job));

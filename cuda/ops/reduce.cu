@@ -179,7 +179,7 @@ void reduce_with(Queue& queue, const Reduce& job, Around sizes, Reader reader) {
   const int64_t chunks = std::max<int64_t>(1, ceil_div(sizes.length, chunk_length));
   auto* partials = queue.scratch<Accumulator>(chunks > 1 ? sizes.outer * chunks * sizes.inner : 0);
   launch(queue, reduce_kernel<Accumulator, Reader>,
-         {blocks * chunks, dim3(x, y, z), x * y * z * Reader::kColumns * int{sizeof(Accumulator)}, Start::early}, job,
+         {blocks * chunks, dim3(x, y, z), x * y * z * Reader::kColumns * int{sizeof(Accumulator)}}, job,
          {sizes, static_cast<unsigned>(across), static_cast<unsigned>(chunks), chunk_length}, reader, partials);
   if constexpr (!kIsLast) {
     if (chunks > 1)
@@ -190,8 +190,8 @@ void reduce_with(Queue& queue, const Reduce& job, Around sizes, Reader reader) {
 }  // namespace
 
 bool sum_slopes(Queue& queue, const SlopeSums& job) {
-  const auto addresses = reinterpret_cast<std::uintptr_t>(job.in.data) | reinterpret_cast<std::uintptr_t>(job.x.data);
-  if (job.in.dtype != DType::bf16 || (addresses | job.sizes.inner * sizeof(BF16)) % kPackBytes != 0) return false;
+  if (job.in.dtype != DType::bf16 || !are_aligned(kPackBytes, job.in.data, job.x.data, job.sizes.inner * sizeof(BF16)))
+    return false;
   const auto run_if = [&]<MapOp... Slopes>() {
     const auto run = [&]<MapOp Slope>() {
       reduce_with<SumOf<float>>(queue, job, job.sizes,
@@ -214,7 +214,7 @@ void reduce(Queue& queue, const Reduce& job) {
     with_accumulator<A, A>(job.op, [&](auto empty) {
       using Accumulator = decltype(empty);
       if (job.sizes.inner == 1) return reduce_with<Accumulator>(queue, job, job.sizes, Contiguous<T>{in});
-      if (job.sizes.inner % kWidth == 0 && reinterpret_cast<std::uintptr_t>(in) % 16 == 0) {
+      if (job.sizes.inner % kWidth == 0 && are_aligned(16, in)) {
         return reduce_with<Accumulator>(queue, job, job.sizes, Columns<T, kWidth>{in});
       }
       reduce_with<Accumulator>(queue, job, job.sizes, Columns<T, 1>{in});

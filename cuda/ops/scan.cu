@@ -57,7 +57,7 @@ ScanPlan plan_scan(const Around& sizes, int sm_count) {
 void scan(Queue& queue, const Scan& job) {
   const ScanPlan plan = plan_scan(job.sizes, queue.properties().sm_count);
   const int64_t tasks = job.sizes.outer * plan.chunks * job.sizes.inner;
-  const Grid grid = starting_early(grid_of_thread_groups(tasks, plan.lanes));
+  const Grid grid = grid_of_thread_groups(tasks, plan.lanes);
   with_total_type(job, [&](auto type) {
     using Total = decltype(type);
     Total* totals = queue.scratch<Total>(plan.chunks > 1 ? tasks : 0);

@@ -250,7 +250,7 @@ void small_gemm(Queue& queue, std::span<const Gemm> jobs) {
   auto* kernel = is_tf32_allowed() ? small_gemm_kernel<TF32> : small_gemm_kernel<float>;
   if (jobs[0].dtype == DType::bf16) kernel = small_gemm_kernel<BF16>;
   if (jobs[0].dtype == DType::f16) kernel = small_gemm_kernel<F16>;
-  launch(queue, kernel, {blocks, kWarpSize * kWarps, kWarps * sizeof(WarpMemory), Start::early}, all);
+  launch(queue, kernel, {blocks, kWarpSize * kWarps, kWarps * sizeof(WarpMemory)}, all);
 }
 
 }  // namespace norma::gpu

@@ -254,7 +254,7 @@ Grid grid_of(const Softmax& job, const RowPlan& plan, int block_threads, int64_t
   const int groups = plan.slices > 1 ? 1 : std::max(block_threads / plan.threads_per_row, 1);
   const int threads = groups * plan.threads_per_row;
   return {std::min(ceil_div(job.rows, groups), most_blocks / plan.slices) * plan.slices, dim3(threads),
-          kPacksOffset + threads * plan.packs * inputs_of(job) * kPackBytes, Start::early,
+          kPacksOffset + threads * plan.packs * inputs_of(job) * kPackBytes,
           job.op == SoftmaxOp::cross_entropy_grad ? 1 : plan.slices};
 }
 
@@ -272,7 +272,7 @@ void mean_loss(Queue& queue, const Softmax& job, SoftmaxKernel kernel) {
   Loss* losses = queue.scratch<Loss>(grid.blocks > 1 ? grid.blocks : 0);
   launch(queue, kernel, grid, job, plan, losses, queue.context().fault());
   if (grid.blocks == 1) return;
-  launch(queue, mean_loss_kernel, starting_early(grid_of_thread_groups(1, kMostThreads)), job, losses, grid.blocks);
+  launch(queue, mean_loss_kernel, grid_of_thread_groups(1, kMostThreads), job, losses, grid.blocks);
 }
 
 }  // namespace

@@ -16,6 +16,7 @@ constexpr int kBitsPerRound = 32;
 /// Makes the keys for the values' bits from `shift` on. `order` holds indices within rows, which the first round sets.
 __global__ void sort_keys_kernel(const __grid_constant__ Sort job, int shift, int bits, std::uint64_t* keys,
                                  std::uint32_t* order) {
+  wait_for_earlier_kernels();
   for (int64_t i = global_thread(); i < job.rows * job.length; i += global_threads()) {
     const int64_t row = i / job.length;
     if (shift == 0) order[i] = static_cast<std::uint32_t>(i - row * job.length);
@@ -25,6 +26,7 @@ __global__ void sort_keys_kernel(const __grid_constant__ Sort job, int shift, in
 }
 
 __global__ void sorted_indices_kernel(const __grid_constant__ Sort job, const std::uint32_t* order) {
+  wait_for_earlier_kernels();
   for (int64_t i = global_thread(); i < job.rows * job.kept; i += global_threads()) {
     job.indices[i] = order[i / job.kept * job.length + i % job.kept];
   }

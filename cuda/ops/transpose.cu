@@ -166,7 +166,7 @@ bool moves_in_packs(const Transpose& job, int k) {
   for (int axis = 0; axis < job.rank; ++axis) {
     if (job.counts[axis] > 1 && !whole(job.strides[k][axis])) return false;
   }
-  return reinterpret_cast<std::uintptr_t>(job.arrays[k].data) % kPackBytes == 0 && (rows_are_packs || tile_is_one_run);
+  return are_aligned(kPackBytes, job.arrays[k].data) && (rows_are_packs || tile_is_one_run);
 }
 
 }  // namespace
@@ -208,7 +208,7 @@ bool map_transposed(const Queue& queue, const Map& map) {
   if (blocks > kMaxBlocks) return false;
   for (const int k : {kIn, kOut}) job.in_packs[k] = moves_in_packs(job, k);
   const auto shared_bytes = static_cast<int>(TileSide::skewed(job.tile[kOut] * (job.tile[kIn] | 1)) * sizeof(float));
-  launch(queue, transpose_kernel, starting_early({blocks, kTileThreads, shared_bytes}), job);
+  launch(queue, transpose_kernel, {blocks, kTileThreads, shared_bytes}, job);
   return true;
 }
 

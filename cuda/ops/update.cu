@@ -117,9 +117,7 @@ void update_in_batches(Queue& queue, const UpdateRule& rule, const double* lr, s
       batch.targets[batch.size] = targets[0];
       batch.block_ends[batch.size++] = static_cast<unsigned>(blocks);
     }
-    if (blocks > 0)
-      launch(queue, update_kernel<A, Capacity>, starting_early({blocks, kThreads, sizeof(Updater<A>)}), batch, rule,
-             lr);
+    if (blocks > 0) launch(queue, update_kernel<A, Capacity>, {blocks, kThreads, sizeof(Updater<A>)}, batch, rule, lr);
   }
 }
 

@@ -20,14 +20,14 @@ NORMA_DEVICE void wait_for_earlier_results() {
 #endif
 }
 
-/// The next kernel may start, if it is launched with Start::early, once all blocks have called this or have ended.
+/// The next kernel may start once all blocks have called this or have ended.
 NORMA_DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 
-/// A kernel with Start::early calls this, or its first half, before it touches global memory.
+/// Each kernel calls this, or its first half, before it touches global memory.
 NORMA_DEVICE void wait_for_earlier_kernels() {
   wait_for_earlier_results();
   let_next_kernel_start();

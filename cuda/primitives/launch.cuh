@@ -14,27 +14,13 @@ inline constexpr int64_t kMaxBlocks = 1 << 30;
 /// A kernel has to ask for more dynamic shared memory than this.
 inline constexpr int kDefaultSharedLimit = 48 << 10;
 
-/// When a kernel's blocks may start.
-enum class Start {
-  in_order,  // after the kernel before it has ended
-  /// From sm_90 on, while the kernel before it still runs, which hides the launch (programmatic dependent launch).
-  /// Such a kernel must call wait_for_earlier_kernels() before it touches global memory.
-  early,
-  cooperative,  // in order, and all at once, so that they can wait for one another
-};
-
 struct Grid {
   int64_t blocks;  // kernels loop over their work, so more than kMaxBlocks is fine
   dim3 threads = kDefaultThreads;
   int shared_bytes = 0;
-  Start start = Start::in_order;
-  int cluster = 1;  // blocks; see cluster.cuh
+  int cluster = 1;           // blocks; see cluster.cuh
+  bool cooperative = false;  // all blocks start at once, so that they can wait for one another
 };
-
-inline Grid starting_early(Grid grid) {
-  grid.start = Start::early;
-  return grid;
-}
 
 /// One thread for each of `count` things.
 inline Grid grid_for(int64_t count) { return {ceil_div(count, kDefaultThreads)}; }
@@ -57,6 +43,8 @@ inline cudaLaunchAttribute cluster_attribute(int blocks) {
   return attribute;
 }
 
+/// From sm_90 on, a kernel that is not cooperative starts while the one before it still runs, which hides the launch
+/// (programmatic dependent launch). So each must call wait_for_earlier_kernels() before it touches global memory.
 template <class... Parameters>
 void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
             const std::type_identity_t<Parameters>&... arguments) {
@@ -64,10 +52,10 @@ void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
   if (grid.shared_bytes > kDefaultSharedLimit) queue.allow_shared_memory(reinterpret_cast<const void*>(kernel));
   cudaLaunchAttribute attributes[2] = {cluster_attribute(grid.cluster)};
   cudaLaunchAttribute& attribute = attributes[grid.cluster > 1 ? 1 : 0] = {};
-  if (grid.start == Start::cooperative) {
+  if (grid.cooperative) {
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
-  } else if (grid.start == Start::early && queue.properties().code_version >= 90) {
+  } else if (queue.properties().code_version >= 90) {
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
   }

@@ -183,7 +183,7 @@ bool bias_fits_epilogue(const Gemm& job) {
   // Before the cuBLAS of CUDA 12.8.1, an epilogue may be wrong if the result is a vector.
   static const bool fails_on_vectors = NORMA_LT(GetVersion)() < 120804;
   if (fails_on_vectors && (job.m == 1 || job.n == 1)) return false;
-  return job.bias && job.bias.dtype == job.out.dtype && reinterpret_cast<std::uintptr_t>(job.bias.data) % 16 == 0;
+  return job.bias && job.bias.dtype == job.out.dtype && are_aligned(16, job.bias.data);
 }
 
 bool is_too_wide(int64_t pitch, DType dtype) { return pitch * size_of(dtype) >= kPitchLimit; }

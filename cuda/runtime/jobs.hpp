@@ -3,7 +3,7 @@
 
 #include <norma/error.hpp>
 
-#include "core/backend/scalar.hpp"
+#include "core/backend/window.hpp"
 #include "cuda/runtime/context.hpp"
 
 // A kernel's file includes the header of its own job, and is not compiled again when another one changes.
@@ -24,7 +24,6 @@ struct Softmax;
 struct Sort;
 struct UpdateRule;
 struct UpdateTarget;
-struct Windows;
 }  // namespace norma::backend
 
 namespace norma::gpu {
@@ -41,6 +40,9 @@ void scatter_add(Queue& queue, const Indexed& job);
 bool pairs(Queue& queue, const Pairs& job);
 void softmax(Queue& queue, const Softmax& job);
 void window_op(Queue& queue, const Windows& job);
+/// Copies each window of `count` rows of 16-bit [x.input, channels] into `width` elements of scratch, which are whole
+/// packs and end in zeros. It takes no dilation, and writes fewer than 2³¹ elements.
+Array unfold_rows(Queue& queue, Array rows, int64_t count, const WindowAxis& x, int channels, int width);
 void pool(Queue& queue, const Windows& job);
 /// Small products go to a kernel of Norma's own, and all others to cuBLASLt.
 bool is_small_gemm(DType dtype, const GemmSizes& sizes);

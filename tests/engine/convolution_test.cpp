@@ -35,6 +35,8 @@ struct Geometry {
 std::vector<Geometry> geometries() {
   return {{{3, 16, 9, 11}, {32, 16, 3, 3}, {.padding = 1}},
           {{2, 3, 13, 10}, {24, 3, 5, 5}, {.stride = 2, .padding = 2}},
+          {{2, 3, 17, 21}, {64, 3, 7, 7}, {.stride = 2, .padding = 3}},
+          {{1, 4, 9, 30}, {72, 4, 3, 11}, {.stride = {1, 4}, .padding = {1, 2}}},
           {{2, 1, 8, 7}, {16, 1, 3, 3}, {.padding = 1}},
           {{2, 6, 7, 9}, {10, 6, 2, 3}, {.stride = {1, 2}}},
           {{2, 19, 7, 5}, {21, 19, 1, 1}, {}},
@@ -157,15 +159,16 @@ DEVICE_TEST("convolution: under Autocast, a Graph gives the bits of a plain step
 }
 
 DEVICE_TEST("convolution: a NaN or an infinity reaches only its own windows") {
-  const Geometry geometry = geometries()[0];
-  Tensors inputs = geometry.inputs(DType::bf16);
-  inputs[0].reshape({-1}).slice(0, 30, 31).fill(kNan);
-  inputs[0].reshape({-1}).slice(0, -1, inputs[0].numel()).fill(kInf);
-  const Tensor expected = with_gradients(geometry, inputs, {DType::f64})[0];
-  for (const auto& [dtype, channels_last] : {std::pair{DType::f32, false}, {DType::bf16, true}}) {
-    const Tensor y = in_layout(geometry, inputs, {dtype, device}, channels_last)[0];
-    CHECK(identical(ne(y, y), ne(expected, expected)));
-    CHECK(identical(eq(y, kInf), eq(expected, kInf)));
+  for (const Geometry& geometry : {geometries()[0], geometries()[2]}) {
+    Tensors inputs = geometry.inputs(DType::bf16);
+    inputs[0].reshape({-1}).slice(0, 30, 31).fill(kNan);
+    inputs[0].reshape({-1}).slice(0, -1, inputs[0].numel()).fill(kInf);
+    const Tensor expected = with_gradients(geometry, inputs, {DType::f64})[0];
+    for (const auto& [dtype, channels_last] : {std::pair{DType::f32, false}, {DType::bf16, true}}) {
+      const Tensor y = in_layout(geometry, inputs, {dtype, device}, channels_last)[0];
+      CHECK(identical(ne(y, y), ne(expected, expected)));
+      CHECK(identical(eq(y, kInf), eq(expected, kInf)));
+    }
   }
 }
 

@@ -53,7 +53,7 @@ Tensor padded_to(const Tensor& x, int axis, int64_t size, double value = 0) {
 }
 
 Tensor with_aligned_rows(const Tensor& x) {
-  bool is_aligned = x.stride(3) == 1 && reinterpret_cast<std::uintptr_t>(array_of(x).data) % 16 == 0;
+  bool is_aligned = x.stride(3) == 1 && backend::are_aligned(16, array_of(x).data);
   for (int axis = 0; axis < 3; ++axis) is_aligned &= x.stride(axis) > 0 && x.stride(axis) % kHeadAlignment == 0;
   return is_aligned ? x : copy_of(x, x.options());
 }

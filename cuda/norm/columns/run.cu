@@ -73,7 +73,7 @@ void run_columns(Queue& queue, const NormBackward& job) {
     each.dbias = {queue.scratch<Acc>(job.samples * job.all_channels()), dtype_of<Acc>()};
     run_backward<Acc>(queue, each);
     const int threads = threads_for(job.samples, kDefaultThreads);
-    launch(queue, modulation_grads<Acc>, starting_early(grid_of_thread_groups(job.all_channels(), threads)), job,
+    launch(queue, modulation_grads<Acc>, grid_of_thread_groups(job.all_channels(), threads), job,
            each.dweight.as<Acc>(), each.dbias.as<Acc>(), threads);
   });
 }

@@ -32,7 +32,7 @@ void convert_parameters(Queue& queue, Norm& norm, const ParameterPlan& plan, Pre
   const DType dtype = narrow ? norm.x_dtype : wide_dtype(norm.x_dtype);
   preparation.repeats = plan.per_element ? norm.positions : 1;
   const auto converted = [&](Array& parameter) -> Array {
-    const bool aligned = !plan.per_element || reinterpret_cast<std::uintptr_t>(parameter.data) % kPackBytes == 0;
+    const bool aligned = !plan.per_element || are_aligned(kPackBytes, parameter.data);
     if (!parameter || (preparation.repeats == 1 && parameter.dtype == dtype && aligned)) return {};
     preparation.parameters = plan.sums.count * preparation.repeats;
     return parameter = {queue.scratch<char>(preparation.parameters * size_of(dtype)), dtype};
