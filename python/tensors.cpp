@@ -3,7 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/detail/CUDAHooksInterface.h>
-#include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
 #include <dlfcn.h>
 #include <omp.h>
 
@@ -28,12 +28,20 @@ void* current_torch_stream(int device) {
   return stream;
 }
 
+/// It allocates on the current device.
+c10::Allocator* allocator_of(bool is_cuda) {
+  return is_cuda ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
+}
+
 /// Norma's temporaries then count in PyTorch's statistics, and belong to its streams and CUDA graphs.
 void lend_allocator(c10::Device device) {
+  struct Lent : backend::Block {
+    c10::DataPtr memory;
+  };
   backend::backend_of(device_of(device)).allocator().borrow_from([device](std::size_t bytes) {
-    at::Tensor memory = at::empty({static_cast<int64_t>(bytes)}, at::TensorOptions(device).dtype(at::kByte));
-    auto* block = new backend::Block{memory.mutable_data_ptr(), bytes};
-    return backend::CachingAllocator::Handle(block, [memory = std::move(memory)](backend::Block* old) { delete old; });
+    c10::DataPtr memory = allocator_of(device.is_cuda())->allocate(bytes);
+    return backend::CachingAllocator::Handle(new Lent{{memory.get(), bytes}, std::move(memory)},
+                                             [](backend::Block* block) { delete static_cast<Lent*>(block); });
   });
 }
 
@@ -55,7 +63,7 @@ DType dtype_of(at::ScalarType dtype) {
 }
 
 bool is_element_aligned(const at::Tensor& tensor) {
-  return reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % tensor.element_size() == 0;
+  return backend::are_aligned(tensor.element_size(), tensor.const_data_ptr());
 }
 
 DeviceScope::DeviceScope(const at::Tensor& x) {
@@ -72,9 +80,9 @@ DeviceScope::DeviceScope(const at::Tensor& x) {
 }
 
 at::Tensor DeviceScope::empty(at::IntArrayRef sizes, at::ScalarType dtype, at::MemoryFormat format) const {
-  if (!stream_) return at::detail::empty_cpu(sizes, dtype, false, format);
-  return at::detail::empty_generic(sizes, at::detail::getCUDAHooks().getCUDADeviceAllocator(),
-                                   c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype, format);
+  const bool is_cuda = stream_.has_value();
+  const c10::DispatchKeySet keys(is_cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
+  return at::detail::empty_generic(sizes, allocator_of(is_cuda), keys, dtype, format);
 }
 
 Tensor DeviceScope::borrow(const at::Tensor& given) {

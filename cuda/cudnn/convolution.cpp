@@ -84,7 +84,8 @@ bool suits_cudnn(const Convolution& job) {
 int unfolded_channels(const Convolution& job) {
   const int64_t row = job.x.kernel * job.channels, width = round_up(row, 32);
   const int64_t elements = job.samples * job.y.input * job.x.count * width;
-  const bool gains = job.channels <= 4 && row > 8 && width <= 64 && job.pass != ConvolutionPass::input_grad &&
+  const bool gains = job.pass != ConvolutionPass::input_grad && job.channels <= 4 && width <= 64 &&
+                     row > (job.pass == ConvolutionPass::forward ? 8 : 16) &&
                      job.y.input * width <= 4 * job.y.count * job.outputs;
   const bool can = job.channels_last && job.groups == 1 && job.x.dilation == 1 && size_of(job.image.dtype) == 2 &&
                    std::max(elements, (job.x.input + 2 * job.x.padding) * job.channels) < INT_MAX / 2;
