@@ -39,8 +39,6 @@ def read_dtype(x: Tensor, use: Use, usual: torch.dtype) -> torch.dtype:
 
 
 def _autocast_dtype(name: str, x: Tensor, use: Use) -> torch.dtype:
-    if use.layer is None and x.dtype is torch.float32:  # the usual case, which a step that the host limits can feel
-        return torch.float32
     device = "cuda" if x.is_cuda else "cpu"
     is_widened = (name, device) in _WIDENED and x.dtype is not torch.float64 and torch.is_autocast_enabled(device)
     return read_dtype(x, use, torch.float32 if is_widened else x.dtype)
@@ -58,11 +56,17 @@ def layer_norm(
     eps: float = 1e-5,
     use: Use = _UNKNOWN,
 ) -> Any:
-    y = None
-    if _is_eager("layer_norm", input):
-        dtype = _autocast_dtype("layer_norm", input, use) if _is_any_autocast_enabled() else None
+    if not _is_eager("layer_norm", input):
+        y = None
+    # Autocast leaves the usual case as it is. A step that the host limits can feel each call that this saves.
+    elif (use.layer is None and input.dtype is torch.float32) or not _is_any_autocast_enabled():
+        y = _try_norm("layer_norm", normalized_shape, eps, input, None, weight, bias)
+    else:
+        dtype = _autocast_dtype("layer_norm", input, use)
         y = _try_norm("layer_norm", normalized_shape, eps, input, None, weight, bias, out_dtype=dtype)
-    return use.activated(F.layer_norm(input, normalized_shape, weight, bias, eps) if y is None else y)
+    if y is None:
+        y = F.layer_norm(input, normalized_shape, weight, bias, eps)
+    return y if use.activation is None else use.activated(y)
 
 
 def modulated(y: Any, scale: Any, shift: Any) -> Any:
