@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as hooks
 
 from ._formulas import Activation, activated
@@ -53,6 +54,9 @@ def force(x: Any, layer: Any = None) -> Any:
 
 def apply(layer: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`layer(x, ...)`, where both x and the result may be deferred."""
+    # Inductor gets the other norms anyway, and each look at a layer would be a guard that every step has to check.
+    if is_dynamo_compiling() and type(x) is not Deferred and not isinstance(layer, nn.GroupNorm):
+        return layer(x, *args, **kwargs)
     forward = plain_forward(layer)
     if type(x) is Deferred:
         if passes_on(layer, forward) and not args and not kwargs:
