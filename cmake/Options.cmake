@@ -20,7 +20,8 @@ endfunction()
 # The standard library's templates are visible whatever the compiler is told, so the linker hides those.
 function(norma_export_api target)
   set(script ${PROJECT_SOURCE_DIR}/cmake/exports.map)
-  target_link_options(${target} PRIVATE "LINKER:--version-script=${script}")
+  # The library's calls of its own functions then skip the PLT, which a small operation notices.
+  target_link_options(${target} PRIVATE "LINKER:--version-script=${script},-Bsymbolic-functions")
   set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${script})
 endfunction()
 
@@ -33,7 +34,7 @@ function(norma_set_library_options target)
   target_link_libraries(${target} PRIVATE fmt::fmt hwy::hwy OpenMP::OpenMP_CXX)
   # No errno and no traps, so that loops vectorise. No implicit fused multiply-add, so that a - a stays zero.
   target_compile_options(${target} PRIVATE
-    $<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno -fno-trapping-math -ffp-contract=off -fno-semantic-interposition>)
+    $<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno -fno-trapping-math -ffp-contract=off -fno-semantic-interposition -fno-plt>)
 endfunction()
 
 # Adds sources to libnorma as a target of their own, which may have more options.

@@ -62,7 +62,8 @@ struct NormCall : NormForm {
 /// The tensors of one pass, beside the call's own. They may have any strides.
 struct NormPass {
   Tensor y, sum;  // the forward pass allocates those that are undefined
-  Tensor stats;   // likewise, unless x is empty
+  Tensor stats;   // likewise, unless x is empty or no backward pass can follow
+  bool may_have_backward = true;
   /// With dy, it is a backward pass. Its source is what was normalised, x or the sum, or y under memory_efficient. Of
   /// the call, it needs no residual, and x only beside a branch_scale.
   Tensor source, dy, dsum;

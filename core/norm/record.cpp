@@ -203,6 +203,7 @@ AddNormResult record_norm(NormCall&& call, NormPass&& pass) {
   // Steps that a GPU refuses are composed as they were given, and not from folded parameters.
   const auto given = call.steps && call.in[Role::x].device().is_cuda() ? std::make_unique<NormCall>(call) : nullptr;
   if (call.may_round) ask_for_rounded_copy(call, pass);
+  pass.may_have_backward = recording_tape() != nullptr;
   if (!restate(call) || !run_norm(call, pass)) return composed_norm(given ? *given : call, pass.stats);
   note_results(call, pass);
   if (pass.rounded.defined()) leave_by_products(pass.y, pass.rounded);

@@ -198,13 +198,18 @@ bool run_job(const NormCall& call, NormPass& pass, const Tensor& x, bool mixes) 
   job.padding = parameter(Role::padding_mask).as<std::uint8_t>();
   if (!call.steps) job.sample_scale = parameter(Role::scale), job.sample_shift = parameter(Role::shift);
   job.derive();
-  if (!pass.stats.defined()) pass.stats = empty({job.rows(), job.stat_fields}, {wide_dtype(job.x_dtype), x.device()});
-  job.stats = array_of(pass.stats).data;
+  backend::Backend& device = backend_of(x);
+  backend::CachingAllocator::Handle unread_stats;  // a tensor would cost a small call a tenth of its time
+  if (!pass.stats.defined() && !pass.may_have_backward) {
+    unread_stats = device.allocator().allocate(job.rows() * job.stat_fields * size_of(wide_dtype(job.x_dtype)));
+  } else if (!pass.stats.defined()) {
+    pass.stats = empty({job.rows(), job.stat_fields}, {wide_dtype(job.x_dtype), x.device()});
+  }
+  job.stats = unread_stats ? unread_stats->data : array_of(pass.stats).data;
   job.tensors[JobRole::dweight] = array_of(staging.write(pass.grads[Role::weight], Need::contiguous));
   job.tensors[JobRole::dbias] = array_of(staging.write(pass.grads[Role::bias], Need::contiguous));
   if (mixes) job.tensors[JobRole::rounded] = array_of(pass.rounded);
   if (mixes) job.tensors[JobRole::branch_sums] = array_of(pass.branch_sums);
-  backend::Backend& device = backend_of(x);
   if (call.steps) {
     const RowSteps steps = point_to_steps(job, call, pass, staging);
     job.steps = &steps;
