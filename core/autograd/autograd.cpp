@@ -11,19 +11,6 @@
 namespace norma {
 namespace {
 
-void record_all(std::string_view name, std::span<Tensor> results, std::span<const Tensor> inputs,
-                detail::FullBackward backward, const RecordOptions& options) {
-  for (const Tensor& result : results) detail::require_defined(name, "a recorded result", result);
-  if (detail::TapeImpl* tape = detail::recording_tape()) {
-    tape->add(name, results, inputs, std::move(backward), options);
-  } else {
-    for (Tensor& result : results) {
-      detail::detach_if_shared(result);
-      if (!detail::scope_state().is_paused) detail::TapeImpl::note_sources(result, inputs);
-    }
-  }
-}
-
 /// The derivative of a loss with respect to itself.
 Tensor unit_grad_of(std::string_view op, const Tensor& loss) {
   detail::require_floating(op, "the loss", loss);
@@ -36,6 +23,19 @@ Tensor unit_grad_of(std::string_view op, const Tensor& loss) {
 }
 
 }  // namespace
+
+void detail::record_all(std::string_view name, std::span<Tensor> results, std::span<const Tensor> inputs,
+                        FullBackward backward, const RecordOptions& options) {
+  for (const Tensor& result : results) require_defined(name, "a recorded result", result);
+  if (TapeImpl* tape = recording_tape()) {
+    tape->add(name, results, inputs, std::move(backward), options);
+  } else {
+    for (Tensor& result : results) {
+      detach_if_shared(result);
+      if (!scope_state().is_paused) TapeImpl::note_sources(result, inputs);
+    }
+  }
+}
 
 Autocast::Autocast(DType dtype) {
   detail::require_floating_dtype("Autocast", dtype);
@@ -108,14 +108,14 @@ bool BackwardContext::needs(int input) const {
 
 Tensor detail::record_one(std::string_view name, Tensor result, std::initializer_list<Tensor> inputs,
                           FullBackward backward, const RecordOptions& options) {
-  record_all(name, {&result, 1}, {inputs.begin(), inputs.size()}, std::move(backward), options);
+  detail::record_all(name, {&result, 1}, {inputs.begin(), inputs.size()}, std::move(backward), options);
   return result;
 }
 
 Tensor record(std::string_view name, Tensor result, const std::vector<Tensor>& inputs, Backward backward,
               const RecordOptions& options) {
   if (!backward) fail("{}: record got an empty function, but needs a backward", name);
-  record_all(
+  detail::record_all(
       name, {&result, 1}, inputs,
       [backward = std::move(backward)](const BackwardContext& context) { return backward(context.grads[0]); }, options);
   return result;
@@ -124,7 +124,7 @@ Tensor record(std::string_view name, Tensor result, const std::vector<Tensor>& i
 std::vector<Tensor> record(std::string_view name, std::vector<Tensor> results, const std::vector<Tensor>& inputs,
                            detail::FullBackward backward, const RecordOptions& options) {
   if (!backward) fail("{}: record got an empty function, but needs a backward", name);
-  record_all(name, results, inputs, std::move(backward), options);
+  detail::record_all(name, results, inputs, std::move(backward), options);
   return results;
 }
 

@@ -131,7 +131,7 @@ void BackwardPass::send(std::string_view name, std::size_t input, const Edge& ed
   const bool to_leaf = edge.leaf.defined();
   const Shape& shape = to_leaf ? edge.leaf.impl().shape : tape_.slots_[edge.slot].shape;
   const TensorOptions options = to_leaf ? edge.leaf.options() : tape_.slots_[edge.slot].options;
-  if (grad.shape() != shape || grad.device() != options.device) {
+  if (grad.impl().shape != shape || grad.device() != options.device) {
     fail("backward of {}: the gradient of input {} is {} on {}, but needs to be {} on {}", name, input, grad.shape(),
          grad.device(), shape, options.device);
   }

@@ -22,7 +22,10 @@ void check_loss_scale(double scale, const Tensor& loss) {
 
 }  // namespace
 
-TapeImpl::TapeImpl() : id_(++last_tape_id), pass_(id_) { ++live_tapes; }
+TapeImpl::TapeImpl() : id_(++last_tape_id), pass_(id_) {
+  ++live_tapes;
+  edges_.reserve(8);  // a short tape would spend more time on growing
+}
 TapeImpl::~TapeImpl() { --live_tapes; }
 int TapeImpl::count() { return live_tapes; }
 std::uint64_t TapeImpl::present_epoch() { return last_tape_id; }

@@ -204,6 +204,9 @@ bool is_recorded(const Tensors&... inputs) {
   return !scope.is_paused && TapeImpl::count() > (tape != nullptr ? 1 : 0) && (comes_from_leaf(inputs) || ...);
 }
 
+/// record() with no vectors. It replaces each of `results` by what record() would return.
+void record_all(std::string_view name, std::span<Tensor> results, std::span<const Tensor> inputs, FullBackward backward,
+                const RecordOptions& options);
 /// record() for one result whose backward asks which gradients are needed.
 [[nodiscard]] Tensor record_one(std::string_view name, Tensor result, std::initializer_list<Tensor> inputs,
                                 FullBackward backward, const RecordOptions& options = {});

@@ -40,8 +40,7 @@ struct NormGradient {
   }
 
   NormCall saved_call() const {
-    NormCall call;
-    static_cast<NormForm&>(call) = form;
+    NormCall call{form};
     std::ranges::transform(inputs, call.in.begin(), &Saved::get);
     return call;
   }
@@ -220,13 +219,10 @@ AddNormResult record_norm(NormCall&& call, NormPass&& pass) {
                         std::vector<Saved>(count)};
   if (in[Role::branch_scale].defined()) gradient.inputs[Role::x] = save(in[Role::x]);
   for (int role = Role::weight; role < count; ++role) gradient.inputs[role] = save(in[role]);
-  std::vector<Tensor> results(adds ? 2 : 1);
-  results[0] = std::move(pass.y);
-  if (adds) results[1] = std::move(pass.sum);
-  results =
-      record(call.name, std::move(results), {inputs.begin(), inputs.end()}, std::move(gradient), kTwiceDifferentiable);
+  std::array results = {std::move(pass.y), std::move(pass.sum)};
+  record_all(call.name, std::span(results).first(adds ? 2 : 1), inputs, std::move(gradient), kTwiceDifferentiable);
   if (pass.rounded.defined() && recording_tape() != nullptr) recording_tape()->note_takes_narrow(results[0]);
-  return {std::move(results[0]), adds ? std::move(results[1]) : Tensor()};
+  return {std::move(results[0]), std::move(results[1])};
 }
 
 }  // namespace norma::detail

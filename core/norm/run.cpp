@@ -255,8 +255,7 @@ bool updates_state(const NormCall& call, const Tensor& state) {
 
 bool is_aligned(const Tensor& tensor) {
   const View& view = tensor.impl();
-  return (reinterpret_cast<std::intptr_t>(view.storage->data) + view.offset * size_of(view.dtype)) % kNormAlignment ==
-         0;
+  return backend::are_aligned(kNormAlignment, std::intptr_t(view.storage->data) + view.offset * size_of(view.dtype));
 }
 
 bool has_rows_of_packs(const Tensor& tensor) {

@@ -96,13 +96,13 @@ Tensor label_weights(const Tensor& labels, const CrossEntropyOptions& options, D
   return where(counts, index_select(options.weight.to(wide), 0, where(counts, label, 0)), 0);
 }
 
-/// The dtype of the difference. Throws unless a loss can compare the two element by element, which it cannot if both
+/// The shape of the difference. Throws unless a loss can compare the two element by element, which it cannot if both
 /// have to be repeated.
-DType checked_loss_pair(std::string_view op, const Tensor& prediction, const Tensor& target) {
+Shape checked_loss_pair(std::string_view op, const Tensor& prediction, const Tensor& target) {
   require_floating(op, "the prediction", prediction);
   require_same_device(op, "the target", target, prediction);
   const Shape pairs = broadcast_shapes(op, prediction.shape(), target.shape());
-  if (pairs.numel() <= std::max(prediction.numel(), target.numel())) return promote(prediction.dtype(), target.dtype());
+  if (pairs.numel() <= std::max(prediction.numel(), target.numel())) return pairs;
   fail(
       "{}: the prediction has shape {} and the target {}, so both are repeated to {}; reshape one to the shape of the "
       "other, or expand them if that is meant",
@@ -110,8 +110,7 @@ DType checked_loss_pair(std::string_view op, const Tensor& prediction, const Ten
 }
 
 /// Both passes work from the inputs as they are, so that neither needs a wide copy of them.
-Tensor squared_errors(const Tensor& prediction, const Tensor& target, DType wide) {
-  const Shape shape = broadcast_shapes("mse_loss", prediction.shape(), target.shape());
+Tensor squared_errors(const Tensor& prediction, const Tensor& target, const Shape& shape, DType wide) {
   const Layout layout = layout_for(shape, std::array{&prediction, &target});
   Tensor squares = empty_in(layout, shape, {wide, target.device()});
   map_into(squares.impl(), MapOp::squared_error, wide, {prediction, target});
@@ -198,14 +197,16 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntr
 
 Tensor mse_loss(const Tensor& prediction, const Tensor& target) {
   const backend::Trace trace("mse_loss");
-  const DType dtype = checked_loss_pair("mse_loss", prediction, target);
+  const Shape shape = checked_loss_pair("mse_loss", prediction, target);
+  const DType dtype = promote(prediction.dtype(), target.dtype());
   // The square of a difference above 256 overflows f16.
-  return mean(squared_errors(prediction, target, backend::wide_dtype(dtype))).to(loss_dtype(dtype));
+  return mean(squared_errors(prediction, target, shape, backend::wide_dtype(dtype))).to(loss_dtype(dtype));
 }
 
 Tensor ops::l1_loss(const Tensor& prediction, const Tensor& target) {
   const backend::Trace trace("l1_loss");
-  const DType dtype = checked_loss_pair("l1_loss", prediction, target);
+  checked_loss_pair("l1_loss", prediction, target);
+  const DType dtype = promote(prediction.dtype(), target.dtype());
   return mean(abs(in_wide_dtype(prediction) - target)).to(loss_dtype(dtype));
 }
 

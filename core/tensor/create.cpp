@@ -45,7 +45,7 @@ Tensor from_blob(const void* data, const Shape& shape, const TensorOptions& opti
                  const std::vector<int64_t>& strides) {
   backend::backend_of(options.device);
   if (shape.numel() > 0 && data == nullptr) fail("from_blob: got a null pointer, but shape {} needs memory", shape);
-  if (reinterpret_cast<std::uintptr_t>(data) % size_of(options.dtype) != 0) {
+  if (!backend::are_aligned(size_of(options.dtype), data)) {
     fail("from_blob: got address {}, but {} needs a multiple of {}", data, options.dtype, size_of(options.dtype));
   }
   auto storage = std::make_shared<Storage>(options.device, const_cast<void*>(data));

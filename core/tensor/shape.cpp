@@ -41,14 +41,12 @@ int checked_axis(std::string_view op, int axis, const Shape& shape) {
   return axis < 0 ? axis + rank : axis;
 }
 
-Strides contiguous_strides(const Shape& shape) {
-  Strides strides = {};
+void set_contiguous_strides(Strides& strides, const Shape& shape) {
   int64_t stride = 1;
   for (int axis = shape.rank() - 1; axis >= 0; --axis) {
     strides[axis] = stride;
     stride *= std::max<int64_t>(shape.begin()[axis], 1);
   }
-  return strides;
 }
 
 backend::Around around(const Shape& shape, int first, int last) {

@@ -12,7 +12,9 @@ detail::TensorImpl& Tensor::impl() const {
 
 Shape Tensor::shape() const { return impl().shape; }
 std::int64_t Tensor::size(int axis) const { return impl().shape[axis]; }
-std::int64_t Tensor::stride(int axis) const { return impl().strides[detail::checked_axis("stride", axis, shape())]; }
+std::int64_t Tensor::stride(int axis) const {
+  return impl().strides[detail::checked_axis("stride", axis, impl().shape)];
+}
 std::int64_t Tensor::numel() const { return impl().shape.numel(); }
 int Tensor::rank() const { return impl().shape.rank(); }
 DType Tensor::dtype() const { return impl().dtype; }

@@ -16,7 +16,12 @@ namespace norma::detail {
 
 using std::int64_t;
 using Strides = std::array<int64_t, kMaxRank>;
-NORMA_INTERNAL_API Strides contiguous_strides(const Shape& shape);
+NORMA_INTERNAL_API void set_contiguous_strides(Strides& strides, const Shape& shape);
+inline Strides contiguous_strides(const Shape& shape) {
+  Strides strides = {};
+  set_contiguous_strides(strides, shape);
+  return strides;
+}
 
 /// A number that no other call gets.
 std::uint64_t new_serial();
@@ -73,9 +78,10 @@ struct View {
 
 struct TensorImpl : View {
   explicit TensorImpl(View view) : View(std::move(view)), version(storage->version) {}
-  /// All of a new buffer. A View on the way would be cleared and copied, which a small call notices.
+  /// All of a new buffer. A View or strides on the way would be cleared and copied, which a small call notices.
   TensorImpl(std::shared_ptr<Storage> buffer, DType type, const Shape& sizes) : version(0) {
-    storage = std::move(buffer), dtype = type, shape = sizes, strides = contiguous_strides(sizes);
+    storage = std::move(buffer), dtype = type, shape = sizes;
+    set_contiguous_strides(strides, sizes);
   }
 
   std::uint64_t version;   // of the buffer, when this handle was made or recorded
