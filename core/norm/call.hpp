@@ -84,7 +84,7 @@ NORMA_INTERNAL_API backend::Norm plan_norm(const NormCall& call, DType in);
 /// recorded operations, but leaves x, the residual and the gate alone.
 [[nodiscard]] bool restate(NormCall& call);
 /// Runs one pass of a restated call, and records nothing. False, with nothing written, if the device does not fuse the
-/// steps or the GELU.
+/// steps or the GELU, or cannot write a result over dy.
 [[nodiscard]] bool run_norm(const NormCall& call, NormPass& pass);
 /// The forward pass of any call, with its gradient. It returns the pass's y and sum, or new ones if the call is
 /// composed.

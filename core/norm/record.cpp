@@ -15,6 +15,7 @@ namespace norma::detail {
 namespace {
 
 struct NormGradient {
+  static constexpr int64_t kLargeCall = 1 << 20;  // elements; a smaller call has a kernel that needs no second launch
   NormForm form;
   DType x_dtype;
   Tensor stats;
@@ -25,6 +26,7 @@ struct NormGradient {
   std::vector<Tensor> operator()(const BackwardContext& context) const {
     const Tensor dsum = context.grads.size() > 1 ? context.grads[1] : Tensor();
     if (!context.grads[0].defined()) return through_sum(context, dsum);
+    const bool spares_dy = is_spare(context, context.grads[0]);
     NormCall call = saved_call();
     NormPass pass;
     pass.stats = stats, pass.source = source.get(), pass.dy = context.grads[0], pass.dsum = dsum;
@@ -34,9 +36,15 @@ struct NormGradient {
       call.norm.relu = slope == MapOp::relu_grad;
       pass.through_gelu = slope == MapOp::gelu_grad;
     }
-    if (!context.is_recorded || !stats.defined()) return fused(context, call, pass);
-    if (form.memory_efficient) fused(context, call, pass);  // which reports a scale of zero
+    if (!context.is_recorded || !stats.defined()) return fused(context, call, pass, spares_dy);
+    if (form.memory_efficient) fused(context, call, pass, false);  // which reports a scale of zero
     return composed(context, call, pass.source);
+  }
+
+  /// Whether the job may write a result over dy. A step's memory often peaks in the backward pass of its last norm.
+  bool is_spare(const BackwardContext& context, const Tensor& dy) const {
+    return form.may_round && !context.is_recorded && dy.numel() >= kLargeCall && dy.is_sole_owner() &&
+           takes_by_products(dy);
   }
 
   NormCall saved_call() const {
@@ -47,12 +55,11 @@ struct NormGradient {
 
   /// Whether the backward job can find the result again in its registers, and apply this slope at it.
   bool takes_slope(MapOp slope, const Tensor& y) const {
-    constexpr int64_t kFewestForGelu = 1 << 20;  // a smaller call has a kernel that needs no second launch
     const backend::Norm& norm = form.norm;
     const bool is_bare = !form.steps && !form.memory_efficient && !norm.silu && !norm.relu && !norm.weight_per_position;
     if (!is_bare || !norm.centred || norm.x_dtype != y.dtype() || x_dtype != y.dtype() || y.numel() == 0) return false;
     if (slope == MapOp::gelu_grad)
-      return form.takes_dsum && y.device().is_cuda() && y.dtype() != DType::f64 && y.numel() >= kFewestForGelu;
+      return form.takes_dsum && y.device().is_cuda() && y.dtype() != DType::f64 && y.numel() >= kLargeCall;
     return slope == MapOp::silu_grad ? !form.takes_dsum : slope == MapOp::relu_grad && norm.channels_last;
   }
 
@@ -101,13 +108,19 @@ struct NormGradient {
     });
   }
 
-  std::vector<Tensor> fused(const BackwardContext& context, const NormCall& call, NormPass& pass) const {
+  std::vector<Tensor> fused(const BackwardContext& context, const NormCall& call, NormPass& pass,
+                            bool spares_dy) const {
     const bool shares_dx = context.needs(Role::x) && context.needs(Role::residual) &&
                            !call.in[Role::branch_scale].defined() && (!form.steps || x_dtype == pass.source.dtype());
     const bool may_place = form.steps && context.grads.size() == 1;
     const auto suits_job = [](const Tensor& place) { return !place.device().is_cuda() || has_rows_of_packs(place); };
     std::vector<Tensor> grads(context.edges.size());
-    for (int role = shares_dx ? Role::residual : Role::x; role < std::ssize(grads); ++role) {
+    const int first = shares_dx ? Role::residual : Role::x;
+    Tensor& dx = grads[first];
+    bool in_place = spares_dy && !form.steps && context.needs(first) && pass.dy.dtype() == form.norm.x_dtype;
+    if (in_place) pass.grads[first] = dx = pass.dy;
+    if (spares_dy) ++pass.dy.impl().storage->version;
+    for (int role = first; role < std::ssize(grads); ++role) {
       if (!context.needs(role)) continue;
       // An input that is a slice of a projection may get its gradient inside the projection's, with no copy.
       if (may_place && (role == Role::x || role == Role::gate)) {
@@ -118,27 +131,31 @@ struct NormGradient {
     if (form.takes_dsum && grads[Role::x].defined() && !pass.through_gelu) {
       pass.dsum = context.pass->claim_gradient(context.edges[Role::x], grads[Role::x].dtype());
     }
-    if (shares_dx) grads[Role::x] = grads[Role::residual];
-    const Tensor& dx = grads[Role::x];
-    if (form.may_round && dx.defined() && takes_by_products(dx)) ask_for_by_products(context, call, pass, dx);
+    if (form.may_round && dx.defined() && takes_by_products(dx))
+      ask_for_by_products(context, call, pass, dx, spares_dy);
     while (!run_norm(call, pass)) {
+      if (std::exchange(in_place, false)) {
+        pass.grads[first] = dx = empty_gradient(first, call, pass.source);
+        continue;
+      }
       if (!pass.through_gelu) fail("{}: the device has fused the steps forward, but not backward", form.name);
       pass.dy = times_slope("gelu", MapOp::gelu_grad, pass.dy, result_again());
       pass.through_gelu = false;
     }
     if (pass.branch_sums.defined()) leave_by_products(pass.rounded.defined() ? pass.rounded : dx, {}, pass.branch_sums);
     if (pass.rounded.defined()) leave_by_products(dx, pass.rounded);
+    if (shares_dx) grads[Role::x] = dx;
     return grads;
   }
 
   /// If dx goes on to a 16-bit branch, the job writes that branch's gradient, and sums it for the branch's bias.
-  void ask_for_by_products(const BackwardContext& context, const NormCall& call, NormPass& pass,
-                           const Tensor& dx) const {
+  void ask_for_by_products(const BackwardContext& context, const NormCall& call, NormPass& pass, const Tensor& dx,
+                           bool spares_dy) const {
     constexpr int64_t kShortestRun = 16;  // whose sums are worth their memory
     const DType narrow = pass.dy.dtype();
     const Edge& edge = context.edges[Role::x];
     if (size_of(narrow) != 2 || edge.slot < 0 || (x_dtype != narrow && !context.pass->goes_on_as(edge, narrow))) return;
-    if (dx.dtype() != narrow) pass.rounded = empty(dx.shape(), {narrow, dx.device()});
+    if (dx.dtype() != narrow) pass.rounded = spares_dy ? pass.dy : empty(dx.shape(), {narrow, dx.device()});
     const bool has_runs =
         call.in[Role::scale].defined() || call.in[Role::shift].defined() || call.in[Role::branch_scale].defined();
     const int64_t rows = form.norm.rows(), run = has_runs ? form.steps->run : rows;

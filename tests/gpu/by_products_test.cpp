@@ -118,6 +118,40 @@ GPU_TEST("by-products: an f32 gradient that meets a 16-bit one at a norm's resul
   }
 }
 
+GPU_TEST("by-products: a large norm writes over a gradient that nothing else holds, and gives the same bits") {
+  const TensorOptions on = {.device = Device::cuda()};
+  // Only the first two shapes have a kernel that can.
+  for (const Shape& shape : {Shape(8192, 768), Shape(601, 4096), Shape(4000, 1027), Shape(64, 40000)}) {
+    for (const DType dtype : {DType::f32, DType::bf16}) {
+      INFO(shape, " with a branch of ", dtype);
+      const Tensors inputs = {randn(shape, on).to(dtype).set_requires_grad(), randn(shape, on).set_requires_grad(),
+                              rand(shape[1], on).set_requires_grad()};
+      const Tensor slope = randn(shape, on).to(dtype);
+      const auto outcome = [&](bool holds_dy) {
+        Tape tape;
+        const Tensor y = add_layer_norm(inputs[0] * 1, inputs[1], shape[1], inputs[2]).out;
+        Tensor dy;
+        const auto backward = [&](const Tensor& /*one*/) {
+          const Tensor copy = slope.clone();
+          if (holds_dy) dy = copy;
+          return Tensors{copy};
+        };
+        const Tensor loss = record("slope", zeros({}, on), {y}, backward);
+        const auto before = memory_stats(on.device).in_use;
+        reset_peak_memory(on.device);
+        const Tensors grads = tape.gradients(loss, inputs);
+        const auto peak = memory_stats(on.device).peak - before;
+        if (holds_dy) CHECK(identical(dy, slope));
+        return std::pair(grads, peak);
+      };
+      const auto [expected, most] = outcome(true);
+      const auto [got, peak] = outcome(false);
+      CHECK(identical(got, expected));
+      if (shape[1] == 768) CHECK(peak < most);
+    }
+  }
+}
+
 GPU_TEST("by-products: products and pointwise convolutions add to the gradient that their input has") {
   manual_seed(1);
   const auto projections = [](const Tensors& t) {

@@ -169,5 +169,7 @@ struct Problem {
 RowPlan plan_rows(const Problem& problem);
 /// Whether the problem's step has a kernel, for its kind of norm and its width.
 bool can_fuse_step(const Problem& problem);
+/// Whether only the thread that writes an element of dx reads that element of dy.
+bool can_overwrite_dy(const Problem& problem);
 
 }  // namespace norma::gpu

@@ -168,4 +168,9 @@ bool can_fuse_step(const Problem& problem) {
   return plan_rows(problem).form == Form::plain;
 }
 
+bool can_overwrite_dy(const Problem& problem) {
+  const RowPlan plan = plan_rows(problem);
+  return plan.persistent.enabled && plan.form == Form::plain && !plan.parameters.sums_by_column;
+}
+
 }  // namespace norma::gpu

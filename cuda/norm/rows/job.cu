@@ -129,7 +129,11 @@ bool run_backward(Queue& queue, const NormJob& job, Step step) {
   } else if (step == Step::add || step == Step::scaled_add) {
     tensors.outputs[0] = rows(Role::dresidual), tensors.outputs[1] = rows(Role::dx);
   }
-  if (fits) run_rows(queue, job.backward(), pass_of(job, step, true), tensors);
+  const Pass pass = pass_of(job, step, true);
+  const void* dy = job.tensors[Role::dy].data;
+  if (tensors.outputs[0].data == dy || tensors.outputs[1].data == dy)
+    fits = fits && can_overwrite_dy({job, pass, queue.properties(), tuning()});
+  if (fits) run_rows(queue, job.backward(), pass, tensors);
   return fits;
 }
 
