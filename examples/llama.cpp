@@ -104,10 +104,13 @@ struct Config {
                  "torch_dtype", "transformers.js_config", "transformers_version", "unsloth_fixed", "unsloth_version",
                  "use_cache"});
   }
+  /// A norm then saves only its result, which the next product saves anyway. A gain of zero would lose its input.
+  nn::RMSNormConfig norm() const { return {.eps = eps, .memory_efficient = !has_zero_gain}; }
+
   Rope rope;
   int64_t tokens, layers, width, feed_width, heads, key_heads, head_width;
   double eps, dropout;
-  bool is_tied;
+  bool is_tied, has_zero_gain = false;
   std::vector<int64_t> ends;  // the tokens that end a text
 };
 
@@ -134,8 +137,8 @@ struct Cache {
 
 struct Block : nn::Module {
   explicit Block(const Config& c)
-      : attention_norm(c.width, {.eps = c.eps}),
-        feed_norm(c.width, {.eps = c.eps}),
+      : attention_norm(c.width, c.norm()),
+        feed_norm(c.width, c.norm()),
         qkv(c.width, (c.heads + 2 * c.key_heads) * c.head_width, {.bias = false}),
         out(c.heads * c.head_width, c.width, {.bias = false}),
         gate_up(c.width, 2 * c.feed_width, {.bias = false}),
@@ -154,10 +157,13 @@ struct Llama : nn::Module {
       : c(c),
         embedding(c.tokens, c.width),
         blocks(c.layers, c),
-        norm(c.width, {.eps = c.eps}),
-        head(c.width, c.tokens, {.bias = false}),
-        turns(c.rope.turns(c.head_width, embedding.weight.device())) {
+        norm(c.width, c.norm()),
+        head(c.width, c.tokens, {.bias = false}) {
     if (c.is_tied) head.weight = embedding.weight;
+    // The heads of v turn by zero. So attention reads q, k and v from one tensor, and nothing keeps the unturned one.
+    const Device device = embedding.weight.device();
+    const Tensor heads = arange(c.heads + 2 * c.key_heads, {DType::i64, device}).reshape({-1, 1, 1});
+    turns = where(heads < double(c.heads + c.key_heads), c.rope.turns(c.head_width, device), 0);
   }
   void visit(nn::Visitor& visitor) override {
     visitor.module("model.embed_tokens", embedding), visitor.module("model.layers", blocks);
@@ -166,6 +172,10 @@ struct Llama : nn::Module {
 
   /// The logits of the tokens that follow `ids` [batch, length], which stand at `places` [length].
   Tensor operator()(const Tensor& ids, const Tensor& places, Cache* cache = nullptr) const {
+    return head(features(ids, places, cache));
+  }
+  /// What the head makes those logits from.
+  Tensor features(const Tensor& ids, const Tensor& places, Cache* cache = nullptr) const {
     const Tensor angles = ops::unsqueeze(places, 1) * turns, cosines = cos(angles), sines = sin(angles);
 
     Tensor branch = embedding(ids), stream = ops::zeros_like(branch);
@@ -176,22 +186,21 @@ struct Llama : nn::Module {
     };
     for (std::size_t i = 0; i < blocks.size(); ++i) {
       const Block& block = blocks[i];
-      const Tensor heads = nn::split_heads(block.qkv(join(block.attention_norm)), c.heads + 2 * c.key_heads);
-      const std::vector<Tensor> qk_v = ops::split(heads, {c.heads + c.key_heads, c.key_heads}, 1);
-      const std::vector<Tensor> q_k = ops::split(ops::rotary(qk_v[0], cosines, sines), c.heads, 1);
-      std::vector<Tensor> k_v = {q_k[1], qk_v[1]};
+      const Tensor heads = nn::split_heads(block.qkv(join(block.attention_norm)), turns.size(0));
+      const Tensor turned = ops::rotary(heads, cosines, sines), kv = turned.slice(1, c.heads, turned.size(1));
+      std::vector<Tensor> qkv = ops::split(turned, {c.heads, c.key_heads, c.key_heads}, 1);
       if (cache != nullptr) {
         Tensor& kept = cache->layers[i];
-        kept.copy_from(where(cache->is_new, index_select(cat(k_v, 1), 2, cache->source), kept));
-        k_v = ops::split(kept, c.key_heads, 1);
+        kept.copy_from(where(cache->is_new, index_select(kv, 2, cache->source), kept));
+        qkv = {qkv[0], kept.slice(1, 0, c.key_heads), kept.slice(1, c.key_heads, kept.size(1))};
       }
       const AttentionOptions options = {.causal = cache == nullptr,
                                         .dropout = training() ? c.dropout : 0,
                                         .hidden = cache ? cache->hidden : Tensor()};
-      branch = block.out(nn::join_heads(scaled_dot_product_attention(q_k[0], k_v[0], k_v[1], options)));
+      branch = block.out(nn::join_heads(scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], options)));
       branch = block.down(ops::swiglu(block.gate_up(join(block.feed_norm))));
     }
-    return head(join(norm));
+    return join(norm);
   }
 
   Config c;
@@ -235,6 +244,8 @@ Llama load(const Path& folder, const TensorOptions& options) {
     config.is_tied = head.shape() == table.shape() && sum(ne(head, table)).item<int64_t>() == 0;
     if (config.is_tied) file.erase("lm_head.weight");
   }
+  for (const auto& [name, gains] : file)
+    config.has_zero_gain |= name.ends_with("norm.weight") && sum(eq(gains.to(options.dtype), 0)).item<int64_t>() > 0;
   Llama model = build_module({options.dtype, options.device, /*initialize=*/false}, [&] { return Llama(config); });
   for (auto [name, view] : published_views(model)) {
     const auto entry = file.extract(name);
@@ -296,8 +307,8 @@ void fine_tune(Llama& model, const Tensor& ids, int64_t steps) {
     const Tensor text = index_select(ids, 0, ops::randint(ids.numel() - length, {batch, 1}, device) + places);
     optimizer.zero_grad();
     Tape tape;
-    const Tensor loss =
-        cross_entropy(model(text.slice(1, 0, length), places.slice(0, 0, length)), text.slice(1, 1, length + 1));
+    const Tensor features = model.features(text.slice(1, 0, length), places.slice(0, 0, length));
+    const Tensor loss = linear_cross_entropy(features, model.head.weight, text.slice(1, 1, length + 1));
     tape.backward(loss);
     optim::clip_grad_norm(model.parameters(), 1);
     optimizer.step();

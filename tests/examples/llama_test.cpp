@@ -46,6 +46,16 @@ DEVICE_TEST("llama: gives the logits of Transformers, and fine-tunes to a checkp
   CHECK(loss(load_safetensors(folder / "logits").at("logits")) < 0.8 * loss(expected.at("logits")));
 }
 
+DEVICE_TEST("llama: fine-tunes a checkpoint in which a norm has a gain of zero") {
+  const Workspace folder;
+  const StateDict tensors = load_safetensors(kLlama / "model.safetensors");
+  tensors.at("model.norm.weight").slice(0, 3, 4).fill(0);
+  save_safetensors(folder / "model.safetensors", tensors);
+  fs::copy(kLlama / "config.json", folder / "config.json");
+  CHECK_SAYS(folder.run(llama_on(device, "train", ".") + "3 tuned"), "step 3: loss");
+  CHECK(load_safetensors(folder / "tuned").at("model.norm.weight").slice(0, 3, 4).item<double>() != 0);
+}
+
 CPU_TEST("llama: generates with its cache what Transformers generates, and names what is wrong with its input") {
   const Workspace folder;
   const auto next = load_safetensors(kLlama / "expected.safetensors").at("next").to_vector<int>();
