@@ -20,11 +20,13 @@ struct Chunks {
   Tensor labels;
   CrossEntropyOptions options;
 
-  /// Each chunk adds to the weight's gradient, so there are few, and their rows are whole tiles of a GEMM.
+  /// Each chunk adds to the weight's gradient, so there are few, and their rows are whole tiles of a GEMM. A large call
+  /// that takes an eighth at a time may still be too short for its GEMMs, and then takes up to a half.
   static int64_t length(const Head& head) {
-    constexpr int64_t kChunks = 8, kTile = 128, kMostLogits = 1 << 27;
-    const int64_t most = kMostLogits / std::max<int64_t>(head[1].size(0), 1) / kTile;
-    return kTile * std::max<int64_t>(std::min(backend::ceil_div(head[0].size(0), kChunks * kTile), most), 1);
+    constexpr int64_t kChunks = 8, kTile = 128, kMostLogits = 1 << 28, kRowsForGemm = 4096;
+    const int64_t rows = head[0].size(0), most = kMostLogits / std::max<int64_t>(head[1].size(0), 1) / kTile;
+    const int64_t chunks = rows <= kRowsForGemm ? kChunks : std::clamp<int64_t>(rows / kRowsForGemm, 2, kChunks);
+    return kTile * std::max<int64_t>(std::min(backend::ceil_div(rows, chunks * kTile), most), 1);
   }
 
   Tensor losses(const Tensor& logits, int64_t start) const {

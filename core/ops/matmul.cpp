@@ -46,13 +46,14 @@ Tensor converted_once(std::string_view op, const Tensor& x, DType dtype) {
 }
 
 Tensor recorded_gemm(std::string_view op, DType dtype, DType result, const Tensor& a, const Tensor& b,
-                     const Tensor& bias = {}, Tensor* gelu = nullptr);
+                     const Tensor& bias = {}, Tensor* gelu = nullptr, const Tensor& before_gelu = {});
 
 struct GemmGradient {
   static constexpr int64_t kMostInOneLaunch = 1 << 20;  // elements of dy
   Saved a, b;
   DType dtype, a_dtype, b_dtype, bias_dtype;
   bool b_transposed, b_is_matrix;
+  bool a_is_before_gelu;  // the operand is gelu_tanh of what is saved
 
   std::vector<Tensor> operator()(const BackwardContext& context) {
     if (context.is_recorded) return recorded(context);
@@ -73,7 +74,7 @@ struct GemmGradient {
                            total.defined() ? rows_of(total) : total);
     };
     const auto add_gradient_of_b = [&] {
-      const Tensor rows = rows_of(operand(a));
+      const Tensor rows = rows_of(a_is_before_gelu ? gelu_tanh(operand(a)) : operand(a));
       // A transposed operand gets a transposed gradient, which is contiguous again when it reaches the weight.
       grads[1] = b_transposed ? transposed(gemms.add(transposed(dy), rows, {}, b_dtype))
                               : gemms.add(transposed(rows), dy, {}, b_dtype);
@@ -94,9 +95,10 @@ struct GemmGradient {
 
   std::vector<Tensor> recorded(const BackwardContext& context) const {
     const Tensor &dy = context.grads[0], rows = rows_of(dy);
+    const auto left = [&] { return a_is_before_gelu ? gelu_tanh(a.get()) : a.get(); };
     return {
         context.needs(0) ? recorded_gemm("matmul", dtype, a_dtype, dy, b.get().transpose(-1, -2)) : Tensor(),
-        context.needs(1) ? recorded_gemm("matmul", dtype, b_dtype, rows_of(a.get()).transpose(-1, -2), rows) : Tensor(),
+        context.needs(1) ? recorded_gemm("matmul", dtype, b_dtype, rows_of(left()).transpose(-1, -2), rows) : Tensor(),
         context.needs(2) ? sum(rows, 0) : Tensor()};
   }
 
@@ -104,11 +106,11 @@ struct GemmGradient {
 };
 
 /// a·b + bias as in a GemmGroup, with each of them rounded to `dtype`. If the device can, it also sets `gelu` to the
-/// result's `gelu_tanh`, which is not recorded.
+/// result's `gelu_tanh`, which is not recorded. If a is the `gelu_tanh` of `before_gelu`, only that is saved.
 Tensor recorded_gemm(std::string_view op, DType dtype, DType result, const Tensor& a, const Tensor& b,
-                     const Tensor& bias, Tensor* gelu) {
+                     const Tensor& bias, Tensor* gelu, const Tensor& before_gelu) {
   if (a.rank() != b.rank() && !a.is_contiguous())
-    return recorded_gemm(op, dtype, result, a.contiguous(), b, bias, gelu);
+    return recorded_gemm(op, dtype, result, a.contiguous(), b, bias, gelu, before_gelu);
   const backend::Trace trace(op);
   const backend::GemmSizes sizes = sizes_of(a, b);
   if (std::max({sizes.batch, sizes.m, sizes.n, sizes.k}) > INT_MAX) {
@@ -132,9 +134,19 @@ Tensor recorded_gemm(std::string_view op, DType dtype, DType result, const Tenso
   y.impl().storage->has_bias = is_recorded(bias) && !device_rounds;  // a small product sums its dy itself
   return record_one(
       op, std::move(y), {a, b, bias},
-      GemmGradient{is_recorded(b) ? save_operand(a, left) : Saved(), is_recorded(a) ? save_operand(b, right) : Saved(),
-                   dtype, a.dtype(), b.dtype(), bias.defined() ? bias.dtype() : dtype, is_transposed(b), b.rank() == 2},
+      GemmGradient{is_recorded(b) ? save_operand(a, before_gelu.defined() ? before_gelu : left) : Saved(),
+                   is_recorded(a) ? save_operand(b, right) : Saved(), dtype, a.dtype(), b.dtype(),
+                   bias.defined() ? bias.dtype() : dtype, is_transposed(b), b.rank() == 2, before_gelu.defined()},
       kTwiceDifferentiable);
+}
+
+/// The result of `linear`, and its `gelu_tanh`.
+std::pair<Tensor, Tensor> linear_and_gelu(std::string_view op, const Tensor& x, const Tensor& weight,
+                                          const Tensor& bias) {
+  const DType dtype = check_linear(op, x, weight, bias);
+  Tensor y;
+  const Tensor z = recorded_gemm(op, dtype, dtype, x, weight.transpose(0, 1), bias, &y);
+  return {z, y.defined() ? record_function("gelu_tanh", std::move(y), z, MapOp::gelu_tanh_grad) : gelu_tanh(z)};
 }
 
 Shape followed_by(Shape shape, std::initializer_list<int64_t> sizes) {
@@ -174,10 +186,13 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
 }
 
 Tensor linear_gelu(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  const DType dtype = check_linear("linear_gelu", x, weight, bias);
-  Tensor y;
-  const Tensor z = recorded_gemm("linear_gelu", dtype, dtype, x, weight.transpose(0, 1), bias, &y);
-  return y.defined() ? record_function("gelu_tanh", std::move(y), z, MapOp::gelu_tanh_grad) : gelu_tanh(z);
+  return linear_and_gelu("linear_gelu", x, weight, bias).second;
+}
+
+Tensor gelu_mlp(const Tensor& x, const Tensor& up, const Tensor& up_bias, const Tensor& down, const Tensor& down_bias) {
+  const auto [z, y] = linear_and_gelu("gelu_mlp", x, up, up_bias);
+  const DType dtype = check_linear("gelu_mlp", y, down, down_bias);
+  return recorded_gemm("gelu_mlp", dtype, dtype, y, down.transpose(0, 1), down_bias, nullptr, z);
 }
 
 }  // namespace norma

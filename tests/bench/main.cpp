@@ -62,7 +62,7 @@ int main(int argc, char** argv) try {
       ->check(CLI::IsMember({"mlp", "cnn", "gpt", "gpt2", "vit", "dit", "resnet50", "unet", "wide-mlp"}))
       ->capture_default_str();
   step->add_flag("--fused", choices.fused, "Use the fused calls and layouts in a model of real size");
-  step->add_flag("--chunked", choices.chunked, "Use linear_cross_entropy in gpt2");
+  step->add_flag("--chunked", choices.chunked, "Use linear_cross_entropy in gpt2, and with --fused gelu_mlp");
   step->add_option("--batch", choices.batch, "Another batch size for a model of real size")->check(CLI::PositiveNumber);
   step->add_option("--follow", losses, "Repeat the steps of GPT-2 that real_size.py has saved in this file");
   CLI::App* ops = app.add_subcommand("ops", "Time the operations that memory limits")->fallthrough();

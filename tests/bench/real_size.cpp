@@ -37,7 +37,7 @@ struct Gpt2 : nn::Module {
     return norm(x);
   }
   /// Each norm adds the branch before it to the stream.
-  Tensor fused(const Tensor& ids) const {
+  Tensor fused(const Tensor& ids, bool saves_memory) const {
     Tensor branch = tokens(ids);
     Tensor stream = places.weight.expand(branch.shape());
     const auto join = [&](const nn::LayerNorm& layer) {
@@ -47,13 +47,15 @@ struct Gpt2 : nn::Module {
     };
     for (const BaseBlock& block : blocks) {
       branch = block.attend(join(block.n1), /*causal=*/true);
-      branch = block.down(ops::linear_gelu(join(block.n2), block.up.weight, block.up.bias));
+      const nn::Linear &up = block.up, &down = block.down;
+      branch = saves_memory ? gelu_mlp(join(block.n2), up.weight, up.bias, down.weight, down.bias)
+                            : down(linear_gelu(join(block.n2), up.weight, up.bias));
     }
     return join(norm);
   }
   Tensor loss(const Tensor& text, bool in_chunks = false) const {
     const Tensor ids = text.slice(1, 0, kContext), next = text.slice(1, 1, kContext + 1);
-    const Tensor x = is_fused ? fused(ids) : plain(ids);
+    const Tensor x = is_fused ? fused(ids, in_chunks) : plain(ids);
     return in_chunks ? linear_cross_entropy(x, tokens.weight, next) : cross_entropy(linear(x, tokens.weight), next);
   }
 

@@ -9,7 +9,7 @@ namespace bench {
 
 struct StepChoices {
   bool fused = false;    // the model uses the fused calls and layouts
-  bool chunked = false;  // GPT-2 uses linear_cross_entropy
+  bool chunked = false;  // GPT-2 uses the calls that save memory
   std::optional<std::int64_t> batch;
 };
 

@@ -186,6 +186,45 @@ DEVICE_TEST("products: linear_gelu gives what its two parts give") {
   CHECK_ERROR(ops::linear_gelu(zeros({2, 3}), zeros({2, 4})), "linear_gelu: x has shape [2, 3] and weight [2, 4]");
 }
 
+DEVICE_TEST("products: gelu_mlp gives what its three parts give, and does not keep the GELU's result") {
+  const auto fused = [](const Tensors& t) { return gelu_mlp(t[0], t[1], t[2], t[3], t[4]); };
+  const auto parts = [](const Tensors& t) { return linear(gelu_tanh(linear(t[0], t[1], t[2])), t[3], t[4]); };
+  const auto drawn = [&](int64_t rows, int64_t width, DType dtype) {
+    const TensorOptions on = {dtype, device};
+    return Tensors{randn({2, rows, width}, on), randn({4 * width, width}, on) / std::sqrt(width), randn(4 * width, on),
+                   randn({width, 4 * width}, on) / std::sqrt(4 * width), randn(width, on)};
+  };
+  const Tensors small = drawn(2, 2, DType::f64);
+  CHECK(gradcheck(fused, small, {.order = 2}));
+  CHECK(gradcheck([&](const Tensors& t) { return gelu_mlp(small[0], small[1], {}, t[0], {}); }, {small[3]},
+                  {.order = 2}));
+
+  const int64_t rows = device.is_cuda() ? 1500 : 40, width = device.is_cuda() ? 256 : 32;
+  Tensors inputs = drawn(rows, width, DType::f32);
+  CHECK(identical(with_gradients(fused, inputs, {DType::f32, device}),
+                  with_gradients(parts, inputs, {DType::f32, device})));
+  const Tensors expected = with_gradients(parts, inputs, {DType::f64, device});
+  const auto check_in_bf16 = [&](const auto& call) {
+    const Tensors got = with_gradients(call, inputs, {DType::f32, device});
+    for (std::size_t i = 0; i < got.size(); ++i)
+      CHECK((ops::vector_norm(got[i] - expected[i]) / ops::vector_norm(expected[i])).item<double>() < 0x1p-6);
+  };
+  check_in_bf16([&](const Tensors& t) {
+    return fused({t[0].to(DType::bf16), t[1].to(DType::bf16), t[2].to(DType::bf16), t[3], t[4]});
+  });
+  const Autocast autocast(DType::bf16);
+  check_in_bf16(fused);
+
+  for (Tensor& input : inputs) input.set_requires_grad();
+  const auto held = [&](const auto& call) {
+    const Tape tape;
+    const Tensor y = call(inputs);
+    return memory_stats(device).in_use;
+  };
+  CHECK(held(parts) - held(fused) >= 0.8 * double(2 * rows * 4 * width * size_of(DType::bf16)));
+  CHECK_ERROR(gelu_mlp(small[0], small[1], {}, small[1], {}), "gelu_mlp: x has shape [2, 2, 8] and weight [8, 2]");
+}
+
 DEVICE_TEST("products: have second derivatives, under an Autocast too") {
   const TensorOptions on = {DType::f64, device};
   const auto layers = [](const Tensors& t) { return matmul(ops::linear_gelu(t[0], t[1], t[2]), t[3]); };

@@ -176,6 +176,11 @@ Tensor& operator/=(Tensor& x, const Other& y) {
 /// `gelu_tanh(linear(x, weight, bias))`. In f16 and bf16 on a GPU, the product's kernel applies the GELU.
 [[nodiscard]] NORMA_API Tensor linear_gelu(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
 
+/// `linear(linear_gelu(x, up, up_bias), down, down_bias)`, where either bias may be undefined. It saves only the GELU's
+/// input for the backward pass, which takes one more pass to apply the GELU again.
+[[nodiscard]] NORMA_API Tensor gelu_mlp(const Tensor& x, const Tensor& up, const Tensor& up_bias, const Tensor& down,
+                                        const Tensor& down_bias);
+
 /// exp(x) / Σexp(x) along `axis`, for a floating-point x. Large values do not overflow.
 [[nodiscard]] NORMA_API Tensor softmax(const Tensor& x, int axis = -1);
 
@@ -233,7 +238,8 @@ struct CrossEntropyOptions {
                                              const CrossEntropyOptions& options = {});
 
 /// `cross_entropy(linear(x, weight, bias), labels, options)` in chunks of rows, with the logits of only one chunk in
-/// memory. A chunk is about an eighth of the rows, and at least 128.
+/// memory. A chunk has at least 128 rows. It is an eighth of them, or up to a half where that makes a large call
+/// faster.
 [[nodiscard]] NORMA_API Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& labels,
                                                     const CrossEntropyOptions& options = {}, const Tensor& bias = {});
 
