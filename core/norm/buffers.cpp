@@ -40,7 +40,7 @@ int64_t largest_workspace(NormCall call, bool has_parameters, bool adds) {
   const Tensor x = call.in[Role::x];
   call.in[Role::weight] = has_parameters ? x : Tensor();  // plan_norm asks only whether it is there
   backend::NormJob job(plan_norm(call, x.dtype()));
-  alignas(256) static std::uint8_t never_read;
+  alignas(256) static std::uint8_t never_read, never_written;
   const Array somewhere{&never_read}, added = adds ? somewhere : Array();
   if (has_parameters) job.weight = {&never_read, x.dtype() == DType::f64 ? DType::f32 : DType::f64};
   if (job.centred) job.bias = job.weight;
@@ -52,7 +52,8 @@ int64_t largest_workspace(NormCall call, bool has_parameters, bool adds) {
   const int64_t forward = room_for_stats(stats_bytes(call)) + backend_of(x).workspace_bytes(job);
 
   job.from_output = call.memory_efficient;
-  tensors = {}, tensors[JobRole::sum] = tensors[JobRole::dy] = tensors[JobRole::dx] = somewhere;
+  tensors = {}, tensors[JobRole::sum] = tensors[JobRole::dy] = somewhere;
+  tensors[JobRole::dx] = {&never_written};  // a device may refuse a dx that is dy
   tensors[JobRole::dsum] = added, tensors[JobRole::dweight] = job.weight, tensors[JobRole::dbias] = job.bias;
   const int64_t backward = backend_of(x).workspace_bytes(job);
   if (job.from_output) job.x_dtype = job.y_dtype;  // as it seems to a call that wants no dx
